@@ -1,0 +1,163 @@
+"""The batched env interface, and the parts of it that do not depend on a simulator."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from torch import Tensor
+
+from manibench.envs.errors import UsageError, check_choice, check_int
+from manibench.envs.modes import RENDER_MODES
+from manibench.envs.rendering.mosaic import as_picture, mosaic
+from manibench.envs.rendering.rig import CameraImages
+from manibench.envs.tensors import flatten, leaves, space_of, tree_map
+
+
+class BatchedEnv(gymnasium.Env, ABC):
+    """`num_envs` copies of a task. Everything that goes in or comes out is a tensor on `device`, one row for each env.
+
+    Nothing resets by itself; `ManiSkillVectorEnv` adds that. Returned tensors belong to the caller.
+    """
+
+    num_envs: int
+    device: torch.device
+    sim_backend: str
+    obs_mode: str
+    reward_mode: str
+    control_mode: str
+    control_freq: int
+    max_episode_steps: int
+    reconfiguration_freq: int
+    task_version: int | str
+    single_action_space: spaces.Space
+    single_observation_space: spaces.Space
+    elapsed_steps: Tensor
+    """int32 [num_envs], the steps since each env's reset."""
+    env_kwargs: dict[str, Any]
+    """The arguments of `make` that define the task: never a backend, a device or a batch size."""
+
+    metadata = {"render_modes": list(RENDER_MODES)}  # noqa: RUF012
+
+    @abstractmethod
+    def get_obs(self) -> Any:
+        """The current observation."""
+
+    @abstractmethod
+    def get_state_obs(self) -> Tensor:
+        """What `obs_mode="state"` would observe now, [num_envs, n], whatever this env's mode is."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, Tensor]:
+        """`success`, and whatever else the task puts in `info`."""
+
+    @abstractmethod
+    def get_state_dict(self) -> dict[str, Any]:
+        """`actors/NAME` [num_envs, 13] and `articulations/NAME` [num_envs, 13 + 2 dof], in ManiSkill's columns."""
+
+    @abstractmethod
+    def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
+        """Set the envs `env_idx` (by default all) from a state that has one row for each of them."""
+
+    @abstractmethod
+    def camera_names(self, mode: str) -> list[str]:
+        """The cameras that a render mode shows."""
+
+    @abstractmethod
+    def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
+        """The named cameras' images of the envs `env_idx`."""
+
+    def get_state(self) -> Tensor:
+        """The state dict as one tensor [num_envs, n]."""
+        return flatten(self.get_state_dict())
+
+    def set_state(self, state: Tensor, env_idx: Any = None) -> None:
+        """The inverse of `get_state`."""
+        self.set_state_dict(self._unflatten_state(state), env_idx)
+
+    def render(self) -> Any:
+        """uint8 [num_envs, height, width, 3], in the env's `render_mode`."""
+        return self.render_envs()
+
+    def render_envs(self, env_idx: Any = None, cameras: Collection[str] | None = None) -> Tensor:
+        """As `render`, but draws only the envs `env_idx`, and from `cameras` if given: [len(env_idx), H, W, 3]."""
+        if cameras is None:
+            if self.render_mode is None:
+                raise UsageError(f"This env has no render_mode. Pass one to make(): {', '.join(RENDER_MODES)}.")
+            cameras = self.camera_names(self.render_mode)
+        if not cameras:
+            raise UsageError(f"There is no camera to render. This env has: {', '.join(self.camera_names('all'))}.")
+        names = [check_choice("camera", name, self.camera_names("all")) for name in cameras]
+        images = self._capture(self.indices(env_idx), names)
+        return mosaic([as_picture(kind, image) for name in names for kind, image in images[name].items()])
+
+    def indices(self, env_idx: Any) -> Tensor:
+        """int64 [n] on the device, from None (all envs), a bool mask, or indices."""
+        if env_idx is None:
+            return torch.arange(self.num_envs, device=self.device)
+        index = torch.atleast_1d(torch.as_tensor(env_idx, device=self.device))
+        if index.dtype == torch.bool and index.shape == (self.num_envs,):
+            return index.nonzero()[:, 0]
+        whole = len(index) == 0 or not (index.is_floating_point() or index.dtype == torch.bool)
+        if index.ndim != 1 or not whole or ((index < 0) | (index >= self.num_envs)).any():
+            raise UsageError(f"env_idx must be a list of indices from 0 to {self.num_envs - 1}, got {env_idx!r}.")
+        return index.long()
+
+    def update_obs_space(self, observation: Any) -> None:
+        """Derive the observation spaces from a batched observation."""
+        self.single_observation_space = space_of(observation)
+        self.__dict__.pop("observation_space", None)
+
+    @functools.cached_property
+    def observation_space(self) -> spaces.Space:  # type: ignore[override]
+        """Built on first use: a batched `Box` of images holds four arrays as large as the batch."""
+        return batch_space(self.single_observation_space, self.num_envs)
+
+    @functools.cached_property
+    def action_space(self) -> spaces.Space:  # type: ignore[override]
+        """Batched, except that with one env it is that env's space, as in ManiSkill."""
+        return self.single_action_space if self.num_envs == 1 else batch_space(self.single_action_space, self.num_envs)
+
+    def _checked_action(self, action: Any, space: spaces.Space) -> Tensor:
+        """float32 [num_envs, action size] on the device. One env also takes an action without the batch axis."""
+        expected = (self.num_envs, *(space.shape or ()))
+        try:
+            tensor = action.detach() if isinstance(action, Tensor) else torch.from_numpy(np.array(action, np.float32))
+        except (TypeError, ValueError):
+            raise UsageError(f"An action must be an array of shape {list(expected)}, got {action!r}.") from None
+        if tensor.shape != expected and (1, *tensor.shape) != expected:
+            raise UsageError(
+                f"An action for {self.num_envs} envs under {self.control_mode} must have shape {list(expected)}, "
+                f"got {list(tensor.shape)}."
+            )
+        tensor = tensor.to(self.device, torch.float32).reshape(expected)
+        if not tensor.isfinite().all():
+            envs = (~tensor.isfinite()).nonzero()[:, 0].unique().tolist()
+            raise UsageError(f"The action holds NaN or infinity for {len(envs)} envs, first of all env {envs[0]}.")
+        return tensor
+
+    def _unflatten_state(self, state: Any) -> Any:
+        if isinstance(state, Mapping):
+            return state
+        layout = self.get_state_dict()
+        sizes = [leaf.shape[1] for leaf in leaves(layout)]
+        rows = torch.atleast_2d(torch.as_tensor(state, device=self.device))
+        if rows.shape[1:] != (sum(sizes),):
+            raise UsageError(f"A flat state must have {sum(sizes)} columns, got shape {list(rows.shape)}.")
+        pieces = iter(rows.split(sizes, dim=1))
+        return tree_map(lambda _: next(pieces), layout)
+
+
+def absorb_time_limit(env: gymnasium.Env) -> gymnasium.Env:
+    """`gymnasium.make(max_episode_steps=...)` adds a wrapper with one clock for all envs. Use the env's own clocks."""
+    if not isinstance(env, gymnasium.wrappers.TimeLimit):
+        return env
+    inner, limit = env.unwrapped, check_int("max_episode_steps", env._max_episode_steps)
+    assert isinstance(inner, BatchedEnv)
+    inner.max_episode_steps = inner.env_kwargs["max_episode_steps"] = limit
+    return env.env

@@ -1,0 +1,48 @@
+"""The errors that users can act on, and the checks that raise them."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A bad argument, flag or file. The message names it; the command line prints it without a traceback."""
+
+
+class SimulationError(RuntimeError):
+    """The simulator failed: a state diverged, or a worker process died."""
+
+
+def check_choice(what: str, value: object, choices: Iterable[str]) -> str:
+    """Return `value` if it is one of `choices`; otherwise raise, suggesting the nearest."""
+    known = list(choices)
+    if isinstance(value, str) and value in known:
+        return value
+    by_lowercase = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(str(value).lower(), by_lowercase, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+    raise UsageError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def check_int(what: str, value: object, low: int = 1, high: float = math.inf) -> int:
+    """Return `value` if it is a whole number in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise UsageError(f"{what} must be a whole number {_describe_range(low, high)}, got {value!r}.")
+    return int(value)
+
+
+def check_float(what: str, value: object, low: float = -math.inf, high: float = math.inf, *, open_: bool = False) -> float:
+    """Return `value` if it is a finite number in [low, high], or in (low, high) with `open_`."""
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not math.isfinite(number) or not (low < number < high if open_ else low <= number <= high):
+        raise UsageError(f"{what} must be a number {_describe_range(low, high, open_)}, got {value!r}.")
+    return number
+
+
+def _describe_range(low: float, high: float, open_: bool = False) -> str:
+    if high < math.inf:
+        return f"above {low} and below {high}" if open_ else f"from {low} to {high}"
+    if low > -math.inf:
+        return f"above {low}" if open_ else f"of at least {low}"
+    return "that is finite"

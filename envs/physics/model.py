@@ -1,0 +1,152 @@
+"""Builds the MuJoCo model of a scene, set up to move the way PhysX moves it. docs/physics.md has the measurements."""
+
+import math
+
+import mujoco
+import numpy as np
+
+from manibench.envs.meshes import convex_hull
+from manibench.envs.scene import DEFAULT_FRICTION, Actor, Articulation, Box, Ground, Joint, Link, Mesh, Scene, Shape
+
+GRAVITY = 9.81
+
+# Robots feel no gravity. Compensating it costs a Jacobian for each body, and links outnumber objects, so the world
+# gets a negligible upward gravity and the objects "compensate" it by the factor that gives them their weight.
+_GRAVITY_SCALE = 2.0**-30
+
+# MuJoCo's contacts are soft in proportion to the lighter body's mass. This impedance keeps its gentle onset, without
+# which a pushed cube hops, and stiffens within a millimetre, so that a 40 N grip does not sink into a 64 g cube.
+_CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
+
+
+def link_body_name(articulation: Articulation, name: str) -> str:
+    """The model's name for a link or a joint. Two robots of one kind share their links' names."""
+    return f"{articulation.name}/{name}"
+
+
+def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
+    """Body i of the compiled model is `scene.bodies[i - 1]`, so its id is also its segmentation id."""
+    spec = mujoco.MjSpec()
+    spec.compiler.degree = False
+    spec.memory = 4 << 20
+    spec.option.timestep = timestep
+    spec.option.gravity = (0.0, 0.0, GRAVITY * _GRAVITY_SCALE)
+    spec.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_EULER  # `_add_drive` makes the drives implicit.
+    spec.option.disableflags = mujoco.mjtDisableBit.mjDSBL_EULERDAMP
+    spec.option.tolerance = 1e-6
+    spec.default.geom.solref = (2 * timestep, 1.0)
+    spec.default.geom.solimp = _CONTACT_IMPEDANCE
+    spec.default.joint.solref_limit = (2 * timestep, 1.0)
+    spec.default.joint.solimp_limit = _CONTACT_IMPEDANCE
+    for articulation in scene.articulations:
+        _add_articulation(spec, articulation)
+    for actor in scene.actors:
+        _add_actor(spec, actor)
+    _limit_drive_forces(spec, scene)
+    return spec
+
+
+def _add_actor(spec: mujoco.MjSpec, actor: Actor) -> None:
+    body = spec.worldbody.add_body(name=actor.name, pos=actor.pose.p, quat=actor.pose.q)
+    body.mocap = actor.kind == "kinematic"
+    if actor.kind == "dynamic":
+        body.add_freejoint()
+        body.gravcomp = 1 + 1 / _GRAVITY_SCALE
+    _add_shapes(spec, body, actor.shapes)
+
+
+def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
+    bodies: dict[str | None, mujoco.MjsBody] = {None: spec.worldbody}
+    for link in articulation.links:
+        pose = link.pose if link.parent else articulation.pose
+        name = link_body_name(articulation, link.name)
+        body = bodies[link.name] = bodies[link.parent].add_body(name=name, pos=pose.p, quat=pose.q)
+        _set_inertia(body, link)
+        _add_shapes(spec, body, link.shapes)
+        if link.joint is not None:
+            _add_joint(spec, body, articulation, link.joint)
+    # MuJoCo skips collisions between a child and its parent, except where the parent is fixed to the world.
+    root = articulation.links[0].name
+    on_root = [(root, link.name) for link in articulation.links if link.parent == root]
+    for first, second in sorted({tuple(sorted(pair)) for pair in (*articulation.ignored_collisions, *on_root)}):
+        spec.add_exclude(bodyname1=bodies[first].name, bodyname2=bodies[second].name)
+
+
+def _set_inertia(body: mujoco.MjsBody, link: Link) -> None:
+    if link.inertial is None:
+        return
+    rotation = link.inertial.pose.matrix()[:3, :3]
+    inertia = rotation @ np.array(link.inertial.inertia) @ rotation.T
+    body.explicitinertial = True
+    body.mass, body.ipos = link.inertial.mass, link.inertial.pose.p
+    body.fullinertia = inertia[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
+
+
+def _add_shapes(spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, ...]) -> None:
+    for index, shape in enumerate(shape for shape in shapes if shape.collides):
+        geom = body.add_geom(pos=shape.pose.p, quat=shape.pose.q, density=shape.density)
+        # PhysX averages the two surfaces' friction. An unusual surface takes priority, averaged with the usual one.
+        friction = (shape.friction + DEFAULT_FRICTION) / 2
+        geom.friction = (friction, friction * shape.patch_radius, 0.0)
+        geom.priority = int(shape.friction != DEFAULT_FRICTION)
+        geom.condim = 4 if shape.patch_radius else 3
+        if isinstance(shape, Box):
+            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_BOX, shape.half_size
+        elif isinstance(shape, Ground):
+            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_PLANE, (0.0, 0.0, 1.0)
+        elif isinstance(shape, Mesh):
+            mesh = spec.add_mesh(name=f"{body.name}/{index}", uservert=(convex_hull(shape.path) * shape.scale).ravel())
+            geom.type, geom.meshname = mujoco.mjtGeom.mjGEOM_MESH, mesh.name
+        else:
+            raise TypeError(f"{type(shape).__name__} has no collision geometry.")
+
+
+def _add_joint(spec: mujoco.MjSpec, body: mujoco.MjsBody, articulation: Articulation, joint: Joint) -> None:
+    kind = mujoco.mjtJoint.mjJNT_HINGE if joint.kind == "revolute" else mujoco.mjtJoint.mjJNT_SLIDE
+    added = body.add_joint(name=link_body_name(articulation, joint.name), type=kind, axis=joint.axis)
+    if joint.limits is not None:
+        added.range = joint.limits
+    if joint.mimics is not None:
+        leader = link_body_name(articulation, joint.mimics)
+        tie = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=added.name, name2=leader)
+        tie.data[:2] = (0.0, 1.0)
+    if joint.drive is not None:
+        _add_drive(spec, added, joint.drive.stiffness, joint.drive.damping)
+
+
+def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, stiffness: float, damping: float) -> None:
+    """An implicit PD servo, written as an explicit one plus armature.
+
+    Taking the force at the end of a step h gives (M + h d + h^2 k) a = k (target - q) - (d + h k) v. With the added
+    inertia as armature, contacts are solved against the servo, as under MuJoCo's `discrete` integrator; unlike
+    there, it stays when the force saturates, so light links do not blow up.
+    """
+    h = spec.option.timestep
+    # PhysX's sub-iterations close the gap as exp(-t k / d). This damping makes one implicit step do the same.
+    damping = h * stiffness / math.expm1(h * stiffness / damping)
+    joint.armature = h * damping + h * h * stiffness
+    actuator = spec.add_actuator(name=joint.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+    actuator.biastype = mujoco.mjtBias.mjBIAS_AFFINE
+    actuator.gainprm[0] = stiffness
+    actuator.biasprm[:3] = (0.0, -stiffness, -(damping + h * stiffness))
+
+
+def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene) -> None:
+    """Raise each force limit by the share that the armature takes, so that a saturated joint accelerates as it should.
+
+    The share depends on the joint's inertia, which is taken in the robot's rest pose.
+    """
+    model = spec.compile()
+    data = mujoco.MjData(model)
+    joints = {link_body_name(a, joint.name): joint for a in scene.articulations for joint in a.joints}
+    for name, joint in joints.items():
+        data.joint(name).qpos = joint.rest
+    mujoco.mj_forward(model, data)
+    inertia = np.empty((model.nv, model.nv))
+    mujoco.mj_fullM(model, data, inertia)
+    for name, joint in joints.items():
+        if joint.drive is not None and math.isfinite(joint.drive.force_limit):
+            (dof,) = model.joint(name).dofadr
+            limit = joint.drive.force_limit * inertia[dof, dof] / (inertia[dof, dof] - model.dof_armature[dof])
+            spec.actuator(name).forcerange = (-limit, limit)

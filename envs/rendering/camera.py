@@ -1,0 +1,92 @@
+"""Pinhole cameras with ManiSkill's conventions."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from manibench.envs.errors import UsageError, check_choice, check_float, check_int
+from manibench.envs.scene import Pose, Vec3
+
+MAX_IMAGE_SIZE = 4096
+
+_FROM_OPENCV = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
+_FLIP_TO_OPENGL = np.diag([1, -1, -1, 1])
+
+
+@dataclass(frozen=True)
+class Camera:
+    name: str
+    pose: Pose
+    """In the world frame. The camera looks along its x axis, with z up."""
+    width: int
+    height: int
+    fov: float
+    """Vertical, in radians."""
+    near: float = 0.01
+    far: float = 100.0
+
+    def __post_init__(self) -> None:
+        check_int(f"{self.name}'s width", self.width, 1, MAX_IMAGE_SIZE)
+        check_int(f"{self.name}'s height", self.height, 1, MAX_IMAGE_SIZE)
+        check_float(f"{self.name}'s fov (radians)", self.fov, 0.0, math.pi, open_=True)
+        check_float(f"{self.name}'s near", self.near, 0.0, open_=True)
+        check_float(f"{self.name}'s far", self.far, self.near, open_=True)
+
+    @property
+    def focal_length(self) -> float:
+        """In pixels."""
+        return self.height / 2 / math.tan(self.fov / 2)
+
+    def parameters(self) -> dict[str, np.ndarray]:
+        """The entries of `obs["sensor_param"][name]`, for one env."""
+        to_world, focal = self.pose.matrix() @ _FROM_OPENCV, self.focal_length
+        return {
+            "extrinsic_cv": np.linalg.inv(to_world)[:3],
+            "cam2world_gl": to_world @ _FLIP_TO_OPENGL,
+            "intrinsic_cv": np.array([[focal, 0, self.width / 2], [0, focal, self.height / 2], [0, 0, 1]]),
+        }
+
+
+def look_at(eye: Vec3, target: Vec3) -> Pose:
+    """The pose of an upright camera at `eye` that has `target` in the middle of its image."""
+    forward = np.subtract(target, eye) / math.dist(target, eye)
+    left = np.cross((0.0, 0.0, 1.0), forward)
+    left /= np.linalg.norm(left)
+    return Pose.from_matrix(eye, np.stack([forward, left, np.cross(forward, left)], axis=1))
+
+
+def configure_cameras(argument: str, cameras: Sequence[Camera], configs: Any) -> tuple[Camera, ...]:
+    """Apply ManiSkill's `sensor_configs`: settings for all cameras, then settings under a camera's name."""
+    configs = _mapping(argument, {} if configs is None else configs)
+    names = [camera.name for camera in cameras]
+    for_all = {key: value for key, value in configs.items() if key not in names}
+    configured = []
+    for camera in cameras:
+        settings = for_all | _mapping(f"{argument}[{camera.name!r}]", configs.get(camera.name, {}))
+        for key in settings:
+            check_choice(f"{argument} key", key, ("width", "height", "fov", "near", "far", "pose", "shader_pack", *names))
+        settings.pop("shader_pack", None)  # There is one shader here.
+        if "pose" in settings:
+            settings["pose"] = _pose(f"{argument} pose", settings["pose"])
+        configured.append(replace(camera, **settings))
+    return tuple(configured)
+
+
+def _mapping(what: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{what} must be a dict such as {{'width': 64, 'height': 64}}, got {value!r}.")
+    return dict(value)
+
+
+def _pose(what: str, value: Any) -> Pose:
+    try:
+        x, y, z, *q = map(float, value)
+        w, i, j, k = (number / math.hypot(*q) for number in q)
+    except (TypeError, ValueError, ZeroDivisionError):
+        raise UsageError(f"{what} must be [x, y, z, qw, qx, qy, qz], got {value!r}.") from None
+    for number in (x, y, z, w):
+        check_float(what, number)
+    return Pose((x, y, z), (w, i, j, k))

@@ -1,0 +1,175 @@
+"""What is in a scene, in terms that no backend owns. The physics model and the rasterizer are both built from it.
+
+Lengths are metres, angles radians, quaternions wxyz, and z is up.
+"""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import mujoco
+import numpy as np
+
+Vec3 = tuple[float, float, float]
+Quat = tuple[float, float, float, float]
+
+DEFAULT_FRICTION = 0.3
+
+
+@dataclass(frozen=True)
+class Pose:
+    """A rigid transform that is the same in every env."""
+
+    p: Vec3 = (0.0, 0.0, 0.0)
+    q: Quat = (1.0, 0.0, 0.0, 0.0)
+
+    @staticmethod
+    def from_rpy(p: Vec3 = (0.0, 0.0, 0.0), roll: float = 0.0, pitch: float = 0.0, yaw: float = 0.0) -> "Pose":
+        """Roll, pitch and yaw about the fixed x, y and z axes, in that order, as in URDF."""
+        q = np.empty(4)
+        mujoco.mju_euler2Quat(q, [roll, pitch, yaw], "XYZ")
+        return Pose(p, tuple(q.tolist()))
+
+    @staticmethod
+    def from_matrix(p: Vec3, rotation: np.ndarray) -> "Pose":
+        q = np.empty(4)
+        mujoco.mju_mat2Quat(q, np.ravel(rotation))
+        return Pose(p, tuple(q.tolist()))
+
+    def __mul__(self, local: "Pose") -> "Pose":
+        p, q = np.empty(3), np.empty(4)
+        mujoco.mju_mulPose(p, q, self.p, self.q, local.p, local.q)
+        return Pose(tuple(p.tolist()), tuple(q.tolist()))
+
+    def matrix(self) -> np.ndarray:
+        """[4, 4], from this frame to its parent's."""
+        rotation, matrix = np.empty(9), np.eye(4)
+        mujoco.mju_quat2Mat(rotation, self.q)
+        matrix[:3, :3], matrix[:3, 3] = rotation.reshape(3, 3), self.p
+        return matrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """One piece of a body, placed by `pose` in the body's frame. The defaults are ManiSkill's."""
+
+    pose: Pose = Pose()
+    color: Vec3 = (0.8, 0.8, 0.8)
+    """Linear RGB. A mesh file brings its own."""
+    friction: float = DEFAULT_FRICTION
+    patch_radius: float = 0.0
+    """PhysX's torsional patch: a contact resists twisting as if it had this radius."""
+    density: float = 1000.0
+    visible: bool = True
+    collides: bool = True
+
+
+@dataclass(frozen=True)
+class Box(Shape):
+    half_size: Vec3
+
+
+@dataclass(frozen=True)
+class Mesh(Shape):
+    """A mesh file. It collides as its convex hull."""
+
+    path: Path
+    scale: Vec3 = (1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Ring(Shape):
+    """A flat marking that faces along x, the axis of ManiSkill's cylinders. It never collides."""
+
+    radius: float
+    inner_radius: float = 0.0
+    collides: bool = field(default=False, init=False)
+
+
+@dataclass(frozen=True)
+class Ground(Shape):
+    """The half-space below z = 0, drawn as a square that repeats `texture` every `tile` metres."""
+
+    texture: Path
+    half_size: float
+    tile: float
+
+
+@dataclass(frozen=True)
+class Actor:
+    """A rigid body. Physics moves a dynamic one, the task places a kinematic one, and a fixed one stays at `pose`."""
+
+    name: str
+    shapes: tuple[Shape, ...]
+    kind: Literal["dynamic", "kinematic", "fixed"] = "dynamic"
+    pose: Pose = Pose()
+    in_state_dict: bool = True
+
+
+@dataclass(frozen=True)
+class Drive:
+    """A PD servo with PhysX's meaning: force = stiffness * (target - position) - damping * velocity, up to a limit."""
+
+    stiffness: float
+    damping: float
+    force_limit: float = math.inf
+
+
+@dataclass(frozen=True)
+class Joint:
+    name: str
+    kind: Literal["revolute", "prismatic"]
+    axis: Vec3
+    limits: tuple[float, float] | None
+    mimics: str | None = None
+    """The joint whose position this one is tied to."""
+    drive: Drive | None = None
+    rest: float = 0.0
+    """The position that episodes start around."""
+
+
+@dataclass(frozen=True)
+class Inertial:
+    mass: float
+    pose: Pose
+    """The centre of mass, and the frame of `inertia`."""
+    inertia: tuple[Vec3, Vec3, Vec3]
+
+
+@dataclass(frozen=True)
+class Link:
+    """A body of an articulation, at `pose` in its parent's frame. Without a joint it is welded to the parent."""
+
+    name: str
+    parent: str | None
+    pose: Pose
+    joint: Joint | None
+    inertial: Inertial | None
+    shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class Articulation:
+    """A tree of links whose root is fixed at `pose`. As with ManiSkill's robots, gravity does not act on it."""
+
+    name: str
+    links: tuple[Link, ...]
+    """Parents before children, in ManiSkill's order, which sets the order of joints and segmentation ids."""
+    pose: Pose = Pose()
+    ignored_collisions: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def joints(self) -> tuple[Joint, ...]:
+        return tuple(link.joint for link in self.links if link.joint is not None)
+
+
+@dataclass(frozen=True)
+class Scene:
+    articulations: tuple[Articulation, ...]
+    actors: tuple[Actor, ...]
+
+    @property
+    def bodies(self) -> tuple[Link | Actor, ...]:
+        """Every link and actor. A body's segmentation id is its position here, counted from 1."""
+        return (*(link for articulation in self.articulations for link in articulation.links), *self.actors)

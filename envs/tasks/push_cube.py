@@ -1,0 +1,76 @@
+"""PushCube-v1."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from manibench.envs.rendering.camera import Camera, look_at
+from manibench.envs.scene import Actor, Box, Pose
+from manibench.envs.seeding import EpisodeRandom
+from manibench.envs.tasks.tabletop import FACING_UP, TabletopTask, table_and_floor, target
+from manibench.envs.tasks.task import Terms, register_task, replace_on_success
+from manibench.envs.world import World
+
+HALF_SIZE = 0.02
+GOAL_RADIUS = 0.1
+
+
+@register_task("PushCube-v1")
+@dataclass(frozen=True, kw_only=True)
+class PushCube(TabletopTask):
+    """Push a 4 cm cube onto a target.
+
+    Reset: the cube lies anywhere within 10 cm of the origin in x and y. The target's centre is 20 cm further along x.
+
+    Success: the cube's centre is within 10 cm of the target's, and the cube is not lifted by 5 mm or more.
+
+    Reward, at most 4: up to 1 for bringing the gripper behind the cube. Once it is within 1 cm of that point, up to 1
+    for the cube's nearness to the target, and as much again for keeping it on the table. Success gives 4.
+    """
+
+    max_episode_steps = 50
+    max_reward = 4.0
+    sensors = (Camera("base_camera", look_at((0.3, 0.0, 0.6), (-0.1, 0.0, 0.1)), 128, 128, fov=math.pi / 2),)
+    render_cameras = (Camera("render_camera", look_at((0.6, 0.7, 0.6), (0.0, 0.0, 0.35)), 512, 512, fov=1.0),)
+
+    def actors(self) -> tuple[Actor, ...]:
+        cube = Box((HALF_SIZE, HALF_SIZE, HALF_SIZE), color=(12 / 255, 42 / 255, 160 / 255))
+        return (
+            *table_and_floor(),
+            Actor("cube", (cube,), pose=Pose((0.0, 0.0, HALF_SIZE))),
+            target("goal_region", GOAL_RADIUS),
+        )
+
+    def reset(self, world: World, rng: EpisodeRandom) -> None:
+        self.reset_robot(world, rng)
+        spot = torch.nn.functional.pad(rng.uniform(2, -0.1, 0.1), (0, 1))
+        world.actor("cube").set_pose(spot + world.constant(0.0, 0.0, HALF_SIZE))
+        world.actor("goal_region").set_pose(spot + world.constant(0.1 + GOAL_RADIUS, 0.0, 1e-3), FACING_UP)
+
+    def evaluate(self, world: World) -> Terms:
+        on_table = world.actor("cube").p[:, 2] < HALF_SIZE + 5e-3
+        return {"success": (_distance_to_goal(world) < GOAL_RADIUS) & on_table}
+
+    def observe(self, world: World, info: Terms) -> Terms:
+        return {"tcp_pose": world.robot.tcp.pose}
+
+    def observe_state(self, world: World, info: Terms) -> Terms:
+        return {"goal_pos": world.actor("goal_region").p, "obj_pose": world.actor("cube").pose}
+
+    def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
+        cube = world.actor("cube").p
+        behind_cube = cube - world.constant(HALF_SIZE + 0.005, 0.0, 0.0)
+        gap = (behind_cube - world.robot.tcp.p).norm(dim=1)
+        push = _nearness(_distance_to_goal(world)) * (gap < 0.01)
+        terms = {"reach": _nearness(gap), "push": push, "on_table": push * _nearness((cube[:, 2] - HALF_SIZE).abs())}
+        return replace_on_success(terms, info["success"], self.max_reward)
+
+
+def _distance_to_goal(world: World) -> Tensor:
+    return (world.actor("cube").p - world.actor("goal_region").p)[:, :2].norm(dim=1)
+
+
+def _nearness(distance: Tensor) -> Tensor:
+    return 1 - torch.tanh(5 * distance)
