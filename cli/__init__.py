@@ -1,0 +1,32 @@
+"""The `manibench` command."""
+
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+__all__ = ["main"]
+
+# Each module has a `main(argv, prog)`, and is imported only when its command runs.
+_COMMANDS = {
+    "ppo": ("manibench.baselines.ppo", "train PPO from state observations"),
+    "ppo-rgb": ("manibench.baselines.ppo_rgb", "train PPO from camera images"),
+    "bench": ("manibench.cli.bench", "measure the speed of simulation and of learning"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: manibench COMMAND [flags]\n")
+        print(*(f"  {name:9} {purpose}" for name, (_, purpose) in _COMMANDS.items()), sep="\n")
+        print("\n`manibench COMMAND --help` lists a command's flags.")
+    elif command == "--version":
+        print("manibench", importlib.metadata.version("manibench"))
+    else:
+        from manibench.baselines import plain_errors
+        from manibench.envs.errors import check_choice
+
+        with plain_errors():
+            module, _ = _COMMANDS[check_choice("command", command.replace("_", "-"), _COMMANDS)]
+            importlib.import_module(module).main(arguments, f"manibench {command}")

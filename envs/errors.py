@@ -32,7 +32,9 @@ def check_int(what: str, value: object, low: int = 1, high: float = math.inf) ->
     return int(value)
 
 
-def check_float(what: str, value: object, low: float = -math.inf, high: float = math.inf, *, open_: bool = False) -> float:
+def check_float(
+    what: str, value: object, low: float = -math.inf, high: float = math.inf, *, open_: bool = False
+) -> float:
     """Return `value` if it is a finite number in [low, high], or in (low, high) with `open_`."""
     number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
     if not math.isfinite(number) or not (low < number < high if open_ else low <= number <= high):

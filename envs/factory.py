@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from manibench.envs.base import BatchedEnv
 from manibench.envs.errors import UsageError, check_choice, check_int
+from manibench.envs.machine import available_memory, usable_cores
 from manibench.envs.modes import ObsMode
 from manibench.envs.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
 from manibench.envs.task_env import TaskEnv
 from manibench.envs.tasks import TASKS
-from manibench.envs.threads import usable_cores
 
 SIM_BACKENDS = ("auto", "mujoco_cpu")
 MAX_ENVS = 2**20
@@ -49,7 +48,9 @@ def make(
     if device is not None and str(device) != "cpu":
         raise UsageError(f"device={str(device)!r} is not available: mujoco_cpu simulates on the CPU.")
     arguments = {name: _plain(value) for name, value in kwargs.items() if value is not None}
-    task, settings = resolve(TASKS[env_id], arguments, num_envs=num_envs, num_threads=num_threads, render_mode=render_mode)
+    task, settings = resolve(
+        TASKS[env_id], arguments, num_envs=num_envs, num_threads=num_threads, render_mode=render_mode
+    )
     _check_images_fit(settings)
     env = TaskEnv(task, settings)
     modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
@@ -74,8 +75,8 @@ def _plain(value: Any) -> Any:
 def _check_images_fit(settings: EnvSettings) -> None:
     per_pixel = sum(3 if kind == "rgb" else 2 for kind in ObsMode.parse(settings.obs_mode).images)
     needed = settings.num_envs * per_pixel * sum(camera.width * camera.height for camera in settings.sensors)
-    if 2 * needed > (available := psutil.virtual_memory().available):
+    if 2 * needed > (available := available_memory()):
         raise UsageError(
-            f"Two observations of {settings.num_envs} envs need {2 * needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB "
-            "is free. Lower num_envs, or the cameras' width and height in sensor_configs."
+            f"Two observations of {settings.num_envs} envs need {2 * needed / 1e9:.1f} GB, and "
+            f"{available / 1e9:.1f} GB is free. Lower num_envs, or the cameras' width and height in sensor_configs."
         )

@@ -33,7 +33,7 @@ def expand_seed(seed: Seed, env_idx: Sequence[int], num_envs: int) -> list[int]:
 
 
 class EpisodeRandom:
-    """The draws of one episode in each env. Values are float32, computed in float64 so that no CPU rounds them its way."""
+    """The draws of one episode in each env. They are computed in float64, so that devices agree in float32."""
 
     def __init__(self, seeds: Tensor, episodes: Tensor) -> None:
         """`seeds` and `episodes` are int64 [num_envs]."""

@@ -85,7 +85,9 @@ def _frequencies(config: Any) -> tuple[int, int]:
     if not isinstance(config, Mapping):
         raise UsageError(f"sim_config must be a dict such as {{'control_freq': 10}}, got {config!r}.")
     for key, value in config.items():
-        check_choice("sim_config key", key, ("sim_freq", "control_freq", "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG))
+        check_choice(
+            "sim_config key", key, ("sim_freq", "control_freq", "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG)
+        )
         if key in _FIXED_SIM_CONFIG:
             fixed = _FIXED_SIM_CONFIG[key]
             for name, given in value.items() if isinstance(value, Mapping) else [(value, None)]:

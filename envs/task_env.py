@@ -143,7 +143,7 @@ class TaskEnv(BatchedEnv):
         self._world = self._last_images = None
 
     def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
-        poses, kinds = self.world.physics.body_poses[env_idx], self._obs_mode.images or ("rgb",)
+        poses, kinds = self.world.physics.body_poses[env_idx], self._obs_mode.images or ("rgb", "depth")
         return self._viewers.draw(poses, ("rgb",), names) | self._sensors.draw(poses, kinds, names)
 
     def _reward(self, action: Tensor | None, info: Terms) -> tuple[Tensor, Terms]:

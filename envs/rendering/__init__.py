@@ -1,1 +1,1 @@
-"""Cameras, and the batch rasterizer that draws them. Only `rasterizer` and `kernels` import Warp, which is slow."""
+"""Cameras, and the batch rasterizer that draws them. Warp, which is slow to import, loads on first use."""

@@ -67,7 +67,9 @@ def configure_cameras(argument: str, cameras: Sequence[Camera], configs: Any) ->
     for camera in cameras:
         settings = for_all | _mapping(f"{argument}[{camera.name!r}]", configs.get(camera.name, {}))
         for key in settings:
-            check_choice(f"{argument} key", key, ("width", "height", "fov", "near", "far", "pose", "shader_pack", *names))
+            check_choice(
+                f"{argument} key", key, ("width", "height", "fov", "near", "far", "pose", "shader_pack", *names)
+            )
         settings.pop("shader_pack", None)  # There is one shader here.
         if "pose" in settings:
             settings["pose"] = _pose(f"{argument} pose", settings["pose"])

@@ -51,7 +51,7 @@ def scene_parts(scene: Scene, edge_length: float) -> tuple[list[Part], list[Part
 
 
 def pack(parts: list[Part]) -> dict[str, np.ndarray]:
-    """The arrays of `kernels.Geometry`."""
+    """The arrays of `stages.Geometry`."""
     starts = np.cumsum([0, *(len(part.vertices) for part in parts)])
     levels: list[np.ndarray] = []
     textures = []
@@ -64,7 +64,9 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "vertices": _join((part.vertices for part in parts), np.float32, 3),
         "normals": _join((part.normals for part in parts), np.float32, 3),
         "uvs": _join((np.zeros((len(p.vertices), 2)) if p.uvs is None else p.uvs for p in parts), np.float32, 2),
-        "faces": _join((np.c_[p.faces + starts[i], np.full(len(p.faces), i)] for i, p in enumerate(parts)), np.int32, 4),
+        "faces": _join(
+            (np.c_[p.faces + starts[i], np.full(len(p.faces), i)] for i, p in enumerate(parts)), np.int32, 4
+        ),
         "part_start": starts.astype(np.int32),
         "part_body": np.array([part.body for part in parts], np.int32),
         "part_color": _join((255 * part.color ** (1 / _GAMMA) for part in parts), np.float32, 3),
@@ -90,7 +92,9 @@ def _mipmaps(texture: np.ndarray) -> Iterator[np.ndarray]:
 def _placed(part: Part, shape: Shape, body: int) -> Part:
     matrix = shape.pose.matrix()
     vertices = part.vertices @ matrix[:3, :3].T + matrix[:3, 3]
-    return replace(part, vertices=vertices, normals=part.normals @ matrix[:3, :3].T, body=body)
+    normals = part.normals @ matrix[:3, :3].T
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-12)
+    return replace(part, vertices=vertices, normals=normals, body=body)
 
 
 def _shape_parts(shape: Shape, edge_length: float) -> list[Part]:

@@ -22,7 +22,7 @@ class CameraRig:
 
     def __init__(self, scene: Scene, cameras: Sequence[Camera], *, antialias: bool, num_threads: int) -> None:
         self.cameras = {camera.name: camera for camera in cameras}
-        self._scene, self._samples, self._num_threads = scene, 2 if antialias else 1, num_threads
+        self._scene, self._antialias, self._num_threads = scene, antialias, num_threads
         self._rasterizers: dict[str, Rasterizer] = {}
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix="manibench-render")
         self._parameters = {
@@ -44,7 +44,9 @@ class CameraRig:
     ) -> CameraImages:
         """Images of the envs whose `body_poses` are given, from the cameras in `names` (by default all)."""
         return {
-            name: self._rasterizer(name, poses).draw(poses, kinds, self._pool, changed, previous[name] if previous else None)
+            name: self._rasterizer(name, poses).draw(
+                poses, kinds, self._pool, changed, previous[name] if previous else None
+            )
             for name in self.cameras
             if names is None or name in names
         }
@@ -57,6 +59,7 @@ class CameraRig:
         if name not in self._rasterizers:
             from manibench.envs.rendering.rasterizer import Rasterizer
 
-            camera, one_env = self.cameras[name], poses[:1].contiguous()
-            self._rasterizers[name] = Rasterizer(self._scene, camera, one_env, self._samples, self._num_threads)
+            self._rasterizers[name] = Rasterizer(
+                self._scene, self.cameras[name], poses[:1], antialias=self._antialias, num_threads=self._num_threads
+            )
         return self._rasterizers[name]

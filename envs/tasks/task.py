@@ -62,7 +62,9 @@ class Task(ABC):
 
 def replace_on_success(terms: Terms, success: Tensor, reward: float) -> Terms:
     """Terms that add up to exactly `reward` wherever the task is solved."""
-    return {name: torch.where(success, 0.0, term) for name, term in terms.items()} | {"success": reward * success.float()}
+    return {name: torch.where(success, 0.0, term) for name, term in terms.items()} | {
+        "success": reward * success.float()
+    }
 
 
 TASKS: dict[str, type[Task]] = {}

@@ -1,0 +1,79 @@
+"""What PPO needs from a network."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from manibench.envs.tensors import flatten
+from manibench.wrappers.flatten import flatten_rgbd
+
+Inputs = dict[str, Tensor]
+"""`state` is float32 [n, state_size] and `rgb` uint8 [n, H, W, C]. Training may add `privileged`, like `state`."""
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    """All that is needed to build a network. It is saved in the checkpoint."""
+
+    preset: str
+    action_size: int
+    state_size: int
+    """The size of everything in the observation but the images."""
+    image_shape: tuple[int, int, int] | None = None
+    """Height, width and channels, or None for a state policy."""
+    include_state: bool = True
+    """Whether the actor may read `state`."""
+    privileged_size: int = 0
+    """The size of the full state observation, if training may read it. Its first `state_size` columns are `state`."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    mean: Tensor
+    """[n, action_size]"""
+    value: Tensor
+    """[n]"""
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    """Scalars that are added to PPO's loss, and logged under `losses/`."""
+
+
+class Agent(nn.Module):
+    """A Gaussian policy and a critic. A subclass defines `action_mean` and `value`."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.actor_logstd = nn.Parameter(torch.full((1, spec.action_size), -0.5))
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        """Preprocessing that PPO's gradients do not pass through. The rollout stores the result."""
+        return inputs
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        """[n, action_size]. It must work without `privileged`."""
+        raise NotImplementedError
+
+    def value(self, inputs: Inputs) -> Tensor:
+        """[n]"""
+        raise NotImplementedError
+
+    def forward(self, inputs: Inputs) -> Prediction:
+        """Override this to share work between the actor and the critic, or to add losses."""
+        return Prediction(self.action_mean(inputs), self.value(inputs))
+
+
+MakeAgent = Callable[[AgentSpec], Agent]
+
+
+def policy_inputs(observation: Any) -> Inputs:
+    """From an env's own observation, or from one that `FlattenRGBDObservationWrapper` has flattened."""
+    if not isinstance(observation, Mapping):
+        return {"state": observation}
+    if "sensor_data" in observation:
+        return flatten_rgbd(observation, rgb=True, depth=False, state=True)
+    if "rgb" in observation:
+        return {key: observation[key] for key in ("state", "rgb") if key in observation}
+    return {"state": flatten(observation)}

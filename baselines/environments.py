@@ -1,0 +1,113 @@
+"""The envs of a run, wrapped for PPO."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor
+
+from manibench.baselines.agent import AgentSpec, Inputs, policy_inputs
+from manibench.baselines.config import Config
+from manibench.envs import BatchedEnv, UsageError, make
+from manibench.envs.machine import available_memory
+from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
+from manibench.wrappers.base import BatchedObservationWrapper
+
+
+class AgentInputs(BatchedObservationWrapper):
+    """Observations become an agent's `Inputs`."""
+
+    def __init__(self, env: gymnasium.Env, config: Config) -> None:
+        super().__init__(env)
+        self._privileged = config.privileged
+        self._derive_spaces()
+
+    def observation(self, observation: Any) -> Inputs:
+        return policy_inputs(observation) | ({"privileged": self.base_env.get_state_obs()} if self._privileged else {})
+
+
+def make_env(config: Config, num_envs: int, reconfiguration_freq: int | None) -> AgentInputs:
+    kwargs = dict(config.env_kwargs)
+    if (
+        config.obs_mode == "rgb"
+        and config.image_size is not None
+        and isinstance(kwargs.get("sensor_configs", {}), dict)
+    ):
+        size = {"width": config.image_size, "height": config.image_size}
+        kwargs["sensor_configs"] = size | kwargs.get("sensor_configs", {})
+    env = make(
+        config.env_id,
+        num_envs=num_envs,
+        obs_mode=config.obs_mode,
+        control_mode=config.control_mode,
+        render_mode=config.render_mode,
+        sim_backend=config.sim_backend,
+        num_threads=config.num_threads,
+        reconfiguration_freq=reconfiguration_freq,
+        **kwargs,
+    )
+    return AgentInputs(env, config)
+
+
+def record(env: AgentInputs, config: Config, folder: Path, **options: Any) -> RecordEpisode:
+    shown = range(min(env.num_envs, config.num_video_envs))
+    fps = env.base_env.control_freq
+    return RecordEpisode(
+        env, folder, info_on_video=True, video_fps=fps, avoid_overwriting_video=True, env_idx=shown, **options
+    )
+
+
+def start_training_env(env: AgentInputs, config: Config, folder: Path) -> tuple[ManiSkillVectorEnv, Inputs]:
+    """The env with auto-reset and, if asked for, training videos; and its first observation."""
+    wrapped: gymnasium.Env = env
+    if config.capture_video and (every := config.save_train_video_freq):
+        wrapped = record(
+            env,
+            config,
+            folder / "train_videos",
+            save_video_trigger=lambda step: step // config.num_steps % every == 0,
+            max_steps_per_video=config.num_steps,
+            save_on_reset=False,
+        )
+    vector = ManiSkillVectorEnv(wrapped, ignore_terminations=not config.partial_reset, record_metrics=True)
+    observation, _ = vector.reset(seed=config.seed)
+    if config.stagger_episodes:
+        base = env.base_env
+        base.elapsed_steps.copy_(torch.arange(env.num_envs) * base.max_episode_steps // env.num_envs)
+    return vector, observation
+
+
+def agent_spec(env: AgentInputs, config: Config) -> AgentSpec:
+    spaces: Any = env.single_observation_space
+    return AgentSpec(
+        preset=config.preset,
+        action_size=action_bounds(env.base_env).shape[1],
+        state_size=spaces["state"].shape[0],
+        image_shape=spaces["rgb"].shape if config.obs_mode == "rgb" else None,
+        include_state=config.include_state or config.obs_mode == "state",
+        privileged_size=spaces["privileged"].shape[0] if config.privileged else 0,
+    )
+
+
+def action_bounds(env: BatchedEnv) -> Tensor:
+    space: Any = env.single_action_space
+    return torch.from_numpy(np.stack([space.low, space.high]))
+
+
+def check_memory(spec: AgentSpec, config: Config, device: torch.device) -> None:
+    """Refuse a rollout that cannot fit, before the training envs are built."""
+    image = math.prod(spec.image_shape or (0,))
+    sample = image + 4 * (spec.state_size + spec.privileged_size + 2 * spec.action_size + 12)
+    # The env holds up to three batches of observations. A minibatch's images are also held as floats, with activations.
+    needed = sample * (config.batch_size + 3 * config.num_envs) + config.minibatch_size * (16 * image + 20_000)
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    if needed > free:
+        raise UsageError(
+            f"A rollout of {config.batch_size:,} samples needs about {needed / 1e9:,.1f} GB, and "
+            f"{free / 1e9:,.1f} GB is free. Lower --num_envs ({config.num_envs}) or --num_steps ({config.num_steps})"
+            + (", or --image_size" if image else "")
+            + f", or raise --num_minibatches ({config.num_minibatches})."
+        )

@@ -1,0 +1,43 @@
+"""Measures a policy on episodes that training never sees."""
+
+from pathlib import Path
+
+import torch
+
+from manibench.baselines.config import Config
+from manibench.baselines.environments import AgentInputs, record
+from manibench.baselines.policy import Policy
+from manibench.baselines.rollout import EpisodeMeans
+from manibench.envs.seeding import SEED_STRIDE
+from manibench.wrappers import ManiSkillVectorEnv
+
+FIRST_EVALUATION_ENV = 2**30
+"""Evaluation uses the seeds that envs from this index on would get, far beyond any batch of training envs."""
+
+
+class Evaluator:
+    """Every call starts from the same seeds and takes the mean action, so that checkpoints can be compared."""
+
+    def __init__(self, env: AgentInputs, config: Config, video_folder: Path) -> None:
+        self._recorder = record(env, config, video_folder, save_on_reset=False) if config.capture_video else None
+        whole = not config.eval_partial_reset
+        self._env = ManiSkillVectorEnv(self._recorder or env, ignore_terminations=whole, record_metrics=True)
+        self._seed = config.seed + FIRST_EVALUATION_ENV * SEED_STRIDE
+        self._num_steps = config.num_eval_steps or env.base_env.max_episode_steps
+
+    def __call__(self, policy: Policy) -> tuple[dict[str, float], Path | None]:
+        """The means over the episodes that ended, and the video. An env that ended none counts as it stands."""
+        env, episodes = self._env, EpisodeMeans()
+        policy.eval()
+        observation, info = env.reset(seed=self._seed)
+        unfinished = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
+        for _ in range(self._num_steps):
+            observation, _, _, _, info = env.step(policy(observation))
+            if "final_info" in info:
+                episodes.add(info["final_info"]["episode"], info["_final_info"])
+                unfinished &= ~info["_final_info"]
+        episodes.add(info.get("final_info", info)["episode"], unfinished)
+        return episodes.means(), self._recorder.flush_video() if self._recorder else None
+
+    def close(self) -> None:
+        self._env.close()

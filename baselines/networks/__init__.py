@@ -1,0 +1,14 @@
+"""The presets' networks."""
+
+from manibench.baselines.agent import Agent, AgentSpec
+from manibench.baselines.networks.maniskill import ManiSkillRgbAgent, ManiSkillStateAgent
+from manibench.baselines.networks.tuned import EstimatingRgbAgent, TunedRgbAgent, TunedStateAgent
+
+
+def default_agent(spec: AgentSpec) -> Agent:
+    """The network of `spec.preset`."""
+    if spec.preset == "maniskill":
+        return ManiSkillStateAgent(spec) if spec.image_shape is None else ManiSkillRgbAgent(spec)
+    if spec.image_shape is None:
+        return TunedStateAgent(spec)
+    return EstimatingRgbAgent(spec) if spec.privileged_size > spec.state_size else TunedRgbAgent(spec)

@@ -1,0 +1,60 @@
+"""Building blocks."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from manibench.baselines.agent import AgentSpec
+from manibench.envs.errors import UsageError
+
+GAIN = math.sqrt(2)
+
+
+def mlp(sizes: Sequence[int], activation: Callable[[], nn.Module], last_gain: float = GAIN) -> nn.Sequential:
+    """Linear layers with orthogonal weights and zero biases, and the activation between them."""
+    layers: list[nn.Module] = []
+    for index, (fan_in, fan_out) in enumerate(itertools.pairwise(sizes)):
+        linear = nn.Linear(fan_in, fan_out)
+        nn.init.orthogonal_(linear.weight, last_gain if index == len(sizes) - 2 else GAIN)
+        nn.init.zeros_(linear.bias)
+        layers += [linear, activation()]
+    return nn.Sequential(*layers[:-1])
+
+
+def checked_image_shape(spec: AgentSpec, smallest: int) -> tuple[int, int, int]:
+    assert spec.image_shape is not None
+    height, width, _ = spec.image_shape
+    if min(height, width) < smallest:
+        raise UsageError(
+            f"The {spec.preset} network needs images of at least {smallest}x{smallest}, got {width}x{height}. "
+            "Raise --image_size."
+        )
+    return spec.image_shape
+
+
+class Normalizer(nn.Module):
+    """Standardises columns by their running mean and variance."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+
+    def forward(self, values: Tensor, update: bool = False) -> Tensor:
+        if update:
+            self.count += len(values)
+            share = (len(values) / self.count).float()
+            batch_variance, batch_mean = torch.var_mean(values, dim=0, correction=0)
+            shift = batch_mean - self.mean
+            self.variance.lerp_(batch_variance, share).add_(share * (1 - share) * shift.square())
+            self.mean.add_(share * shift)
+        # The floor keeps a column that hardly varies, such as the height of a resting cube, from magnifying its noise.
+        return ((values - self.mean) * (self.variance + 1e-4).rsqrt()).clamp_(-10, 10)

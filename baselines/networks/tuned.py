@@ -1,0 +1,119 @@
+"""The networks of `--preset tuned`."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
+from manibench.baselines.networks.layers import Normalizer, checked_image_shape, mlp
+
+
+class TunedStateAgent(Agent):
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__(spec)
+        self.normalizer = Normalizer(spec.state_size)
+        self.actor_mean, self.critic = _heads(spec.state_size, spec.action_size)
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        return {"state": self.normalizer(inputs["state"], update_statistics)}
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        return self.actor_mean(inputs["state"])
+
+    def value(self, inputs: Inputs) -> Tensor:
+        return self.critic(inputs["state"])[:, 0]
+
+
+class PatchEncoder(nn.Module):
+    """Images and the robot's state to a vector. The convolutions do not overlap, which makes them cheap on a CPU."""
+
+    def __init__(self, spec: AgentSpec, size: int) -> None:
+        super().__init__()
+        height, width, channels = checked_image_shape(spec, 8)
+        self.patches = nn.Sequential(
+            nn.Conv2d(channels, 16, 4, 4), nn.ReLU(True), nn.Conv2d(16, 32, 2, 2), nn.ReLU(True)
+        )
+        self.dense = nn.Linear((height // 8) * (width // 8) * 32, 64)
+        self.head = mlp([64 + spec.state_size * spec.include_state, 128, size], nn.ELU, 0.1)
+
+    def forward(self, rgb: Tensor, state: Tensor) -> Tensor:
+        pixels = rgb.permute(0, 3, 1, 2).float().sub_(128).div_(64)
+        features = self.dense(self.patches(pixels).permute(0, 2, 3, 1).flatten(1))
+        return self.head(torch.cat([nn.functional.elu(features), state], dim=1))
+
+
+class TunedRgbAgent(Agent):
+    """The actor and the critic share an encoder, which learns from PPO's gradients alone."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__(spec)
+        self.normalizer = Normalizer(spec.state_size) if spec.include_state else None
+        self.encoder = PatchEncoder(spec, 64)
+        size = 64 + spec.state_size * spec.include_state
+        self.actor_mean, self.critic = _heads(size, spec.action_size)
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        return {"rgb": inputs["rgb"], "state": _robot_state(self.normalizer, inputs, update_statistics)}
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        return self.actor_mean(self._features(inputs))
+
+    def value(self, inputs: Inputs) -> Tensor:
+        return self.critic(self._features(inputs))[:, 0]
+
+    def forward(self, inputs: Inputs) -> Prediction:
+        features = self._features(inputs)
+        return Prediction(self.actor_mean(features), self.critic(features)[:, 0])
+
+    def _features(self, inputs: Inputs) -> Tensor:
+        return torch.cat([inputs["state"], self.encoder(inputs["rgb"], inputs["state"])], dim=1)
+
+
+class EstimatingRgbAgent(Agent):
+    """The encoder learns to estimate the simulator's state, and the actor acts on that estimate.
+
+    Regression finds a two-pixel cube far sooner than rewards do. And as PPO's gradients stop at the estimate, which
+    the rollout stores, PPO's epochs cost what a state policy's do. The critic reads the true state.
+    """
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__(spec)
+        self.normalizer = Normalizer(spec.state_size) if spec.include_state else None
+        self.privileged_normalizer = Normalizer(spec.privileged_size)
+        self._known = spec.state_size * spec.include_state
+        self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
+        self.actor_mean, self.critic = _heads(spec.privileged_size, spec.action_size)
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        state = _robot_state(self.normalizer, inputs, update_statistics)
+        prepared = {"rgb": inputs["rgb"], "state": state, "estimate": self.encoder(inputs["rgb"], state).detach()}
+        if "privileged" in inputs:
+            prepared["privileged"] = self.privileged_normalizer(inputs["privileged"], update_statistics)
+        return prepared
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        return self.actor_mean(torch.cat([inputs["state"], inputs["estimate"]], dim=1))
+
+    def value(self, inputs: Inputs) -> Tensor:
+        return self.critic(inputs["privileged"])[:, 0]
+
+    def forward(self, inputs: Inputs) -> Prediction:
+        losses = {}
+        if self.training:
+            some = slice(math.ceil(len(inputs["rgb"]) / 8))  # A minibatch is in random order.
+            estimate, truth = self.encoder(inputs["rgb"][some], inputs["state"][some]), inputs["privileged"][some]
+            losses["state_estimate"] = nn.functional.smooth_l1_loss(estimate, truth[:, self._known :], beta=0.1)
+        return Prediction(self.action_mean(inputs), self.value(inputs), losses)
+
+
+def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistics: bool) -> Tensor:
+    """Standardised; or with no columns, for a policy that may not read it."""
+    if normalizer is None:
+        return inputs["rgb"].new_zeros(len(inputs["rgb"]), 0, dtype=torch.float32)
+    return normalizer(inputs["state"], update_statistics)
+
+
+def _heads(inputs: int, action_size: int) -> tuple[nn.Module, nn.Module]:
+    """An actor and a critic."""
+    return mlp([inputs, 128, 128, action_size], nn.ELU, 0.01), mlp([inputs, 128, 128, 1], nn.ELU, 0.1)

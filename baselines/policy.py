@@ -1,0 +1,53 @@
+"""A trained policy, ready to act."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from manibench.baselines.agent import Agent, MakeAgent, policy_inputs
+from manibench.baselines.checkpoints import load_weights, read_checkpoint
+from manibench.baselines.networks import default_agent
+from manibench.envs.errors import UsageError
+from manibench.envs.tensors import tree_map
+
+
+class Policy(nn.Module):
+    """`policy(observation)` is the mean action [num_envs, action size], in bounds, on the policy's device."""
+
+    action_bounds: Tensor
+
+    def __init__(self, agent: Agent, action_bounds: Tensor, env_kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.agent = agent
+        self.env_kwargs = env_kwargs
+        """`make(**policy.env_kwargs)` builds the task that the policy was trained on."""
+        self.register_buffer("action_bounds", action_bounds.to(agent.actor_logstd.device))
+
+    @torch.no_grad()
+    def forward(self, observation: Any) -> Tensor:
+        spec, device = self.agent.spec, self.action_bounds.device
+        inputs = policy_inputs(tree_map(torch.as_tensor, observation))
+        wanted: dict[str, tuple[int, ...]] = {"state": (spec.state_size,)} if spec.include_state else {}
+        if spec.image_shape is not None:
+            wanted["rgb"] = spec.image_shape
+        if any(key not in inputs or inputs[key].shape[1:] != shape for key, shape in wanted.items()):
+            expected = {key: ["num_envs", *shape] for key, shape in wanted.items()}
+            got = {key: list(value.shape) for key, value in inputs.items()}
+            raise UsageError(f"This policy takes {expected}, got {got}. Build the env with make(**policy.env_kwargs).")
+        moved = {key: inputs[key].to(device, torch.float32 if key == "state" else None) for key in wanted}
+        return self.agent.action_mean(self.agent.prepare(moved)).clamp(*self.action_bounds)
+
+
+def load_policy(
+    path: str | os.PathLike[str], device: str | torch.device = "cpu", *, make_agent: MakeAgent = default_agent
+) -> Policy:
+    """Load a checkpoint from any device. One that was trained with `make_agent` needs the same function here."""
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise UsageError(f"device={str(device)!r} needs CUDA, and torch finds no GPU. Use device='cpu'.")
+    checkpoint = read_checkpoint(path)
+    with torch.random.fork_rng(devices=[]):  # Layers draw their first weights from the global generator.
+        agent = make_agent(checkpoint.spec)
+    load_weights(agent, checkpoint, path)
+    return Policy(agent.to(device), checkpoint.action_bounds, checkpoint.env_kwargs).eval()

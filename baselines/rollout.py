@@ -1,0 +1,109 @@
+"""Collects experience."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manibench.baselines.agent import Agent, Inputs
+from manibench.baselines.objective import log_probability
+from manibench.envs.errors import UsageError
+from manibench.wrappers import ManiSkillVectorEnv
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Each tensor is [steps, envs, ...], on the learner's device. `inputs` is overwritten by the next rollout."""
+
+    inputs: Inputs
+    """From `Agent.prepare`. Images stay uint8."""
+    actions: Tensor
+    """As sampled, before clipping."""
+    log_probabilities: Tensor
+    values: Tensor
+    next_values: Tensor
+    rewards: Tensor
+    dones: Tensor
+    metrics: dict[str, float]
+    """Means over the episodes that ended, and of each reward term over the steps."""
+
+
+class Collector:
+    """Steps the training envs with sampled actions. Episodes carry on from one rollout to the next."""
+
+    def __init__(self, env: ManiSkillVectorEnv, agent: Agent, observation: Inputs, generator: torch.Generator) -> None:
+        self._env, self._agent, self._observation, self._generator = env, agent, observation, generator
+        self._device = agent.actor_logstd.device
+        space: Any = env.single_action_space
+        self._low, self._high = (torch.as_tensor(bound, device=self._device) for bound in (space.low, space.high))
+        self._inputs: Inputs = {}
+
+    @torch.no_grad()
+    def collect(self, num_steps: int) -> Rollout:
+        agent, columns, episodes, terms = self._agent.eval(), defaultdict(list), EpisodeMeans(), defaultdict(list)
+        for t in range(num_steps):
+            inputs = self._prepare(self._observation, update_statistics=True)
+            self._store(inputs, t, num_steps)
+            prediction = agent(inputs)
+            _check_prediction(prediction.mean, prediction.value, self._env.num_envs, len(self._low))
+            noise = torch.randn(prediction.mean.shape, generator=self._generator, device=self._device)
+            action = prediction.mean + noise * agent.actor_logstd.exp()
+            self._observation, reward, terminated, truncated, info = self._env.step(action.clamp(self._low, self._high))
+
+            final_value = torch.zeros_like(prediction.value)
+            if "final_info" in info:
+                ended = info["_final_info"].nonzero()[:, 0]
+                final = {key: value[ended] for key, value in info["final_observation"].items()}
+                final_value[ended.to(self._device)] = agent.value(self._prepare(final))
+                episodes.add(info["final_info"]["episode"], ended)
+            for name, term in info.get("final_info", info).get("reward_terms", {}).items():
+                terms[f"reward_{name}"].append(term.mean())
+            log_p = log_probability(action, prediction.mean, agent.actor_logstd)
+            for index, value in enumerate(
+                (action, log_p, prediction.value, final_value, reward, terminated | truncated)
+            ):
+                columns[index].append(value.to(self._device))
+
+        actions, log_ps, values, final_values, rewards, dones = (torch.stack(column) for column in columns.values())
+        following = torch.cat([values[1:], agent.value(self._prepare(self._observation))[None]])
+        metrics = episodes.means() | {name: torch.stack(means).mean().item() for name, means in terms.items()}
+        next_values = torch.where(dones, final_values, following)
+        return Rollout(self._inputs, actions, log_ps, values, next_values, rewards, dones, metrics)
+
+    def _prepare(self, observation: Inputs, update_statistics: bool = False) -> Inputs:
+        return self._agent.prepare(
+            {key: value.to(self._device) for key, value in observation.items()}, update_statistics
+        )
+
+    def _store(self, inputs: Inputs, t: int, num_steps: int) -> None:
+        for key, value in inputs.items():
+            if key not in self._inputs or len(self._inputs[key]) != num_steps:
+                self._inputs[key] = value.new_empty(num_steps, *value.shape)
+            self._inputs[key][t] = value
+
+
+class EpisodeMeans:
+    """Averages the vector env's `episode` metrics over episodes."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, episode: dict[str, Tensor], envs: Tensor) -> None:
+        for name, values in episode.items():
+            self._values[name].append(values[envs].float())
+
+    def means(self) -> dict[str, float]:
+        """With `episodes`, their number; or nothing if no episode has ended."""
+        joined = {name: torch.cat(values) for name, values in self._values.items()}
+        means = {name: values.mean().item() for name, values in joined.items()}
+        return means | {"episodes": len(joined["return"])} if joined else {}
+
+
+def _check_prediction(mean: Tensor, value: Tensor, num_envs: int, action_size: int) -> None:
+    if mean.shape != (num_envs, action_size) or value.shape != (num_envs,):
+        raise UsageError(
+            f"The agent must give action means of shape {[num_envs, action_size]} and values of shape {[num_envs]}, "
+            f"got {list(mean.shape)} and {list(value.shape)}."
+        )

@@ -1,0 +1,49 @@
+"""Logs a run to metrics.jsonl, TensorBoard and, if asked, Weights & Biases."""
+
+import contextlib
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from manibench.baselines.config import Config
+
+
+def seconds_since_process_start() -> float:
+    started = psutil.Process().create_time()
+    if hasattr(time, "CLOCK_BOOTTIME"):  # On Linux, psutil's boot time is rounded to a second. Take it back out.
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - (started - psutil.boot_time())
+    return time.time() - started
+
+
+class Tracker(contextlib.ExitStack):
+    """A context manager: leaving it flushes and closes every log."""
+
+    def __init__(self, config: Config, folder: Path, description: dict[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        super().__init__()
+        self._start = time.monotonic() - seconds_since_process_start()
+        with contextlib.ExitStack() as opened:
+            self._file = opened.enter_context((folder / "metrics.jsonl").open("x", encoding="utf-8", buffering=1))
+            self._board = opened.enter_context(SummaryWriter(str(folder.absolute())))
+            self._wandb = None
+            if config.track:
+                from manibench.baselines.wandb_log import WandbLog
+
+                self._wandb = opened.enter_context(WandbLog(config, folder, description))
+            self.push(opened.pop_all())
+
+    def log(self, step: int, metrics: dict[str, float], video: Path | None = None) -> None:
+        """`step` counts env steps, and must not go down."""
+        finite = {tag: value if math.isfinite(value) else None for tag, value in metrics.items()}
+        self._file.write(
+            json.dumps({"step": step, "wall_time": round(time.monotonic() - self._start, 3), **finite}) + "\n"
+        )
+        for tag, value in metrics.items():
+            self._board.add_scalar(tag, value, step)
+        if self._wandb is not None:
+            self._wandb.log(step, metrics, video)

@@ -1,0 +1,73 @@
+"""`manibench bench`"""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from manibench.cli.bench_learning import measure_learning
+from manibench.cli.bench_stepping import measure_stepping
+from manibench.cli.table import print_table
+from manibench.envs.errors import check_int
+from manibench.envs.machine import usable_cores
+
+
+@dataclass(frozen=True)
+class Options:
+    """Measure speed, as ratios to a baseline in the same run. Close other programs first."""
+
+    env_id: str = "PushCube-v1"
+    """The task."""
+    num_envs: int = 1024
+    """Envs to step."""
+    steps: int = 200
+    """Steps to time. With 0, only learning is measured."""
+    learn: tuple[Literal["state", "rgb"], ...] = ()
+    """Also train from these observations, once for each seed. It takes minutes."""
+    seeds: tuple[int, ...] = (9351, 4796, 1788)
+    """The seeds to train with: ManiSkill's benchmark seeds."""
+    run_dir: Path = Path("runs/bench")
+    """Where the training runs go."""
+    json: Path | None = None
+    """Also write the results to this file."""
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
+    check_int("--num_envs", options.num_envs)
+    check_int("--steps", options.steps, 0)
+    if options.json is not None:
+        options.json.touch()  # Fail now, not after the measurements.
+    results: dict[str, Any] = {"format_version": 1, "machine": describe_machine()}
+    print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
+    if options.steps:
+        results["stepping"] = measure_stepping(options.env_id, options.num_envs, options.steps)
+        print_table(f"{options.env_id}, {options.num_envs} envs, random actions", results["stepping"])
+    if options.learn:
+        runs = [(mode, seed) for mode in options.learn for seed in options.seeds]
+        results["learning"] = [measure_learning(options.env_id, *run, options.run_dir) for run in runs]
+        print_table(f"{options.env_id}, tuned preset, start-up and videos included", results["learning"])
+    if options.json is not None:
+        options.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+def describe_machine() -> dict[str, Any]:
+    cpu = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    packages = ("manibench", "torch", "mujoco-core", "warp-lang", "mani-skill")
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    return {
+        "cpu": cpu,
+        "cores": usable_cores(),
+        "os": platform.system(),
+        "python": platform.python_version(),
+        **versions,
+    }

@@ -1,0 +1,42 @@
+"""How many cores and how much memory this process may really use."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """The cores in the process's affinity mask, capped by its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _cgroup_values("cpu", v1=("cpu.cfs_quota_us", "cpu.cfs_period_us"), v2=("cpu.max",))
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def available_memory() -> int:
+    """Free bytes, capped by what the container's limit leaves beside this process."""
+    limits = _cgroup_values("memory", v1=("memory.limit_in_bytes",), v2=("memory.max",))
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for (limit,) in limits)])
+
+
+def _cgroup_values(controller: str, v1: tuple[str, ...], v2: tuple[str, ...]) -> Iterator[list[int]]:
+    """The numbers in the given files, for each cgroup that holds this process. A parent's limit binds its children."""
+    try:
+        lines = _MEMBERSHIP.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max": no limit.
+                texts = [(_CGROUPS / controllers / folder / name).read_text() for name in (v1 if controllers else v2)]
+                yield [int(word) for text in texts for word in text.split()]

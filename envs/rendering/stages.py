@@ -1,0 +1,221 @@
+# mypy: ignore-errors
+# Warp compiles these functions to C++ and reads their annotations at run time; they are not Python types.
+"""The rasterizer's arithmetic for one vertex, one triangle or one sample. `kernels` has the loops around it.
+
+A projected vertex is (x, y, 1 / z, brightness), with x and y in samples. Behind the camera, x and y are divided by
+|z|, and coverage is tested in homogeneous coordinates, so triangles that cross the near plane need no clipping.
+
+A sample's key is the bits of its inverse depth above its triangle's index. The largest key wins, which settles ties
+in depth the same way in any drawing order. Zero means empty.
+"""
+
+import warp as wp
+
+vec3ub = wp.types.vector(3, wp.uint8)
+
+SLANTING_LIGHT = wp.constant(wp.vec3(-0.57735, -0.57735, 0.57735))
+TOP_LIGHT = wp.constant(wp.vec3(0.0, 0.0, 1.0))
+
+
+@wp.struct
+class Geometry:
+    vertices: wp.array[wp.vec3]
+    normals: wp.array[wp.vec3]
+    uvs: wp.array[wp.vec2]
+    faces: wp.array[wp.vec4i]  # three vertices, then the part
+    part_start: wp.array[int]  # the part's first vertex; one more entry marks the end
+    part_body: wp.array[int]
+    part_color: wp.array[wp.vec3]  # sRGB, 0 to 255
+    part_texture: wp.array[wp.vec2i]  # first mipmap level and number of levels
+    levels: wp.array[wp.vec3i]  # first texel, width and height
+    texels: wp.array[vec3ub]
+
+
+@wp.struct
+class Lens:
+    projection: wp.mat33  # from a world offset to (x z, y z, z)
+    eye: wp.vec3
+    forward: wp.vec3
+    width: int  # in samples
+    height: int
+    inverse_near: float
+    inverse_far: float
+
+
+@wp.func
+def lesser(a: float, b: float) -> float:
+    """One instruction, where `wp.min` also handles NaN."""
+    return wp.where(a < b, a, b)
+
+
+@wp.func
+def greater(a: float, b: float) -> float:
+    return wp.where(a > b, a, b)
+
+
+@wp.func
+def body_view(lens: Lens, poses: wp.array3d[float], env: int, body: int):
+    """The body's projection matrix and offset, and the directions towards the lights in its frame."""
+    position = wp.vec3(poses[env, body, 0], poses[env, body, 1], poses[env, body, 2])
+    quaternion = wp.quat(poses[env, body, 4], poses[env, body, 5], poses[env, body, 6], poses[env, body, 3])
+    rotation = wp.quat_to_matrix(quaternion)
+    lights = wp.matrix_from_rows(TOP_LIGHT, SLANTING_LIGHT, -lens.forward) * rotation
+    return lens.projection * rotation, lens.projection * (position - lens.eye), lights
+
+
+@wp.func
+def project(matrix: wp.mat33, offset: wp.vec3, lights: wp.mat33, vertex: wp.vec3, normal: wp.vec3) -> wp.vec4:
+    """Lit by ManiSkill's ambient light and two distant lights, and by a fill from the camera that shows shape."""
+    point, lit = matrix * vertex + offset, lights * normal
+    scale = 1.0 / greater(wp.abs(point[2]), 1e-6)
+    light = 0.18 + 0.34 * (greater(lit[0], 0.0) + greater(lit[1], 0.0)) + 0.36 * greater(lit[2], 0.0)
+    brightness = wp.sqrt(light)  # The root stands in for the display's gamma.
+    return wp.vec4(point[0] * scale, point[1] * scale, wp.where(point[2] < 0.0, -scale, scale), brightness)
+
+
+@wp.func
+def first_sample_after(position: float, size: int) -> int:
+    return int(wp.ceil(lesser(greater(position - 0.5, 0.0), float(size))))
+
+
+@wp.func
+def sample_bounds(lens: Lens, a: wp.vec4, b: wp.vec4, c: wp.vec4) -> wp.vec4i:
+    """The samples that a triangle may cover, as (x0, y0, x1, y1), ends excluded. Empty if it faces away."""
+    if lesser(lesser(a[2], b[2]), c[2]) < 0.0:
+        return wp.vec4i(0, 0, wp.where(greater(greater(a[2], b[2]), c[2]) < 0.0, 0, lens.width), lens.height)
+    area = (b[1] - a[1]) * (c[0] - a[0]) - (b[0] - a[0]) * (c[1] - a[1])
+    return wp.vec4i(
+        first_sample_after(lesser(lesser(a[0], b[0]), c[0]), lens.width),
+        first_sample_after(lesser(lesser(a[1], b[1]), c[1]), lens.height),
+        first_sample_after(greater(greater(a[0], b[0]), c[0]), lens.width) * int(area > 0.0),
+        first_sample_after(greater(greater(a[1], b[1]), c[1]), lens.height),
+    )
+
+
+@wp.func
+def triangle_planes(a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
+    """Each corner's weight, and the inverse depth, at sample (x, y); then their changes for a step in x and in y.
+
+    All four are linear on the screen, and no weight is negative inside the triangle.
+    """
+    sa, sb, sc = wp.where(a[2] < 0.0, -1.0, 1.0), wp.where(b[2] < 0.0, -1.0, 1.0), wp.where(c[2] < 0.0, -1.0, 1.0)
+    u, v = float(x) + 0.5, float(y) + 0.5
+    ax, ay, bx, by, cx, cy = a[0] - u * sa, a[1] - v * sa, b[0] - u * sb, b[1] - v * sb, c[0] - u * sc, c[1] - v * sc
+    at = wp.vec3(by * cx - bx * cy, cy * ax - cx * ay, ay * bx - ax * by)
+    right = wp.vec3(sb * cy - sc * by, sc * ay - sa * cy, sa * by - sb * ay)
+    down = wp.vec3(sc * bx - sb * cx, sa * cx - sc * ax, sb * ax - sa * bx)
+    depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2])) * (1.0 / wp.dot(at, wp.vec3(sa, sb, sc)))
+    return (
+        wp.vec4(at[0], at[1], at[2], wp.dot(at, depths)),
+        wp.vec4(right[0], right[1], right[2], wp.dot(right, depths)),
+        wp.vec4(down[0], down[1], down[2], wp.dot(down, depths)),
+    )
+
+
+@wp.func
+def edge_crossings(at: wp.vec4, right: wp.vec4, down: wp.vec4):
+    """Where each edge crosses the first row, as a left bound and as a right bound, and how that moves with the row.
+
+    An edge bounds only one side; its other bound is out of reach. Neighbouring triangles round their shared edge
+    differently, so both bounds give way by a thousandth of a sample, which closes the cracks.
+    """
+    left, beyond, slope = wp.vec3(), wp.vec3(), wp.vec3()
+    for i in range(3):
+        inverse = -1.0 / wp.where(wp.abs(right[i]) < 1e-9, 1e-9, right[i])
+        left[i] = wp.where(inverse < 0.0, at[i] * inverse - 1e-3, -1e30)
+        beyond[i] = wp.where(inverse < 0.0, 1e30, at[i] * inverse + 1e-3)
+        slope[i] = down[i] * inverse
+    return left, beyond, slope
+
+
+@wp.func
+def row_span(left: wp.vec3, beyond: wp.vec3, slope: wp.vec3, row: float, length: float):
+    """The samples of a row that are inside the triangle, end excluded, counted from the corner of its bounds."""
+    low, high = left + row * slope, beyond + row * slope
+    first = lesser(greater(greater(low[0], low[1]), greater(low[2], 0.0)), length)
+    last = greater(lesser(lesser(high[0], high[1]), lesser(high[2], length)), 0.0)
+    return int(wp.ceil(first)), int(wp.ceil(last))
+
+
+@wp.func
+def sample_key(lens: Lens, inverse_depth: float, face: int) -> wp.int64:
+    if inverse_depth >= lens.inverse_far and inverse_depth <= lens.inverse_near:
+        return (wp.int64(wp.cast(inverse_depth, wp.int32)) << wp.int64(32)) | wp.int64(face)
+    return wp.int64(0)
+
+
+@wp.func
+def key_face(key: wp.int64) -> int:
+    return int(key & wp.int64(0x7FFFFFFF))
+
+
+@wp.func
+def key_depth(key: wp.int64) -> wp.int16:
+    """In whole millimetres along the camera's axis."""
+    return wp.int16(lesser(1000.0 / wp.cast(wp.int32(key >> wp.int64(32)), wp.float32), 32767.0))
+
+
+@wp.func
+def brightness_plane(a: wp.vec4, b: wp.vec4, c: wp.vec4, at: wp.vec4, right: wp.vec4, down: wp.vec4, x: int, y: int):
+    """(value at sample (0, 0), change in x, change in y), from the `triangle_planes` at (x, y)."""
+    if lesser(lesser(a[2], b[2]), c[2]) < 0.0:
+        return wp.vec3((a[3] + b[3] + c[3]) / 3.0, 0.0, 0.0)
+    corners = wp.vec4(a[3], b[3], c[3], 0.0) * (1.0 / (at[0] + at[1] + at[2]))
+    dx, dy = wp.dot(right, corners), wp.dot(down, corners)
+    return wp.vec3(wp.dot(at, corners) - dx * float(x) - dy * float(y), dx, dy)
+
+
+@wp.func
+def brightness_at(plane: wp.vec3, x: int, y: int) -> float:
+    return greater(plane[0] + plane[1] * float(x) + plane[2] * float(y), 0.0)
+
+
+@wp.func
+def from_bytes(color: vec3ub) -> wp.vec3:
+    return wp.vec3(float(color[0]), float(color[1]), float(color[2]))
+
+
+@wp.func
+def to_bytes(color: wp.vec3) -> vec3ub:
+    red, green, blue = lesser(color[0] + 0.5, 255.0), lesser(color[1] + 0.5, 255.0), lesser(color[2] + 0.5, 255.0)
+    return vec3ub(wp.uint8(red), wp.uint8(green), wp.uint8(blue))
+
+
+@wp.func
+def texel(geometry: Geometry, level: wp.vec3i, x: int, y: int) -> wp.vec3:
+    return from_bytes(geometry.texels[level[0] + (y % level[2]) * level[1] + x % level[1]])
+
+
+@wp.func
+def bilinear(geometry: Geometry, level: wp.vec3i, uv: wp.vec2) -> wp.vec3:
+    u = (greater(uv[0] - wp.floor(uv[0]), 0.0) + 1.0) * float(level[1]) - 0.5
+    v = (greater(uv[1] - wp.floor(uv[1]), 0.0) + 1.0) * float(level[2]) - 0.5
+    x, y = int(u), int(v)
+    below = wp.lerp(texel(geometry, level, x, y), texel(geometry, level, x + 1, y), u - float(x))
+    above = wp.lerp(texel(geometry, level, x, y + 1), texel(geometry, level, x + 1, y + 1), u - float(x))
+    return wp.lerp(below, above, v - float(y))
+
+
+@wp.func
+def texture_coordinates(geometry: Geometry, face: wp.vec4i, inverse_depths: wp.vec3, values: wp.vec4) -> wp.vec2:
+    share = wp.cw_mul(wp.vec3(values[0], values[1], values[2]), inverse_depths)
+    uv = share[0] * geometry.uvs[face[0]] + share[1] * geometry.uvs[face[1]] + share[2] * geometry.uvs[face[2]]
+    return uv / (share[0] + share[1] + share[2])
+
+
+@wp.func
+def sample_texture(geometry: Geometry, face: wp.vec4i, a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int) -> wp.vec3:
+    """Trilinear, from the mipmap levels whose texels cover as much of the surface as the sample does."""
+    at, right, down = triangle_planes(a, b, c, x, y)
+    inverse_depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2]))
+    uv = texture_coordinates(geometry, face, inverse_depths, at)
+    along_x = texture_coordinates(geometry, face, inverse_depths, at + right) - uv
+    along_y = texture_coordinates(geometry, face, inverse_depths, at + down) - uv
+    texture = geometry.part_texture[face[3]]
+    finest = geometry.levels[texture[0]]
+    area = wp.abs(along_x[0] * along_y[1] - along_x[1] * along_y[0]) * float(finest[1] * finest[2])
+    detail = lesser(0.5 * wp.log2(greater(area, 1.0)), float(texture[1] - 1))
+    level = texture[0] + int(detail)
+    coarser = wp.min(level + 1, texture[0] + texture[1] - 1)
+    sharp, blurred = bilinear(geometry, geometry.levels[level], uv), bilinear(geometry, geometry.levels[coarser], uv)
+    return wp.lerp(sharp, blurred, detail - wp.floor(detail))

@@ -1,0 +1,27 @@
+import contextlib
+import os
+
+import pytest
+from helpers import run_ppo
+from hypothesis import settings
+
+from manibench.envs import make
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+@pytest.fixture
+def make_env():
+    """`make`, for PushCube unless told otherwise, with every env closed after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda env_id="PushCube-v1", **kwargs: stack.enter_context(make(env_id, **kwargs))
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory):
+    """The folder of a real run of the tuned state preset."""
+    flags = ["--num_eval_envs=128", "--no_capture_video", "--seed=5", "--total_timesteps=160_000"]
+    return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)

@@ -1,0 +1,67 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import torch
+
+from manibench.baselines import ppo, ppo_rgb
+from manibench.envs.tensors import leaves, tree_map
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = {"state": ROOT / "baselines/ppo.py", "rgb": ROOT / "baselines/ppo_rgb.py"}
+TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]
+
+
+def run_ppo(obs_mode, run_dir, *flags, tiny=True, name="run"):
+    """Run a script's `main` in this process, and return the run's folder. Later flags win."""
+    script = ppo if obs_mode == "state" else ppo_rgb
+    script.main([*(TINY if tiny else []), f"--run_dir={run_dir}", f"--exp_name={name}", *flags])
+    return Path(run_dir) / name
+
+
+def run_python(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def decode(path):
+    """The frames [n, height, width, 3], and ffmpeg's line about the stream."""
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", f"file:{path}", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]
+    process = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=True)
+    stream = re.search(r"Video: .*?, (\d+)x(\d+).*", process.stderr.decode(errors="replace"))
+    return np.frombuffer(process.stdout, np.uint8).reshape(-1, int(stream[2]), int(stream[1]), 3), stream[0]
+
+
+def random_actions(env, steps, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(steps, env.num_envs, *env.single_action_space.shape, generator=generator) * 2 - 1
+
+
+def rows(tree, index):
+    return tree_map(lambda leaf: leaf[index], tree)
+
+
+def assert_identical(first, second):
+    assert len(list(leaves(first))) == len(list(leaves(second)))
+    tree_map(lambda a, b: torch.testing.assert_close(a, b, rtol=0, atol=0), first, second)
+
+
+def assert_image(image, shape, dtype=torch.uint8):
+    assert type(image) is torch.Tensor
+    assert (image.layout, image.is_nested, image.is_contiguous()) == (torch.strided, False, True)
+    assert (tuple(image.shape), image.dtype) == (tuple(shape), dtype)
+
+
+def edit_state(env, name, columns, values):
+    """Overwrite some columns of one actor's or robot's state."""
+    state = env.get_state_dict()
+    group = state["actors"] if name in state["actors"] else state["articulations"]
+    group[name][:, columns] = torch.as_tensor(values, dtype=torch.float32)
+    env.set_state_dict(state)

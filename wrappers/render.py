@@ -1,0 +1,102 @@
+"""One picture of several envs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from manibench.envs.errors import UsageError, check_choice, check_int
+from manibench.wrappers.base import BatchedWrapper
+
+DEFAULT_ENVS_SHOWN = 16
+
+
+class RenderGrid(BatchedWrapper):
+    """`render()` gives one uint8 image [H, W, 3], on the CPU, with the chosen envs in rows. Only those are drawn.
+
+    Args:
+        env_idx: the envs to show. By default, the first 16.
+        cameras: the cameras to show. By default, those of the env's `render_mode`.
+        captions: write each env's step, last reward and success on its tile.
+        columns: tiles in a row. By default the grid is about square.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        env_idx: Sequence[int] | Tensor | None = None,
+        cameras: Sequence[str] | None = None,
+        captions: bool = False,
+        columns: int | None = None,
+    ) -> None:
+        super().__init__(env)
+        self.env_idx = self.base_env.indices(
+            range(min(self.num_envs, DEFAULT_ENVS_SHOWN)) if env_idx is None else env_idx
+        )
+        if len(self.env_idx) == 0:
+            raise UsageError("env_idx is empty, so there is nothing to show.")
+        if cameras is None and env.render_mode is None:
+            raise UsageError("There is nothing to show. Pass render_mode='rgb_array' to make(), or name the cameras.")
+        known = self.base_env.camera_names("all")
+        self.cameras = None if cameras is None else [check_choice("camera", name, known) for name in cameras]
+        self.captions, count = captions, len(self.env_idx)
+        self.columns = math.ceil(count / math.isqrt(count)) if columns is None else check_int("columns", columns)
+        self._shows_everything = cameras is None and self.env_idx.tolist() == list(range(self.num_envs))
+        self._rewards = torch.zeros(self.num_envs, dtype=torch.float32, device=self.device)
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        result = super().reset(seed, options)
+        self._rewards.index_fill_(0, self.base_env.indices((options or {}).get("env_idx")), 0)
+        return result
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        result = super().step(action)
+        self._rewards.copy_(result[1])
+        return result
+
+    def render(self) -> Any:
+        # Going through the inner wrappers keeps whatever they draw, but they can only render every env.
+        tiles: Any = (
+            self.env.render() if self._shows_everything else self.base_env.render_envs(self.env_idx, self.cameras)
+        )
+        tiles = torch.as_tensor(tiles).cpu().numpy()
+        count, height, width, _ = tiles.shape
+        grid = np.zeros((math.ceil(count / self.columns) * height, self.columns * width, 3), np.uint8)
+        captions = self._caption_texts() if self.captions else []
+        for position, tile in enumerate(tiles):
+            row, column = divmod(position, self.columns)
+            cell = grid[row * height : (row + 1) * height, column * width : (column + 1) * width]
+            cell[:] = tile
+            if captions:
+                _write_caption(cell, *captions[position])
+        return torch.from_numpy(grid)
+
+    def _caption_texts(self) -> list[tuple[str, bool]]:
+        success = self.base_env.evaluate().get("success", torch.zeros_like(self._rewards, dtype=torch.bool))
+        columns = [values[self.env_idx].tolist() for values in (self.base_env.elapsed_steps, self._rewards, success)]
+        return [
+            (f"step {step}   reward {reward:.2f}" + ("   success" if solved else ""), solved)
+            for step, reward, solved in zip(*columns, strict=True)
+        ]
+
+
+def _write_caption(tile: np.ndarray, text: str, highlighted: bool) -> None:
+    size = max(8, tile.shape[0] // 26)
+    strip = tile[: 2 * size, : 18 * size]
+    image = Image.fromarray(strip)
+    draw, corner = ImageDraw.Draw(image), (size // 3, size // 4)
+    left, top, right, bottom = draw.textbbox(corner, text, font=_font(size))
+    draw.rectangle((left - 2, top - 2, right + 2, bottom + 2), fill=(0, 0, 0))
+    draw.text(corner, text, fill=(120, 255, 140) if highlighted else (255, 255, 255), font=_font(size))
+    strip[:] = np.asarray(image)
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)

@@ -1,0 +1,107 @@
+"""Auto-reset and episode metrics."""
+
+from typing import Any, cast
+
+import gymnasium
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import Tensor
+
+from manibench.envs import BatchedEnv, make
+
+
+class ManiSkillVectorEnv(VectorEnv):
+    """A Gymnasium vector env that resets each env in the step in which its episode ends.
+
+    That step returns the new episode's first observation. Its `info` holds `final_observation` and `final_info`, from
+    before the reset and for all envs, and the mask `_final_info` of the envs that ended.
+
+    Args:
+        env: an env, or an id to pass to `make` with `num_envs` and `kwargs`.
+        auto_reset: whether to reset at all.
+        ignore_terminations: let episodes run to the time limit even after success.
+        record_metrics: put `success_once`, `return`, `episode_len` and `reward` (the mean) in `info["episode"]`, and
+            with `ignore_terminations` also `success_at_end`. A task that can fail has `fail_*` as well.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env | str,
+        num_envs: int = 1,
+        auto_reset: bool = True,
+        ignore_terminations: bool = False,
+        record_metrics: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._env = make(env, num_envs=num_envs, **kwargs) if isinstance(env, str) else env
+        self.num_envs, self.device = self.base_env.num_envs, self.base_env.device
+        self.auto_reset, self.ignore_terminations, self.record_metrics = auto_reset, ignore_terminations, record_metrics
+        self.spec, self.render_mode = self._env.spec, self._env.render_mode
+        mode = AutoresetMode.SAME_STEP if auto_reset else AutoresetMode.DISABLED
+        self.metadata = {**self._env.metadata, "autoreset_mode": mode}
+        self.single_observation_space = self._env.get_wrapper_attr("single_observation_space")
+        self.single_action_space = self._env.get_wrapper_attr("single_action_space")
+        dtypes = {
+            "success_once": torch.bool,
+            "fail_once": torch.bool,
+            "return": torch.float32,
+            "episode_len": torch.int32,
+        }
+        self._totals = {name: torch.zeros(self.num_envs, dtype=t, device=self.device) for name, t in dtypes.items()}
+
+    @property
+    def base_env(self) -> BatchedEnv:
+        return cast(BatchedEnv, self._env.unwrapped)
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.base_env
+
+    @property
+    def observation_space(self) -> gymnasium.Space:  # type: ignore[override]
+        return self._env.observation_space
+
+    @property
+    def action_space(self) -> gymnasium.Space:  # type: ignore[override]
+        return self._env.action_space
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        result = self._env.reset(seed=seed, options=options)
+        index = self.base_env.indices((options or {}).get("env_idx"))
+        for total in self._totals.values():
+            total.index_fill_(0, index, 0)
+        return result
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = cast(Any, self._env.step(actions))
+        if self.record_metrics:
+            info["episode"] = self._record(reward, info)
+        if self.ignore_terminations:
+            terminated = torch.zeros_like(terminated)
+        done = terminated | truncated
+        if self.auto_reset and len(ended := done.nonzero()[:, 0]):
+            final = {"final_observation": observation, "final_info": info}
+            observation, info = self.reset(options={"env_idx": ended, "reuse_images": True})
+            info |= final | dict.fromkeys(("_final_observation", "_final_info", "_elapsed_steps"), done)
+        return observation, reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._env.get_wrapper_attr(name)(*args, **kwargs)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._env.close()
+
+    def _record(self, reward: Tensor, info: dict[str, Any]) -> dict[str, Tensor]:
+        totals, episode = self._totals, {}
+        totals["return"] += reward
+        totals["episode_len"] += 1
+        for outcome in ("success", "fail"):
+            if outcome in info:
+                episode[f"{outcome}_once"] = totals[f"{outcome}_once"].logical_or_(info[outcome]).clone()
+                if self.ignore_terminations:
+                    episode[f"{outcome}_at_end"] = info[outcome].clone()
+        sums = {name: totals[name].clone() for name in ("return", "episode_len")}
+        return episode | sums | {"reward": sums["return"] / sums["episode_len"]}
