@@ -31,15 +31,25 @@ class Checkpoint:
     provenance: dict[str, Any]
     """The backend, and the versions of the package, the task and the preset."""
 
+    @property
+    def describes_env(self) -> bool:
+        """False for ManiSkill's own checkpoints, whose sizes in `spec` are unknown."""
+        return "env_id" in self.env_kwargs
+
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """The file appears whole or not at all."""
     weights = {name: tensor.detach().cpu() for name, tensor in checkpoint.weights.items()}
     fields = vars(checkpoint) | {"weights": weights, "spec": dataclasses.asdict(checkpoint.spec)}
-    content = io.BytesIO()
-    torch.save({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, content)
+    _save({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, path)
+
+
+def _save(content: dict[str, Any], path: Path) -> None:
+    """Through memory, so that a full disk is an OSError and not an error inside torch's zip writer."""
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
     with atomic_path(path) as scratch:
-        scratch.write_bytes(content.getbuffer())
+        scratch.write_bytes(buffer.getbuffer())
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
@@ -54,6 +64,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         raise
     except Exception as error:  # A damaged file can make the unpickler raise nearly anything.
         raise UsageError(f"The checkpoint {path} is truncated, damaged or not a checkpoint.") from error
+    if isinstance(content, dict) and "actor_logstd" in content and all(isinstance(v, Tensor) for v in content.values()):
+        return _from_maniskill(content)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UsageError(f"{path} is not a manibench checkpoint.")
     if content.get("format_version") != FORMAT_VERSION:
@@ -63,19 +75,43 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         )
     try:
         fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
-        return Checkpoint(**fields | {"spec": AgentSpec(**fields["spec"])})
+        fields["spec"] = AgentSpec(**fields["spec"])
+        return Checkpoint(**fields)
     except (KeyError, TypeError) as error:
         raise UsageError(f"The checkpoint {path} is damaged: {error!r}.") from error
 
 
+def _from_maniskill(weights: dict[str, Tensor]) -> Checkpoint:
+    """ManiSkill's PPO saves a bare state dict. Its keys tell the kind of network; the flags must supply the task."""
+    visual = any(key.startswith("feature_net.") for key in weights)
+    with_state = not visual or "feature_net.extractors.state.weight" in weights
+    spec = AgentSpec("maniskill", action_size=0, state_size=0, include_state=with_state)
+    env_kwargs = {"obs_mode": "rgb" if visual else "state"}
+    return Checkpoint(weights, spec, "ManiSkill agent", env_kwargs, torch.empty(2, 0), 0, {})
+
+
+def export_for_maniskill(source: Path, target: Path) -> None:
+    """Write the bare state dict that ManiSkill's `ppo.py` or `ppo_rgb.py` takes as `--checkpoint`."""
+    checkpoint = read_checkpoint(source)
+    if checkpoint.spec.preset != "maniskill" or not checkpoint.agent_class.startswith("ManiSkill"):
+        raise UsageError(
+            f"{source} holds a {checkpoint.agent_class}, which ManiSkill's scripts cannot load. "
+            "Train with --preset maniskill and its own network."
+        )
+    if target.exists():
+        raise UsageError(f"{target} already exists. Choose another --output.")
+    _save(checkpoint.weights, target)
+
+
 def load_weights(agent: Agent, checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
     """Raise unless the checkpoint was made by this kind of agent, for these inputs."""
-    if agent.spec != checkpoint.spec:
+    if checkpoint.describes_env and agent.spec != checkpoint.spec:
         raise UsageError(f"The checkpoint {path} was trained for {checkpoint.spec}, but this run has {agent.spec}.")
     try:
         agent.load_state_dict(checkpoint.weights)
     except RuntimeError as error:
+        advice = "Pass the make_agent" if checkpoint.describes_env else "Give the --env_id and --control_mode"
         raise UsageError(
             f"The checkpoint {path} holds a {checkpoint.agent_class}, whose weights do not fit this "
-            f"{type(agent).__name__}. Pass the make_agent that it was trained with."
+            f"{type(agent).__name__}. {advice} that it was trained with."
         ) from error

@@ -32,7 +32,9 @@ class Config:
     cuda: bool = True
     """Learn on a CUDA GPU if there is one."""
     num_threads: int | None = None
-    """CPU threads for simulation and learning. By default, all usable cores."""
+    """CPU threads for simulation. By default, all usable cores."""
+    torch_threads: int | None = None
+    """CPU threads for the networks. By default, as --num_threads."""
     save_model: bool = True
     """Write a checkpoint at each evaluation."""
     evaluate: bool = False
@@ -61,7 +63,9 @@ class Config:
     env_id: str = "PushCube-v1"
     """The task."""
     sim_backend: str = "auto"
-    """The simulator."""
+    """mujoco_cpu, ManiSkill's physx_cpu or physx_cuda, or auto: MuJoCo if we have the task."""
+    import_module: str | None = None
+    """A module, or a .py file, that registers your own task."""
     control_mode: str | None = "pd_joint_delta_pos"
     """What an action means."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -152,8 +156,8 @@ class Config:
             raise UsageError("--evaluate needs --checkpoint, such as runs/NAME/final_ckpt.pt.")
         if self.privileged and (self.preset, self.obs_mode) != ("tuned", "rgb"):
             raise UsageError("--privileged applies only to RGB policies under --preset tuned.")
-        for name in self.env_kwargs.keys() & _SET_BY_FLAGS:
-            source = "the script" if name == "obs_mode" else f"--{name}"
+        for name in self.env_kwargs.keys() & {*_SET_BY_FLAGS, "device"}:
+            source = {"obs_mode": "the script", "device": "--cuda"}.get(name, f"--{name}")
             raise UsageError(f"--env_kwargs cannot set {name}, which comes from {source}.")
         if self.evaluate:
             return
@@ -177,6 +181,7 @@ _COUNTS = (
 _INT_RANGES: dict[str, tuple[int, float]] = dict.fromkeys(_COUNTS, (1, math.inf)) | {
     "seed": (0, 2**32 - 1),
     "num_threads": (1, 1024),
+    "torch_threads": (1, 1024),
     "num_video_envs": (1, 64),
     "image_size": (1, MAX_IMAGE_SIZE),
     "reconfiguration_freq": (0, math.inf),

@@ -45,11 +45,16 @@ def make_env(config: Config, num_envs: int, reconfiguration_freq: int | None) ->
         control_mode=config.control_mode,
         render_mode=config.render_mode,
         sim_backend=config.sim_backend,
+        device=None if config.cuda else "cpu",
         num_threads=config.num_threads,
         reconfiguration_freq=reconfiguration_freq,
         **kwargs,
     )
-    return AgentInputs(env, config)
+    try:
+        return AgentInputs(env, config)
+    except BaseException:
+        env.close()
+        raise
 
 
 def record(env: AgentInputs, config: Config, folder: Path, **options: Any) -> RecordEpisode:
@@ -93,8 +98,9 @@ def agent_spec(env: AgentInputs, config: Config) -> AgentSpec:
 
 
 def action_bounds(env: BatchedEnv) -> Tensor:
-    space: Any = env.single_action_space
-    return torch.from_numpy(np.stack([space.low, space.high]))
+    """[2, action size]. Several robots' actions stand side by side."""
+    space: Any = gymnasium.spaces.flatten_space(env.single_action_space)
+    return torch.from_numpy(np.stack([space.low, space.high])).float()
 
 
 def check_memory(spec: AgentSpec, config: Config, device: torch.device) -> None:

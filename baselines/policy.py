@@ -47,6 +47,11 @@ def load_policy(
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise UsageError(f"device={str(device)!r} needs CUDA, and torch finds no GPU. Use device='cpu'.")
     checkpoint = read_checkpoint(path)
+    if not checkpoint.describes_env:
+        raise UsageError(
+            f"{path} is a bare ManiSkill state dict, which does not name its task. Use it with a PPO script's "
+            "--checkpoint and --env_id, or with `train(configure(evaluate=True, ...)).policy`."
+        )
     with torch.random.fork_rng(devices=[]):  # Layers draw their first weights from the global generator.
         agent = make_agent(checkpoint.spec)
     load_weights(agent, checkpoint, path)

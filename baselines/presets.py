@@ -5,10 +5,15 @@ from typing import Any
 
 from manibench.baselines.checkpoints import read_checkpoint
 from manibench.baselines.config import Config, check_range
+from manibench.envs import import_tasks
 from manibench.envs.errors import UsageError, check_choice
+from manibench.envs.factory import choose_backend
 
 PRESET_VERSIONS = {"tuned": 1, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
+
+_MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
+"""For state and for RGB. Its other values are the defaults of `Config`."""
 
 _TUNED: dict[str, Any] = {
     "num_envs": 256,
@@ -19,9 +24,15 @@ _TUNED: dict[str, Any] = {
     "partial_reset": False,
     "stagger_episodes": True,
     "num_eval_envs": 256,
-    "num_video_envs": 4,
+    "num_video_envs": 2,
+    # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
+    "torch_threads": 1,
 }
-_TUNED_RGB: dict[str, Any] = {"total_timesteps": 460_000, "image_size": 64, "privileged": True}
+_TUNED_RGB: dict[str, Any] = {"total_timesteps": 460_000, "image_size": 64, "privileged": True, "torch_threads": None}
+# Each PhysX scene on a CPU takes a fifth of a second to build.
+_TUNED_FOR_BACKEND: dict[str, dict[str, Any]] = {
+    "physx_cpu": {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
+}
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
 _ROLLOUT_SAMPLES, _FEWEST_STEPS, _MINIBATCH_SAMPLES, _EVALUATIONS = 2048, 4, 512, 3
 
@@ -33,10 +44,17 @@ def configure(**flags: Any) -> Config:
         check_range(check_choice("setting", name, names), value)
     if flags.get("checkpoint") is not None:
         flags = _with_checkpoint(flags | {"checkpoint": str(flags["checkpoint"])})
+    if flags.get("import_module") is not None:
+        import_tasks(flags["import_module"])
+    device = None if flags.get("cuda", True) else "cpu"
+    env_id = flags["env_id"] = str(flags.get("env_id", Config.env_id)).removeprefix("manibench/")
+    backend = choose_backend(env_id, flags.get("sim_backend", "auto"), device)
     visual = flags.get("obs_mode") == "rgb"
     if flags.get("preset") == "maniskill":
-        return Config(**{"target_kl": 0.2 if visual else 0.1} | flags)
-    values = _TUNED | (_TUNED_RGB if visual else {}) | flags
+        return Config(**_MANISKILL[visual] | flags)
+    values = _TUNED | (_TUNED_RGB if visual else {}) | _TUNED_FOR_BACKEND.get(backend, {}) | flags
+    if backend == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
+        values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
     # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
     values.setdefault("num_steps", max(_FEWEST_STEPS, _ROLLOUT_SAMPLES // values["num_envs"]))
     batch_size = values["num_envs"] * values["num_steps"]
@@ -48,10 +66,13 @@ def configure(**flags: Any) -> Config:
 def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's weights fit only its own task, inputs and network, so it supplies those, and flags must agree."""
     checkpoint = read_checkpoint(flags["checkpoint"])
-    env_kwargs, spec = dict(checkpoint.env_kwargs), checkpoint.spec
-    fixed = {name: env_kwargs.pop(name) for name in ("env_id", "obs_mode", "control_mode")} | {"preset": spec.preset}
-    if spec.image_shape is not None:
-        fixed |= {"include_state": spec.include_state, "privileged": spec.privileged_size > 0}
+    env_kwargs = dict(checkpoint.env_kwargs)
+    fixed: dict[str, Any] = {
+        name: env_kwargs.pop(name) for name in ("env_id", "obs_mode", "control_mode") if name in env_kwargs
+    }
+    fixed["preset"] = checkpoint.spec.preset
+    if fixed["obs_mode"] == "rgb":
+        fixed |= {"include_state": checkpoint.spec.include_state, "privileged": checkpoint.spec.privileged_size > 0}
     for name, value in fixed.items():
         if flags.get(name, value) != value:
             advice = "Use the other PPO script." if name == "obs_mode" else f"Leave out --{name}."

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from manibench.baselines.agent import Agent, Inputs
+from manibench.baselines.environments import action_bounds
 from manibench.baselines.objective import log_probability
 from manibench.envs.errors import UsageError
 from manibench.wrappers import ManiSkillVectorEnv
@@ -36,8 +36,7 @@ class Collector:
     def __init__(self, env: ManiSkillVectorEnv, agent: Agent, observation: Inputs, generator: torch.Generator) -> None:
         self._env, self._agent, self._observation, self._generator = env, agent, observation, generator
         self._device = agent.actor_logstd.device
-        space: Any = env.single_action_space
-        self._low, self._high = (torch.as_tensor(bound, device=self._device) for bound in (space.low, space.high))
+        self._low, self._high = action_bounds(env.base_env).to(self._device)
         self._inputs: Inputs = {}
 
     @torch.no_grad()

@@ -50,15 +50,19 @@ def claim_folder(config: Config, description: dict[str, Any]) -> Path:
     return folder
 
 
+def package_versions() -> dict[str, str]:
+    packages = ("manibench", "torch", "mujoco-core", "warp-lang", "mani-skill")
+    return {name: importlib.metadata.version(name) for name in packages}
+
+
 def provenance(config: Config, env: BatchedEnv) -> dict[str, Any]:
     """What decides whether two results can be compared."""
-    packages = ("manibench", "torch", "mujoco-core", "warp-lang", "mani-skill")
     return {
         "sim_backend": env.sim_backend,
         "task_version": env.task_version,
         "preset": config.preset,
         "preset_version": PRESET_VERSIONS[config.preset],
-        "versions": {name: importlib.metadata.version(name) for name in packages},
+        "versions": package_versions(),
     }
 
 
@@ -86,7 +90,9 @@ def introduction(config: Config, env: BatchedEnv, spec: AgentSpec, device: torch
         "  " + " ".join(f"{name}={getattr(config, name)}" for name in shown),
         f"  {config.num_iterations:,} iterations, batch {config.batch_size:,}, minibatch {config.minibatch_size:,}",
     ]
-    differences = ["engine: MuJoCo and manibench's rasterizer, not PhysX and Vulkan"]
+    differences = []
+    if not env.sim_backend.startswith("physx"):
+        differences.append("engine: MuJoCo and our rasterizer (--sim_backend physx_cuda or physx_cpu runs ManiSkill's)")
     if config.preset == "tuned":
         differences.append("network and PPO settings: our own (--preset maniskill restores ManiSkill's)")
     if spec.image_shape is not None and "sensor_configs" in env.env_kwargs:
@@ -96,7 +102,7 @@ def introduction(config: Config, env: BatchedEnv, spec: AgentSpec, device: torch
         differences.append("critic and auxiliary loss: they read simulator state in training (--no_privileged)")
     if config.stagger_episodes:
         differences.append("first episodes: cut short to stagger the envs (--no_stagger_episodes)")
-    lines += ["Differences from ManiSkill's baseline:", *(f"  {difference}" for difference in differences)]
+    lines += ["Differences from ManiSkill's baseline:", *(f"  {difference}" for difference in differences or ["none"])]
     if config.num_eval_steps is not None and config.num_eval_steps < env.max_episode_steps:
         lines.append(f"Evaluation sees only {config.num_eval_steps} of an episode's {env.max_episode_steps} steps.")
     return "\n".join(lines)

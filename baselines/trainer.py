@@ -131,7 +131,7 @@ def _torch_settings(config: Config, device: torch.device) -> Iterator[None]:
         torch.default_generator.manual_seed(config.seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(config.seed)
-        torch.set_num_threads(config.num_threads or min(threads, usable_cores()))
+        torch.set_num_threads(config.torch_threads or config.num_threads or min(threads, usable_cores()))
         torch.backends.cudnn.deterministic = config.torch_deterministic
         try:
             yield

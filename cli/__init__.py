@@ -11,22 +11,28 @@ __all__ = ["main"]
 _COMMANDS = {
     "ppo": ("manibench.baselines.ppo", "train PPO from state observations"),
     "ppo-rgb": ("manibench.baselines.ppo_rgb", "train PPO from camera images"),
+    "doctor": ("manibench.cli.doctor", "check this machine, and say how to fix what is missing"),
+    "parity": ("manibench.cli.parity", "compare a task with ManiSkill's own"),
+    "export": ("manibench.cli.export", "convert a checkpoint for another program"),
     "bench": ("manibench.cli.bench", "measure the speed of simulation and of learning"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    word, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    command = word.replace("_", "-")
     if command in ("-h", "--help"):
         print("usage: manibench COMMAND [flags]\n")
         print(*(f"  {name:9} {purpose}" for name, (_, purpose) in _COMMANDS.items()), sep="\n")
         print("\n`manibench COMMAND --help` lists a command's flags.")
     elif command == "--version":
         print("manibench", importlib.metadata.version("manibench"))
+    elif command == "doctor":  # It must start even where importing torch or MuJoCo fails.
+        importlib.import_module(_COMMANDS[command][0]).main(arguments, "manibench doctor")
     else:
         from manibench.baselines import plain_errors
         from manibench.envs.errors import check_choice
 
         with plain_errors():
-            module, _ = _COMMANDS[check_choice("command", command.replace("_", "-"), _COMMANDS)]
+            module, _ = _COMMANDS[check_choice("command", command, _COMMANDS)]
             importlib.import_module(module).main(arguments, f"manibench {command}")

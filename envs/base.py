@@ -12,11 +12,15 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from manibench.envs.errors import UsageError, check_choice, check_int
+from manibench.envs.errors import UsageError, check_choice
 from manibench.envs.modes import RENDER_MODES
 from manibench.envs.rendering.mosaic import as_picture, mosaic
 from manibench.envs.rendering.rig import CameraImages
+from manibench.envs.seeding import Seed, expand_seed
 from manibench.envs.tensors import flatten, leaves, space_of, tree_map
+
+DEFAULT_SEED = 2022
+"""The seed of an env that was never given one."""
 
 
 class BatchedEnv(gymnasium.Env, ABC):
@@ -31,6 +35,7 @@ class BatchedEnv(gymnasium.Env, ABC):
     obs_mode: str
     reward_mode: str
     control_mode: str
+    sim_freq: int
     control_freq: int
     max_episode_steps: int
     reconfiguration_freq: int
@@ -42,7 +47,16 @@ class BatchedEnv(gymnasium.Env, ABC):
     env_kwargs: dict[str, Any]
     """The arguments of `make` that define the task: never a backend, a device or a batch size."""
 
+    segmentation_id_map: dict[int, Any]
+    """From a segmentation id to the link or actor, which has a `name`. Id 0 is the empty background."""
+
     metadata = {"render_modes": list(RENDER_MODES)}  # noqa: RUF012
+
+    def __init__(self, num_envs: int, device: torch.device, render_mode: str | None) -> None:
+        self.num_envs, self.device, self.render_mode = num_envs, device, render_mode
+        self.elapsed_steps = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        self._seeds = torch.zeros(num_envs, dtype=torch.int64, device=device)
+        self._episodes = torch.zeros_like(self._seeds)
 
     @abstractmethod
     def get_obs(self) -> Any:
@@ -51,6 +65,10 @@ class BatchedEnv(gymnasium.Env, ABC):
     @abstractmethod
     def get_state_obs(self) -> Tensor:
         """What `obs_mode="state"` would observe now, [num_envs, n], whatever this env's mode is."""
+
+    @abstractmethod
+    def get_reward(self, obs: Any, action: Any, info: Any) -> Tensor:
+        """The reward [num_envs] of the current state. The arguments are ManiSkill's."""
 
     @abstractmethod
     def evaluate(self) -> dict[str, Tensor]:
@@ -65,12 +83,17 @@ class BatchedEnv(gymnasium.Env, ABC):
         """Set the envs `env_idx` (by default all) from a state that has one row for each of them."""
 
     @abstractmethod
-    def camera_names(self, mode: str) -> list[str]:
-        """The cameras that a render mode shows."""
+    def _camera_names(self) -> tuple[list[str], list[str]]:
+        """The cameras that are only for people, and the sensors."""
 
     @abstractmethod
     def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
         """The named cameras' images of the envs `env_idx`."""
+
+    def camera_names(self, mode: str) -> list[str]:
+        """The cameras that a render mode shows."""
+        viewers, sensors = self._camera_names()
+        return {"rgb_array": viewers, "sensors": sensors}.get(mode, viewers + sensors)
 
     def get_state(self) -> Tensor:
         """The state dict as one tensor [num_envs, n]."""
@@ -123,6 +146,23 @@ class BatchedEnv(gymnasium.Env, ABC):
         """Batched, except that with one env it is that env's space, as in ManiSkill."""
         return self.single_action_space if self.num_envs == 1 else batch_space(self.single_action_space, self.num_envs)
 
+    def _mask(self, index: Tensor) -> Tensor:
+        return torch.zeros(self.num_envs, dtype=torch.bool, device=self.device).index_fill_(0, index, True)
+
+    def _start_episodes(self, index: Tensor, seed: Seed | None) -> Tensor:
+        """Move the envs `index` on to their next episode, or to the first one of `seed`. Returns them as a mask."""
+        mask = self._mask(index)
+        if seed is None:
+            self._episodes += mask
+        else:
+            self._seeds[index] = torch.tensor(
+                expand_seed(seed, index.tolist(), self.num_envs), device=self.device
+            ).long()
+            self._episodes.masked_fill_(mask, 0)
+            self._np_random, self._np_random_seed = gymnasium.utils.seeding.np_random(int(self._seeds[0]))
+        self.elapsed_steps.masked_fill_(mask, 0)
+        return mask
+
     def _checked_action(self, action: Any, space: spaces.Space) -> Tensor:
         """float32 [num_envs, action size] on the device. One env also takes an action without the batch axis."""
         expected = (self.num_envs, *(space.shape or ()))
@@ -151,13 +191,3 @@ class BatchedEnv(gymnasium.Env, ABC):
             raise UsageError(f"A flat state must have {sum(sizes)} columns, got shape {list(rows.shape)}.")
         pieces = iter(rows.split(sizes, dim=1))
         return tree_map(lambda _: next(pieces), layout)
-
-
-def absorb_time_limit(env: gymnasium.Env) -> gymnasium.Env:
-    """`gymnasium.make(max_episode_steps=...)` adds a wrapper with one clock for all envs. Use the env's own clocks."""
-    if not isinstance(env, gymnasium.wrappers.TimeLimit):
-        return env
-    inner, limit = env.unwrapped, check_int("max_episode_steps", env._max_episode_steps)
-    assert isinstance(inner, BatchedEnv)
-    inner.max_episode_steps = inner.env_kwargs["max_episode_steps"] = limit
-    return env.env

@@ -3,7 +3,10 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_MOST_LISTED = 20
 
 
 class UsageError(ValueError):
@@ -22,7 +25,10 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> str:
     by_lowercase = {choice.lower(): choice for choice in known}
     nearest = difflib.get_close_matches(str(value).lower(), by_lowercase, n=1, cutoff=0.5)
     hint = f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
-    raise UsageError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(known)}.")
+    listed = ", ".join(known[:_MOST_LISTED]) + (
+        f" and {len(known) - _MOST_LISTED} more" if known[_MOST_LISTED:] else ""
+    )
+    raise UsageError(f"Unknown {what} {value!r}.{hint} Choose from: {listed}.")
 
 
 def check_int(what: str, value: object, low: int = 1, high: float = math.inf) -> int:
@@ -40,6 +46,12 @@ def check_float(
     if not math.isfinite(number) or not (low < number < high if open_ else low <= number <= high):
         raise UsageError(f"{what} must be a number {_describe_range(low, high, open_)}, got {value!r}.")
     return number
+
+
+def check_mapping(what: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{what} must be a dict, got {value!r}.")
+    return dict(value)
 
 
 def _describe_range(low: float, high: float, open_: bool = False) -> str:

@@ -1,6 +1,7 @@
 """`make`: from an id and ManiSkill's keyword arguments to a batched env."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +11,16 @@ import torch
 from manibench.envs.base import BatchedEnv
 from manibench.envs.errors import UsageError, check_choice, check_int
 from manibench.envs.machine import available_memory, usable_cores
-from manibench.envs.modes import ObsMode
+from manibench.envs.maniskill.env import ManiSkillEnv
+from manibench.envs.maniskill.hosts import LocalHost, ProcessHost
+from manibench.envs.maniskill.registry import known_ids, modules_for
+from manibench.envs.modes import RENDER_MODES, ObsMode
 from manibench.envs.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
 from manibench.envs.task_env import TaskEnv
 from manibench.envs.tasks import TASKS
 
-SIM_BACKENDS = ("auto", "mujoco_cpu")
+SIM_BACKENDS = ("auto", "mujoco_cpu", "physx_cpu", "physx_cuda")
+_OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
 MAX_ENVS = 2**20
 
 
@@ -32,31 +37,76 @@ def make(
     """Build `num_envs` copies of a task.
 
     Args:
-        env_id: such as "PushCube-v1".
+        env_id: one of our tasks, such as "PushCube-v1", or any that ManiSkill has registered.
         render_mode: what `render()` shows: "rgb_array", "sensors" or "all".
-        sim_backend: "auto" or "mujoco_cpu".
+        sim_backend: "mujoco_cpu", ManiSkill's "physx_cpu" or "physx_cuda", or "auto": MuJoCo if we have the task.
         device: where the env's tensors live. It follows from the backend.
-        num_threads: for physics and rendering. By default, every core that the process may use.
+        num_threads: threads, or on "physx_cpu" worker processes. By default, every core that the process may use.
         **kwargs: ManiSkill's `obs_mode`, `reward_mode`, `control_mode`, `robot_uids`, `sensor_configs`,
             `human_render_camera_configs`, `sim_config`, `reconfiguration_freq`, `max_episode_steps` and the task's
             own arguments. None means the task's default.
     """
-    env_id = check_choice("env_id", str(env_id).removeprefix("manibench/"), TASKS)
+    env_id = str(env_id).removeprefix("manibench/")
+    backend = choose_backend(env_id, sim_backend, None if device is None else str(device))
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     num_threads = usable_cores() if num_threads is None else check_int("num_threads", num_threads, 1, 1024)
-    check_choice("sim_backend", sim_backend, SIM_BACKENDS)
-    if device is not None and str(device) != "cpu":
-        raise UsageError(f"device={str(device)!r} is not available: mujoco_cpu simulates on the CPU.")
+    if render_mode is not None:
+        check_choice("render_mode", render_mode, RENDER_MODES)
     arguments = {name: _plain(value) for name, value in kwargs.items() if value is not None}
-    task, settings = resolve(
-        TASKS[env_id], arguments, num_envs=num_envs, num_threads=num_threads, render_mode=render_mode
-    )
-    _check_images_fit(settings)
-    env = TaskEnv(task, settings)
-    modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
     defining = {name: value for name, value in arguments.items() if name not in MEANINGLESS_ARGUMENTS}
-    env.env_kwargs = {"env_id": env_id, **dataclasses.asdict(task), **defining, **modes}
+    env: BatchedEnv
+    if backend.startswith("physx"):
+        if sim_backend == "auto":
+            print(f"manibench has not ported {env_id}, so ManiSkill simulates it, on {backend}.", file=sys.stderr)
+        env = _make_maniskill(env_id, backend, num_envs, num_threads, render_mode, arguments)
+    else:
+        task, settings = resolve(
+            TASKS[env_id], arguments, num_envs=num_envs, num_threads=num_threads, render_mode=render_mode
+        )
+        _check_images_fit(settings)
+        env, defining = TaskEnv(task, settings), dataclasses.asdict(task) | defining
+    modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
+    env.env_kwargs = {"env_id": env_id, **defining, **modes}
     return env
+
+
+def choose_backend(env_id: str, sim_backend: str, device: str | None = None) -> str:
+    """The backend that `make` would use. One that was named is never replaced by another."""
+    backend = check_choice("sim_backend", _OLDER_NAMES.get(str(sim_backend), sim_backend), SIM_BACKENDS)
+    if env_id not in TASKS:
+        check_choice("env_id", env_id, dict.fromkeys([*TASKS, *known_ids()]))
+        if backend.startswith("mujoco"):
+            raise UsageError(f"{env_id} has not been ported to {backend}. Use sim_backend 'physx_cpu' or 'physx_cuda'.")
+    if backend == "auto":
+        on_gpu = device != "cpu" and torch.cuda.is_available()
+        backend = "mujoco_cpu" if env_id in TASKS else "physx_cuda" if on_gpu else "physx_cpu"
+    if backend == "physx_cuda" and not torch.cuda.is_available():
+        raise UsageError("physx_cuda needs an NVIDIA GPU, and torch finds none. Use sim_backend 'physx_cpu' or 'auto'.")
+    if device is not None and device not in (("cuda", "cuda:0") if backend == "physx_cuda" else ("cpu",)):
+        raise UsageError(f"device={device!r} is not available with {backend}.")
+    return backend
+
+
+def _make_maniskill(
+    env_id: str, backend: str, num_envs: int, workers: int, render_mode: str | None, arguments: dict[str, Any]
+) -> BatchedEnv:
+    kwargs: dict[str, Any] = (
+        {"render_backend": "gpu" if torch.cuda.is_available() else "cpu"} | arguments | {"sim_backend": backend}
+    )
+    limit = kwargs.pop("max_episode_steps", None)
+    if limit is not None:
+        check_int("max_episode_steps", limit)
+    if isinstance(kwargs.get("robot_uids"), list):
+        kwargs["robot_uids"] = tuple(kwargs["robot_uids"])
+    if backend == "physx_cuda":
+        host: LocalHost | ProcessHost = LocalHost(env_id, kwargs, num_envs)
+    else:
+        host = ProcessHost(env_id, modules_for(env_id), kwargs, num_envs, workers)
+    try:
+        return ManiSkillEnv(host, backend, num_envs, render_mode, limit)
+    except BaseException:
+        host.close()
+        raise
 
 
 def _plain(value: Any) -> Any:

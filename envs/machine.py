@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import torch
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -16,6 +17,20 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _cgroup_values("cpu", v1=("cpu.cfs_quota_us", "cpu.cfs_period_us"), v2=("cpu.max",))
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+@contextlib.contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """For small tensor work between calls of our own thread pools.
+
+    Even a `tanh` of 256 numbers wakes torch's threads, which then spin on the cores that the physics needs.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def available_memory() -> int:

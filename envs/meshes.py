@@ -66,7 +66,7 @@ def _decimate(mesh: Any, edge_length: float) -> Any:
     welded.merge_vertices(digits_vertex=1)
     welded.update_faces(welded.nondegenerate_faces())
     vertices, faces = fast_simplification.simplify(welded.vertices, welded.faces, target_count=target)
-    coarse = trimesh.Trimesh(vertices / scale, faces)
+    coarse: Any = trimesh.Trimesh(vertices / scale, faces)
     # Weighted by area, so that the slivers left along creases do not darken the large faces beside them.
     coarse.vertex_normals = trimesh.util.unitize(coarse.faces_sparse @ coarse.triangles_cross)
     return coarse

@@ -4,6 +4,7 @@ Lengths are metres, angles radians, quaternions wxyz, and z is up.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -25,22 +26,22 @@ class Pose:
     q: Quat = (1.0, 0.0, 0.0, 0.0)
 
     @staticmethod
+    def from_arrays(p: Iterable[float], q: Iterable[float]) -> "Pose":
+        (x, y, z), (w, i, j, k) = map(float, p), map(float, q)
+        return Pose((x, y, z), (w, i, j, k))
+
+    @staticmethod
     def from_rpy(p: Vec3 = (0.0, 0.0, 0.0), roll: float = 0.0, pitch: float = 0.0, yaw: float = 0.0) -> "Pose":
         """Roll, pitch and yaw about the fixed x, y and z axes, in that order, as in URDF."""
         q = np.empty(4)
         mujoco.mju_euler2Quat(q, [roll, pitch, yaw], "XYZ")
-        return Pose(p, tuple(q.tolist()))
+        return Pose.from_arrays(p, q)
 
     @staticmethod
     def from_matrix(p: Vec3, rotation: np.ndarray) -> "Pose":
         q = np.empty(4)
         mujoco.mju_mat2Quat(q, np.ravel(rotation))
-        return Pose(p, tuple(q.tolist()))
-
-    def __mul__(self, local: "Pose") -> "Pose":
-        p, q = np.empty(3), np.empty(4)
-        mujoco.mju_mulPose(p, q, self.p, self.q, local.p, local.q)
-        return Pose(tuple(p.tolist()), tuple(q.tolist()))
+        return Pose.from_arrays(p, q)
 
     def matrix(self) -> np.ndarray:
         """[4, 4], from this frame to its parent's."""

@@ -48,6 +48,10 @@ class EpisodeRandom:
         """[num_envs, size] with mean 0, by inverting the normal distribution function."""
         return (std * math.sqrt(2) * torch.erfinv(2 * self._unit(size) - 1)).float()
 
+    def integers(self, high: int) -> Tensor:
+        """int64 [num_envs], from 0 up to but not including `high`."""
+        return (self._unit(1)[:, 0] * high).long()
+
     def _unit(self, size: int) -> Tensor:
         """float64 [num_envs, size], strictly between 0 and 1."""
         draws = torch.arange(self._drawn, self._drawn + size, device=self._keys.device)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from manibench.envs.errors import UsageError, check_choice, check_int
-from manibench.envs.modes import RENDER_MODES, REWARD_MODES, ObsMode
+from manibench.envs.errors import UsageError, check_choice, check_int, check_mapping
+from manibench.envs.modes import REWARD_MODES, ObsMode
 from manibench.envs.rendering.camera import Camera, configure_cameras
 from manibench.envs.tasks.task import Task
 
@@ -71,7 +71,7 @@ def resolve(
         obs_mode=obs_mode,
         reward_mode=check_choice("reward_mode", arguments.get("reward_mode", REWARD_MODES[0]), REWARD_MODES),
         control_mode=check_choice("control_mode", arguments.get("control_mode", control_modes[0]), control_modes),
-        render_mode=None if render_mode is None else check_choice("render_mode", render_mode, RENDER_MODES),
+        render_mode=render_mode,
         sensors=configure_cameras("sensor_configs", task.sensors, arguments.get("sensor_configs")),
         render_cameras=configure_cameras(views, task.render_cameras, arguments.get(views)),
         sim_freq=sim_freq,
@@ -82,15 +82,13 @@ def resolve(
 
 
 def _frequencies(config: Any) -> tuple[int, int]:
-    if not isinstance(config, Mapping):
-        raise UsageError(f"sim_config must be a dict such as {{'control_freq': 10}}, got {config!r}.")
-    for key, value in config.items():
+    for key, value in check_mapping("sim_config", config).items():
         check_choice(
             "sim_config key", key, ("sim_freq", "control_freq", "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG)
         )
         if key in _FIXED_SIM_CONFIG:
             fixed = _FIXED_SIM_CONFIG[key]
-            for name, given in value.items() if isinstance(value, Mapping) else [(value, None)]:
+            for name, given in check_mapping(f"sim_config {key}", value).items():
                 if not np.array_equal(given, fixed[check_choice(f"sim_config {key} key", name, fixed)]):
                     raise UsageError(f"sim_config {key}.{name} must stay {fixed[name]} on the MuJoCo backends.")
     sim_freq = check_int("sim_config sim_freq", config.get("sim_freq", 100), 20, 10_000)

@@ -1,38 +1,36 @@
 """Runs one of our tasks: action, controller, physics, then the task's terms and the cameras."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from manibench.envs.base import BatchedEnv
+from manibench.envs.base import DEFAULT_SEED, BatchedEnv
 from manibench.envs.errors import UsageError, check_choice
+from manibench.envs.machine import one_torch_thread
 from manibench.envs.modes import ObsMode
 from manibench.envs.physics.model import build_spec
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.rendering.rig import CameraImages, CameraRig
 from manibench.envs.robots.controllers import Controller
 from manibench.envs.scene import Scene
-from manibench.envs.seeding import EpisodeRandom, Seed, expand_seed
+from manibench.envs.seeding import EpisodeRandom, Seed
 from manibench.envs.settings import EnvSettings
 from manibench.envs.tasks.task import Task, Terms
 from manibench.envs.tensors import flatten, leaves, tree_map
 from manibench.envs.world import StateDict, World
-
-DEFAULT_SEED = 2022
-"""The seed of an env that was never given one."""
 
 _RESET_OPTIONS = ("env_idx", "reconfigure", "reset_to_env_states", "reuse_images")
 
 
 class TaskEnv(BatchedEnv):
     def __init__(self, task: Task, settings: EnvSettings) -> None:
+        super().__init__(settings.num_envs, torch.device("cpu"), settings.render_mode)
         self._world: World | None = None
         self.task, self.task_version = task, task.version
-        self.num_envs, self.device, self.sim_backend = settings.num_envs, torch.device("cpu"), "mujoco_cpu"
+        self.sim_backend, self.reward_mode = "mujoco_cpu", settings.reward_mode
         self.obs_mode, self._obs_mode = settings.obs_mode, ObsMode.parse(settings.obs_mode)
-        self.reward_mode, self.render_mode = settings.reward_mode, settings.render_mode
         self.sim_freq, self.control_freq = settings.sim_freq, settings.control_freq
         self.max_episode_steps, self.reconfiguration_freq = settings.max_episode_steps, settings.reconfiguration_freq
         self.metadata = {**self.metadata, "render_fps": self.control_freq}
@@ -43,15 +41,11 @@ class TaskEnv(BatchedEnv):
         self.single_action_space = self._controller.action_space
         scene = Scene((robot.articulation,), task.actors())
         self.segmentation_id_map = {index + 1: body for index, body in enumerate(scene.bodies)}
-        """From a segmentation id to the link or actor, which has a `name`. Id 0 is the empty background."""
         self._sensors = CameraRig(scene, settings.sensors, antialias=False, num_threads=settings.num_threads)
         self._viewers = CameraRig(scene, settings.render_cameras, antialias=True, num_threads=settings.num_threads)
         spec = build_spec(scene, 1 / self.sim_freq)
         self._world = World(scene, robot, spec.compile(), MujocoCpu(spec, self.num_envs, settings.num_threads))
 
-        self.elapsed_steps = torch.zeros(self.num_envs, dtype=torch.int32, device=self.device)
-        self._seeds = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
-        self._episodes = torch.zeros_like(self._seeds)
         self._resets = 0
         self._last_images: tuple[CameraImages, list[int]] | None = None
         self.update_obs_space(self.reset(seed=DEFAULT_SEED)[0])
@@ -62,6 +56,7 @@ class TaskEnv(BatchedEnv):
             raise UsageError("This env is closed.")
         return self._world
 
+    @one_torch_thread()
     def reset(self, seed: Seed | None = None, options: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Start new episodes, and observe every env.
 
@@ -75,18 +70,12 @@ class TaskEnv(BatchedEnv):
         """
         options = {check_choice("reset option", key, _RESET_OPTIONS): value for key, value in (options or {}).items()}
         world, index = self.world, self.indices(options.get("env_idx"))
-        seeds = None if seed is None else expand_seed(seed, index.tolist(), self.num_envs)
-        mask = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device).index_fill_(0, index, True)
         if "reset_to_env_states" in options:
-            world.set_state_dict(self._unflatten_state(options["reset_to_env_states"]["env_states"]), index)
-        self._episodes += mask
-        if seeds is not None:
-            self._seeds[index] = torch.tensor(seeds, dtype=torch.int64, device=self.device)
-            self._episodes.masked_fill_(mask, 0)
-        if "reset_to_env_states" not in options:
-            with world.editing(mask):
+            state = world.checked_state(self._unflatten_state(options["reset_to_env_states"]["env_states"]), index)
+            world.set_state(state, mask := self._start_episodes(index, seed))
+        else:
+            with world.editing(mask := self._start_episodes(index, seed)):
                 self.task.reset(world, EpisodeRandom(self._seeds, self._episodes))
-        self.elapsed_steps.masked_fill_(mask, 0)
 
         info = self.get_info()
         observation = self._observe(info, mask if options.get("reuse_images") else None)
@@ -94,6 +83,7 @@ class TaskEnv(BatchedEnv):
         self._resets += 1
         return observation, info | {"reconfigure": bool(options.get("reconfigure")) or due}
 
+    @one_torch_thread()
     def step(self, action: Any) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:  # type: ignore[override]
         """Apply actions [num_envs, action size] for one control step. With None the drives keep their targets."""
         world = self.world
@@ -118,7 +108,6 @@ class TaskEnv(BatchedEnv):
         return self._observe(info or self.get_info())
 
     def get_reward(self, obs: Any, action: Tensor | None, info: Terms) -> Tensor:
-        """The reward [num_envs] of the current state. The arguments are ManiSkill's."""
         return self._reward(action, info)[0]
 
     def get_state_obs(self) -> Tensor:
@@ -128,12 +117,9 @@ class TaskEnv(BatchedEnv):
         return self.world.get_state_dict()
 
     def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
-        self.world.set_state_dict(state, self.indices(env_idx))
+        index = self.indices(env_idx)
+        self.world.set_state(self.world.checked_state(state, index), self._mask(index))
         self._last_images = None
-
-    def camera_names(self, mode: str) -> list[str]:
-        rigs: dict[str, Sequence[CameraRig]] = {"rgb_array": [self._viewers], "sensors": [self._sensors]}
-        return [name for rig in rigs.get(mode, (self._viewers, self._sensors)) for name in rig.cameras]
 
     def close(self) -> None:
         if self._world is not None:
@@ -141,6 +127,9 @@ class TaskEnv(BatchedEnv):
             self._viewers.close()
             self._world.physics.close()
         self._world = self._last_images = None
+
+    def _camera_names(self) -> tuple[list[str], list[str]]:
+        return list(self._viewers.cameras), list(self._sensors.cameras)
 
     def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
         poses, kinds = self.world.physics.body_poses[env_idx], self._obs_mode.images or ("rgb", "depth")
@@ -169,7 +158,7 @@ class TaskEnv(BatchedEnv):
         if not mode.state and not mode.images:
             return {}
         measured = self._measure(info, ground_truth=mode.state)
-        values = flatten(measured) if mode.flat else tree_map(lambda view: view.contiguous().clone(), measured)
+        values: Any = flatten(measured) if mode.flat else tree_map(lambda view: view.contiguous().clone(), measured)
         if not mode.images:
             return values
         cameras = {"sensor_param": self._sensors.parameters(self.num_envs), "sensor_data": self._sense(changed)}

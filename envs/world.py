@@ -16,6 +16,7 @@ from manibench.envs.physics.base import Physics
 from manibench.envs.physics.model import link_body_name
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene import Actor, Scene
+from manibench.envs.states import merged_state
 from manibench.envs.tensors import rotate
 
 StateDict = dict[str, dict[str, Tensor]]
@@ -59,35 +60,25 @@ class World:
     def get_state_dict(self) -> StateDict:
         return {group: {name: v.get_state() for name, v in views.items()} for group, views in self._stateful().items()}
 
-    def set_state_dict(self, state: Mapping[str, Any], env_idx: Tensor) -> None:
-        """Set the envs `env_idx` from one row each, or from one row for all. Anything left out keeps its state."""
-        merged, views = self.get_state_dict(), self._stateful()
-        for group, entries in state.items():
-            for name, value in entries.items():
-                check_choice(f"state entry under {group!r}", name, merged[check_choice("state key", group, merged)])
-                current = merged[group][name]
-                rows = _checked_rows(f"{group}/{name}", value, current[env_idx])
-                if views[group][name].fixed and not _same_pose(rows[:, :7], current[env_idx, :7]):
-                    raise UsageError(f"State {group}/{name} moves a body that is fixed at {current[0, :7].tolist()}.")
-                current[env_idx] = rows
-        mask = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device).index_fill_(0, env_idx, True)
+    def checked_state(self, given: Mapping[str, Any], env_idx: Tensor) -> StateDict:
+        """The state of every env, with the user's rows in place of the envs `env_idx`."""
+        current = self.get_state_dict()
+        merged = merged_state(current, given, env_idx)
+        for group, views in self._stateful().items():
+            for name, view in views.items():
+                if view.fixed and not _same_pose(merged[group][name][:, :7], pose := current[group][name][:, :7]):
+                    raise UsageError(f"state/{group}/{name} moves a body that is fixed at {pose[0].tolist()}.")
+        return merged
+
+    def set_state(self, state: StateDict, mask: Tensor) -> None:
         with self.editing(mask):
-            for group, entries in merged.items():
-                for name, rows in entries.items():
-                    views[group][name].set_state(rows)
+            for group, views in self._stateful().items():
+                for name, view in views.items():
+                    view.set_state(state[group][name])
 
     def _stateful(self) -> dict[str, dict[str, "ActorView | RobotView"]]:
         actors = {name: view for name, view in self._actors.items() if view.in_state_dict}
         return {"actors": {**actors}, "articulations": {self.robot.name: self.robot}}
-
-
-def _checked_rows(name: str, value: Any, like: Tensor) -> Tensor:
-    rows = torch.atleast_2d(torch.as_tensor(value, dtype=like.dtype, device=like.device))
-    if rows.shape not in (like.shape, (1, like.shape[1])):
-        raise UsageError(f"State {name} must have shape {list(like.shape)}, got {list(rows.shape)}.")
-    if not rows.isfinite().all() or not rows[:, 3:7].any(dim=1).all():
-        raise UsageError(f"State {name} holds NaN, infinity or an all-zero quaternion.")
-    return rows.expand_as(like)
 
 
 def _same_pose(first: Tensor, second: Tensor) -> bool:

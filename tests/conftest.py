@@ -5,6 +5,7 @@ import pytest
 from helpers import run_ppo
 from hypothesis import settings
 
+from manibench.cli.doctor import run_probe
 from manibench.envs import make
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
@@ -25,3 +26,12 @@ def trained_run(tmp_path_factory):
     """The folder of a real run of the tuned state preset."""
     flags = ["--num_eval_envs=128", "--no_capture_video", "--seed=5", "--total_timesteps=160_000"]
     return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """For tests that run ManiSkill itself. They may be skipped on a user's machine, but never in CI."""
+    status, detail = run_probe("vulkan")
+    if status != "ok":
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"ManiSkill needs Vulkan ({detail}). Run `manibench doctor` for the fix.")

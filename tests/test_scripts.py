@@ -219,13 +219,13 @@ def test_ci_runs_the_readmes_commands():
     ][:2]
     ci = (ROOT / ".ci/run").read_text().splitlines()
     assert train_command == "./run python baselines/ppo_rgb.py --env_id PushCube-v1 --num_envs 1024"
-    assert any(line.startswith(f"{train_command} --total_timesteps") for line in ci)
+    assert any(f"{train_command} --total_timesteps" in line for line in ci)
     assert test_command in ci
 
 
 def test_bench_reports_ratios_from_one_run(tmp_path):
-    cli.main(["bench", "--num_envs=4", "--steps=3", f"--json={tmp_path / 'bench.json'}"])
+    cli.main(["bench", "--num_envs=4", "--steps=3", "--no_maniskill", f"--json={tmp_path / 'bench.json'}"])
     rows = {row["what"]: row for row in json.loads((tmp_path / "bench.json").read_text())["stepping"]}
     assert rows.keys() >= {"bare mujoco.batch", "state", "state, one thread", "rgb 128x128"}
-    for row in rows.values():
+    for row in (rows["state"], rows["rgb 128x128"]):
         assert row["ratio"] == pytest.approx(row["steps_per_second"] / rows[row["baseline"]]["steps_per_second"])

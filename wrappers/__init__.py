@@ -1,8 +1,21 @@
 """Wrappers with ManiSkill's names and arguments."""
 
-from manibench.wrappers.flatten import FlattenRGBDObservationWrapper
+from manibench.wrappers import gym_utils
+from manibench.wrappers.flatten import FlattenActionSpaceWrapper, FlattenRGBDObservationWrapper
 from manibench.wrappers.record import RecordEpisode
 from manibench.wrappers.render import RenderGrid
+from manibench.wrappers.single import CPUGymWrapper
+from manibench.wrappers.temporal import ActionRepeatWrapper, FrameStack
 from manibench.wrappers.vector import ManiSkillVectorEnv
 
-__all__ = ["FlattenRGBDObservationWrapper", "ManiSkillVectorEnv", "RecordEpisode", "RenderGrid"]
+__all__ = [
+    "ActionRepeatWrapper",
+    "CPUGymWrapper",
+    "FlattenActionSpaceWrapper",
+    "FlattenRGBDObservationWrapper",
+    "FrameStack",
+    "ManiSkillVectorEnv",
+    "RecordEpisode",
+    "RenderGrid",
+    "gym_utils",
+]

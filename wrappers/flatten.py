@@ -1,4 +1,4 @@
-"""Wrappers that turn nested observations into the few tensors that a network takes."""
+"""Wrappers that turn nested observations and actions into the few tensors that a network works with."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manibench.envs.errors import UsageError
 from manibench.envs.tensors import flatten
-from manibench.wrappers.base import BatchedObservationWrapper
+from manibench.wrappers.base import BatchedObservationWrapper, BatchedWrapper
 
 
 class FlattenRGBDObservationWrapper(BatchedObservationWrapper):
@@ -28,6 +28,19 @@ class FlattenRGBDObservationWrapper(BatchedObservationWrapper):
 
     def observation(self, observation: Any) -> dict[str, Tensor]:
         return flatten_rgbd(observation, self.include_rgb, self.include_depth, self.include_state, self.sep_depth)
+
+
+class FlattenActionSpaceWrapper(BatchedWrapper):
+    """Puts the actions of several robots side by side in one `Box`. Our envs take them in either form."""
+
+    @property
+    def single_action_space(self) -> gymnasium.Space:
+        return gymnasium.spaces.flatten_space(super().single_action_space)
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        single = self.single_action_space
+        self.action_space = single if self.num_envs == 1 else gymnasium.vector.utils.batch_space(single, self.num_envs)
 
 
 def flatten_rgbd(observation: Any, rgb: bool, depth: bool, state: bool, sep_depth: bool = True) -> dict[str, Tensor]:

@@ -57,7 +57,7 @@ class RenderGrid(BatchedWrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         result = super().step(action)
-        self._rewards.copy_(result[1])
+        self._rewards.copy_(torch.as_tensor(result[1]))
         return result
 
     def render(self) -> Any:
@@ -66,6 +66,7 @@ class RenderGrid(BatchedWrapper):
             self.env.render() if self._shows_everything else self.base_env.render_envs(self.env_idx, self.cameras)
         )
         tiles = torch.as_tensor(tiles).cpu().numpy()
+        tiles = tiles.reshape(-1, *tiles.shape[-3:])  # `CPUGymWrapper` drops the batch axis.
         count, height, width, _ = tiles.shape
         grid = np.zeros((math.ceil(count / self.columns) * height, self.columns * width, 3), np.uint8)
         captions = self._caption_texts() if self.captions else []

@@ -5,9 +5,9 @@ from typing import Any, cast
 import gymnasium
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
-from torch import Tensor
 
 from manibench.envs import BatchedEnv, make
+from manibench.wrappers.metrics import EpisodeMetrics
 
 
 class ManiSkillVectorEnv(VectorEnv):
@@ -41,13 +41,7 @@ class ManiSkillVectorEnv(VectorEnv):
         self.metadata = {**self._env.metadata, "autoreset_mode": mode}
         self.single_observation_space = self._env.get_wrapper_attr("single_observation_space")
         self.single_action_space = self._env.get_wrapper_attr("single_action_space")
-        dtypes = {
-            "success_once": torch.bool,
-            "fail_once": torch.bool,
-            "return": torch.float32,
-            "episode_len": torch.int32,
-        }
-        self._totals = {name: torch.zeros(self.num_envs, dtype=t, device=self.device) for name, t in dtypes.items()}
+        self._metrics = EpisodeMetrics(self.num_envs, self.device, ignore_terminations)
 
     @property
     def base_env(self) -> BatchedEnv:
@@ -67,15 +61,13 @@ class ManiSkillVectorEnv(VectorEnv):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         result = self._env.reset(seed=seed, options=options)
-        index = self.base_env.indices((options or {}).get("env_idx"))
-        for total in self._totals.values():
-            total.index_fill_(0, index, 0)
+        self._metrics.reset(self.base_env.indices((options or {}).get("env_idx")))
         return result
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observation, reward, terminated, truncated, info = cast(Any, self._env.step(actions))
         if self.record_metrics:
-            info["episode"] = self._record(reward, info)
+            info["episode"] = self._metrics.record(reward, info)
         if self.ignore_terminations:
             terminated = torch.zeros_like(terminated)
         done = terminated | truncated
@@ -93,15 +85,3 @@ class ManiSkillVectorEnv(VectorEnv):
 
     def close_extras(self, **kwargs: Any) -> None:
         self._env.close()
-
-    def _record(self, reward: Tensor, info: dict[str, Any]) -> dict[str, Tensor]:
-        totals, episode = self._totals, {}
-        totals["return"] += reward
-        totals["episode_len"] += 1
-        for outcome in ("success", "fail"):
-            if outcome in info:
-                episode[f"{outcome}_once"] = totals[f"{outcome}_once"].logical_or_(info[outcome]).clone()
-                if self.ignore_terminations:
-                    episode[f"{outcome}_at_end"] = info[outcome].clone()
-        sums = {name: totals[name].clone() for name in ("return", "episode_len")}
-        return episode | sums | {"reward": sums["return"] / sums["episode_len"]}

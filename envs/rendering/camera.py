@@ -1,13 +1,13 @@
 """Pinhole cameras with ManiSkill's conventions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from manibench.envs.errors import UsageError, check_choice, check_float, check_int
+from manibench.envs.errors import UsageError, check_choice, check_float, check_int, check_mapping
 from manibench.envs.scene import Pose, Vec3
 
 MAX_IMAGE_SIZE = 4096
@@ -60,12 +60,12 @@ def look_at(eye: Vec3, target: Vec3) -> Pose:
 
 def configure_cameras(argument: str, cameras: Sequence[Camera], configs: Any) -> tuple[Camera, ...]:
     """Apply ManiSkill's `sensor_configs`: settings for all cameras, then settings under a camera's name."""
-    configs = _mapping(argument, {} if configs is None else configs)
+    configs = check_mapping(argument, {} if configs is None else configs)
     names = [camera.name for camera in cameras]
     for_all = {key: value for key, value in configs.items() if key not in names}
     configured = []
     for camera in cameras:
-        settings = for_all | _mapping(f"{argument}[{camera.name!r}]", configs.get(camera.name, {}))
+        settings = for_all | check_mapping(f"{argument}[{camera.name!r}]", configs.get(camera.name, {}))
         for key in settings:
             check_choice(
                 f"{argument} key", key, ("width", "height", "fov", "near", "far", "pose", "shader_pack", *names)
@@ -75,12 +75,6 @@ def configure_cameras(argument: str, cameras: Sequence[Camera], configs: Any) ->
             settings["pose"] = _pose(f"{argument} pose", settings["pose"])
         configured.append(replace(camera, **settings))
     return tuple(configured)
-
-
-def _mapping(what: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise UsageError(f"{what} must be a dict such as {{'width': 64, 'height': 64}}, got {value!r}.")
-    return dict(value)
 
 
 def _pose(what: str, value: Any) -> Pose:

@@ -4,7 +4,7 @@ import contextlib
 import queue
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -98,7 +98,7 @@ def _array(values: np.ndarray, dtype: Any = None) -> Any:
 def _geometry(parts: list[Part]) -> Any:
     geometry = stages.Geometry()
     for name, values in pack(parts).items():
-        setattr(geometry, name, _array(values, stages.Geometry.vars[name].type.dtype))
+        setattr(geometry, name, _array(values, cast(Any, stages.Geometry).vars[name].type.dtype))
     return geometry
 
 

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
-import gymnasium
 import torch
-from gymnasium.envs.registration import WrapperSpec
 from torch import Tensor
 
+from manibench.envs.gym_ids import register_with_gymnasium
 from manibench.envs.rendering.camera import Camera
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene import Actor
@@ -77,14 +76,7 @@ def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
 
     def register(task: TaskType) -> TaskType:
         TASKS[env_id] = task
-        gymnasium.register(
-            f"manibench/{env_id}",
-            entry_point="manibench.envs:make",
-            kwargs={"env_id": env_id},
-            order_enforce=False,
-            disable_env_checker=True,
-            additional_wrappers=(WrapperSpec("BatchedTimeLimit", "manibench.envs.base:absorb_time_limit", {}),),
-        )
+        register_with_gymnasium(env_id)
         return task
 
     return register

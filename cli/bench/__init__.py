@@ -1,7 +1,6 @@
 """`manibench bench`"""
 
 import contextlib
-import importlib.metadata
 import json
 import platform
 from collections.abc import Sequence
@@ -11,8 +10,9 @@ from typing import Any, Literal
 
 import tyro
 
-from manibench.cli.bench_learning import measure_learning
-from manibench.cli.bench_stepping import measure_stepping
+from manibench.baselines.runs import package_versions
+from manibench.cli.bench.learning import measure_learning
+from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.table import print_table
 from manibench.envs.errors import check_int
 from manibench.envs.machine import usable_cores
@@ -28,6 +28,8 @@ class Options:
     """Envs to step."""
     steps: int = 200
     """Steps to time. With 0, only learning is measured."""
+    maniskill: bool = True
+    """Also time ManiSkill on physx_cpu, on all cores. It needs Vulkan."""
     learn: tuple[Literal["state", "rgb"], ...] = ()
     """Also train from these observations, once for each seed. It takes minutes."""
     seeds: tuple[int, ...] = (9351, 4796, 1788)
@@ -47,8 +49,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     results: dict[str, Any] = {"format_version": 1, "machine": describe_machine()}
     print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
     if options.steps:
-        results["stepping"] = measure_stepping(options.env_id, options.num_envs, options.steps)
-        print_table(f"{options.env_id}, {options.num_envs} envs, random actions", results["stepping"])
+        results["stepping"] = measure_stepping(options.env_id, options.num_envs, options.steps, options.maniskill)
+        print_table(f"{options.env_id}, random actions", results["stepping"])
     if options.learn:
         runs = [(mode, seed) for mode in options.learn for seed in options.seeds]
         results["learning"] = [measure_learning(options.env_id, *run, options.run_dir) for run in runs]
@@ -62,8 +64,7 @@ def describe_machine() -> dict[str, Any]:
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    packages = ("manibench", "torch", "mujoco-core", "warp-lang", "mani-skill")
-    versions = {name: importlib.metadata.version(name) for name in packages}
+    versions = package_versions()
     return {
         "cpu": cpu,
         "cores": usable_cores(),

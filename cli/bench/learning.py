@@ -27,7 +27,7 @@ def measure_learning(env_id: str, obs_mode: str, seed: int, run_dir: Path) -> di
     flags = [f"--env_id={env_id}", f"--seed={seed}", f"--run_dir={run_dir}", f"--exp_name={folder.name}"]
     peak_bytes = _run([sys.executable, "-m", "manibench.cli", *script, *flags], folder / "output.txt")
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    solved = next((row for row in rows if row.get("eval/success_once", 0) >= SOLVED), {})
+    solved: dict[str, float] = next((row for row in rows if row.get("eval/success_once", 0) >= SOLVED), {})
     policy = load_policy(folder / "final_ckpt.pt")
     once, at_end = success_rates(policy)
     return {

@@ -1,0 +1,92 @@
+"""Steps a second, against bare `mujoco.batch` and against ManiSkill."""
+
+import contextlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import mujoco.batch
+import torch
+
+from manibench.envs import BatchedEnv, SimulationError, UsageError, make
+from manibench.envs.machine import usable_cores
+from manibench.envs.physics.mujoco_cpu import MujocoCpu
+from manibench.envs.task_env import TaskEnv
+
+_BARE, _STATE, _ONE_THREAD, _RGB = "bare mujoco.batch", "state", "state, one thread", "rgb 128x128"
+_PEERS = {_STATE: "ManiSkill, state", _RGB: "ManiSkill, rgb 128x128"}
+
+
+def measure_stepping(env_id: str, num_envs: int, steps: int, with_maniskill: bool) -> list[dict[str, Any]]:
+    """Contenders take turns, so that drift in the machine's speed hits them alike. Resets are not timed.
+
+    Ours all take the same actions from the same states.
+    """
+    nanoseconds, env_steps = Counter[str](), Counter[str]()
+
+    @contextlib.contextmanager
+    def timed(name: str, count: int) -> Iterator[None]:
+        started = time.perf_counter_ns()
+        yield
+        nanoseconds[name] += time.perf_counter_ns() - started
+        env_steps[name] += count
+
+    with contextlib.ExitStack() as stack:
+        envs = _contenders(stack, env_id, num_envs, with_maniskill)
+        reference = envs[_STATE]
+        assert isinstance(reference, TaskEnv)
+        physics = reference.world.physics
+        assert isinstance(physics, MujocoCpu)
+        bare = mujoco.batch.Batch(physics.batch.model, num_envs, physics.batch.nthread)
+        generator = torch.Generator().manual_seed(0)
+        shape = (max(env.num_envs for env in envs.values()), *(reference.single_action_space.shape or ()))
+        for step in range(steps):
+            if step % reference.max_episode_steps == 0:
+                for env in envs.values():
+                    env.reset(seed=step)
+                bare.state[:] = physics.batch.state
+            action = torch.rand(shape, generator=generator) * 2 - 1
+            for name, env in envs.items():
+                with timed(name, env.num_envs):
+                    env.step(action[: env.num_envs])
+            bare.ctrl = physics.batch.ctrl
+            with timed(_BARE, num_envs):
+                bare.step(nstep=reference.sim_freq // reference.control_freq)
+
+    rates = {name: 1e9 * env_steps[name] / nanoseconds[name] for name in (_BARE, *envs)}
+    rows = []
+    for name, rate in rates.items():
+        baseline = None if name == _BARE or name in _PEERS.values() else _BARE if name == _STATE else _STATE
+        peer = _PEERS.get(name, "")
+        rows.append(
+            {
+                "what": name,
+                "envs": env_steps[name] // steps,
+                "steps_per_second": rate,
+                "baseline": baseline,
+                "ratio": rate / rates[baseline] if baseline else None,
+                "times_ManiSkill": rate / rates[peer] if peer in rates else None,
+            }
+        )
+    return rows
+
+
+def _contenders(stack: contextlib.ExitStack, env_id: str, num_envs: int, with_maniskill: bool) -> dict[str, BatchedEnv]:
+    def camera(size: int) -> dict[str, Any]:
+        return {"obs_mode": "rgb", "sensor_configs": {"width": size, "height": size}}
+
+    variants = {_STATE: {}, _ONE_THREAD: {"num_threads": 1}, _RGB: camera(128), "rgb 64x64": camera(64)}
+    envs = {
+        name: stack.enter_context(make(env_id, num_envs=num_envs, sim_backend="mujoco_cpu", **arguments))
+        for name, arguments in variants.items()
+    }
+    try:
+        # A worker on each core, with enough envs that the pipe to it costs little beside them.
+        for name, per_core in ((_STATE, 16), (_RGB, 2)) if with_maniskill else ():
+            peer = make(env_id, num_envs=per_core * usable_cores(), sim_backend="physx_cpu", **variants[name])
+            envs[_PEERS[name]] = stack.enter_context(peer)
+    except (UsageError, SimulationError) as error:
+        print(f"ManiSkill is left out: {error}", file=sys.stderr)
+    return envs

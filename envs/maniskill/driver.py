@@ -1,0 +1,159 @@
+"""Operates one ManiSkill env: a single scene on `physx_cpu`, or the whole batch on `physx_cuda`."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manibench.envs.errors import UsageError, check_choice
+from manibench.envs.maniskill.registry import import_tasks
+from manibench.envs.modes import IMAGE_KINDS
+from manibench.envs.tensors import flatten, tree_map
+
+VULKAN_FIX = (
+    "ManiSkill needs a Vulkan device even for state observations. With an NVIDIA card, install the driver's Vulkan "
+    "files. Without one, install lavapipe: `micromamba create -p DIR -c conda-forge mesa-lavapipe`, then "
+    "`export VK_ICD_FILENAMES=DIR/share/vulkan/icd.d/lvp_icd.x86_64.json`. The MuJoCo backends need none of this."
+)
+LIBRARIES_FIX = "On Debian or Ubuntu: `apt-get install libvulkan1 libgl1 libglib2.0-0`."
+
+
+class Driver:
+    """Methods take their per-env arguments as `rows`, a dict of tensors with a row for each of this env's scenes."""
+
+    def __init__(self, env_id: str, modules: list[str], kwargs: dict[str, Any]) -> None:
+        with _explained(env_id):
+            registry = importlib.import_module("mani_skill.utils.registration").REGISTERED_ENVS
+            importlib.import_module("mani_skill.envs")
+        for module in modules:
+            import_tasks(module)
+        self._spec = registry[check_choice("env_id", env_id, registry)]
+        accepted = [name for cls in self._spec.cls.__mro__ for name in inspect.signature(cls.__init__).parameters]
+        for name in kwargs:
+            check_choice("argument", name, sorted(set(accepted) - {"self", "args", "kwargs"}))
+        with _explained(env_id):
+            self._env = self._spec.make(**tree_map(lambda leaf: leaf, kwargs))  # ManiSkill edits the dicts it is given.
+        self._last: dict[str, Any] | None = None
+
+    def describe(self, rows: Any) -> dict[str, Any]:
+        env = self._env
+        if env.agent is None:
+            raise UsageError(f"{self._spec.uid} has no robot to control.")
+        return {
+            "single_action_space": env.single_action_space,
+            "obs_mode": env.obs_mode,
+            "reward_mode": env.reward_mode,
+            "control_mode": env.control_mode,
+            "sim_freq": env.sim_freq,
+            "control_freq": env.control_freq,
+            "reconfiguration_freq": env.reconfiguration_freq,
+            "max_episode_steps": self._spec.max_episode_steps,
+            "sensors": list(env.scene.sensors),
+            "render_cameras": list(env.scene.human_render_cameras),
+            "body_names": {index: body.name for index, body in env.segmentation_id_map.items()},
+        }
+
+    def reset(self, rows: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        """`rows` has `mask`, and may have `seeds` and `states`."""
+        mask = rows["mask"]
+        if mask.any():
+            options = options | ({} if mask.all() else {"env_idx": mask.nonzero()[:, 0]})
+            if "states" in rows:
+                options["reset_to_env_states"] = {"env_states": tree_map(lambda leaf: leaf[mask], rows["states"])}
+            observation, info = self._env.reset(
+                seed=rows["seeds"].tolist() if "seeds" in rows else None, options=options
+            )
+            self._last = {"observation": observation, "info": self._tensors(info)}
+        return self.observe(None)
+
+    def step(self, rows: dict[str, Any]) -> dict[str, Any]:
+        observation, reward, terminated, _, info = self._env.step(rows.get("action"))
+        self._last = {"observation": observation, "info": self._tensors(info)}
+        return self._last | {"reward": reward.float(), "terminated": terminated}
+
+    def observe(self, rows: Any) -> dict[str, Any]:
+        if self._last is None:
+            info = self._env.get_info()
+            self._last = {"observation": self._env.get_obs(info), "info": self._tensors(info)}
+        return self._last
+
+    def evaluate(self, rows: Any) -> dict[str, Any]:
+        return self._tensors(self._env.evaluate())
+
+    def get_reward(self, rows: dict[str, Any]) -> Tensor:
+        info = self._env.get_info()
+        return self._env.get_reward(self._env.get_obs(info, unflattened=True), rows.get("action"), info).float()
+
+    def get_state_obs(self, rows: Any) -> Tensor:
+        """Tasks look at the env's mode to decide whether to include their ground truth."""
+        env, parse = self._env, sys.modules["mani_skill.envs.sapien_env"].parse_obs_mode_to_struct
+        mode = env._obs_mode, env.obs_mode_struct
+        env._obs_mode, env.obs_mode_struct = "state", parse("state")
+        try:
+            return flatten(env.get_obs(unflattened=True))
+        finally:
+            env._obs_mode, env.obs_mode_struct = mode
+
+    def get_state_dict(self, rows: Any) -> dict[str, Any]:
+        return self._env.get_state_dict()
+
+    def set_state_dict(self, rows: dict[str, Any]) -> None:
+        if (mask := rows["mask"]).any():
+            index = [] if mask.all() else [mask.nonzero()[:, 0]]
+            self._env.set_state_dict(tree_map(lambda leaf: leaf[mask], rows["states"]), *index)
+            self._last = None
+
+    def capture(self, rows: dict[str, Any], names: Collection[str]) -> dict[str, Any] | None:
+        """The images of the scenes in `rows["mask"]`."""
+        env, mask = self._env, rows["mask"]
+        if not mask.any():
+            return None
+        images = {name: {"rgb": env.render_rgb_array(name)} for name in env.scene.human_render_cameras if name in names}
+        if any(name in env.scene.sensors for name in names):
+            for name, sensed in env._get_obs_sensor_data().items():
+                images[name] = {kind: sensed[kind] for kind in IMAGE_KINDS if kind in sensed}
+        return tree_map(lambda image: image[mask.to(image.device)], images)
+
+    def close(self, rows: Any) -> None:
+        self._env.close()
+
+    def _tensors(self, info: dict[str, Any]) -> dict[str, Any]:
+        """`info` with one row for each scene in every entry. Some tasks put plain numbers there."""
+
+        def as_rows(value: Any) -> Tensor:
+            tensor = torch.as_tensor(getattr(value, "raw_pose", value), device=self._env.device)
+            batched = tensor.ndim > 0 and len(tensor) == self._env.num_envs
+            return tensor if batched else tensor.expand(self._env.num_envs, *tensor.shape)
+
+        kept = {key: value for key, value in info.items() if key != "reconfigure" and not isinstance(value, str | None)}
+        return tree_map(as_rows, kept)
+
+
+@contextlib.contextmanager
+def _explained(env_id: str) -> Iterator[None]:
+    """Turn ManiSkill's set-up failures into their cause and its fix."""
+    stdin, sys.stdin = sys.stdin, io.StringIO()  # ManiSkill asks on the terminal whether to download missing assets.
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            yield
+    except EOFError as error:
+        asked = printed.getvalue().strip().splitlines()[0]
+        raise UsageError(
+            f"{env_id} needs assets that are not installed ({asked}). Download them with "
+            "`python -m mani_skill.utils.download_asset ID`, where ID is the task's or the robot's."
+        ) from error
+    except ImportError as error:
+        raise UsageError(f"ManiSkill cannot be imported: {error}. {LIBRARIES_FIX}") from error
+    except (RuntimeError, AssertionError, KeyError, AttributeError) as error:
+        vulkan = any(word in str(error).lower() for word in ("vk::", "vulkan", "physical device", "rendering device"))
+        raise UsageError(
+            f"ManiSkill could not build {env_id}: {error}. {VULKAN_FIX if vulkan else ''}".strip()
+        ) from error
+    finally:
+        sys.stdin = stdin

@@ -1,0 +1,127 @@
+"""The adapter."""
+
+import importlib.metadata
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from manibench.envs.base import DEFAULT_SEED, BatchedEnv
+from manibench.envs.errors import UsageError, check_int
+from manibench.envs.maniskill.hosts import LocalHost, ProcessHost
+from manibench.envs.rendering.rig import CameraImages
+from manibench.envs.seeding import EpisodeRandom, Seed
+from manibench.envs.states import merged_state
+from manibench.envs.tensors import tree_map
+
+
+class ManiSkillEnv(BatchedEnv):
+    """ManiSkill simulates and renders. The episode clocks and the seeds are kept here, one for each env."""
+
+    def __init__(
+        self, host: LocalHost | ProcessHost, sim_backend: str, num_envs: int, render_mode: str | None, limit: int | None
+    ) -> None:
+        super().__init__(num_envs, torch.device("cuda" if sim_backend == "physx_cuda" else "cpu"), render_mode)
+        self._host: LocalHost | ProcessHost | None = host
+        self._description = described = host.description
+        self.sim_backend, self.task_version = sim_backend, f"mani-skill {importlib.metadata.version('mani-skill')}"
+        self.obs_mode, self.reward_mode = described["obs_mode"], described["reward_mode"]
+        self.control_mode, self.single_action_space = described["control_mode"], described["single_action_space"]
+        self.sim_freq, self.control_freq = described["sim_freq"], described["control_freq"]
+        self.reconfiguration_freq = described["reconfiguration_freq"]
+        self.segmentation_id_map = {
+            index: SimpleNamespace(name=name) for index, name in described["body_names"].items()
+        }
+        self.metadata = {**self.metadata, "render_fps": self.control_freq}
+        self.max_episode_steps = check_int("max_episode_steps", limit or described["max_episode_steps"])
+        # ManiSkill has reset itself already. Doing it again may rebuild the scene, but gives each env its own seed.
+        self.update_obs_space(self.reset(seed=DEFAULT_SEED)[0])
+
+    def reset(self, seed: Seed | None = None, options: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """As on the MuJoCo backends. Options other than ours go to the task."""
+        options = {key: value for key, value in (options or {}).items() if key != "reuse_images"}
+        index = self.indices(options.pop("env_idx", None))
+        rows: dict[str, Any] = {}
+        if "reset_to_env_states" in options:
+            rows["states"] = self._all_rows(
+                self._unflatten_state(options.pop("reset_to_env_states")["env_states"]), index
+            )
+        rows["mask"] = self._start_episodes(index, seed)
+        # A batched ManiSkill env has one generator for all its scenes, so it is seeded only when the user asks.
+        if seed is not None or isinstance(self._host, ProcessHost):
+            rows["seeds"] = self._maniskill_seeds()
+        result = self._call("reset", rows, options)
+        reconfigured = bool(options.get("reconfigure")) or self.reconfiguration_freq == 1
+        return result["observation"], self._info(result) | {"reconfigure": reconfigured}
+
+    def step(self, action: Any) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:  # type: ignore[override]
+        result = self._call("step", self._action_rows(action))
+        self.elapsed_steps += 1
+        truncated = self.elapsed_steps >= self.max_episode_steps
+        return result["observation"], result["reward"], result["terminated"], truncated, self._info(result)
+
+    def get_obs(self) -> Any:
+        return self._call("observe")["observation"]
+
+    def get_state_obs(self) -> Tensor:
+        return self._call("get_state_obs")
+
+    def get_reward(self, obs: Any, action: Any, info: Any) -> Tensor:
+        return self._call("get_reward", self._action_rows(action))
+
+    def evaluate(self) -> dict[str, Tensor]:
+        return self._call("evaluate")
+
+    def get_state_dict(self) -> dict[str, Any]:
+        return self._call("get_state_dict")
+
+    def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
+        index = self.indices(env_idx)
+        self._call("set_state_dict", {"mask": self._mask(index), "states": self._all_rows(state, index)})
+
+    def close(self) -> None:
+        host, self._host = self._host, None
+        if host is not None:
+            host.close()
+
+    def _camera_names(self) -> tuple[list[str], list[str]]:
+        return self._description["render_cameras"], self._description["sensors"]
+
+    def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
+        drawn, order = env_idx.unique(return_inverse=True)
+        return tree_map(lambda image: image[order], self._call("capture", {"mask": self._mask(drawn)}, list(names)))
+
+    def _call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:
+        if self._host is None:
+            raise UsageError("This env is closed.")
+        return self._host.call(method, rows, *arguments)
+
+    def _info(self, result: dict[str, Any]) -> dict[str, Any]:
+        return result["info"] | {"elapsed_steps": self.elapsed_steps.clone()}
+
+    def _action_rows(self, action: Any) -> dict[str, Any]:
+        """Several robots take a dict of actions, or the same actions side by side in one array."""
+        space = self.single_action_space
+        if action is None:
+            return {}
+        if not isinstance(space, spaces.Dict):
+            return {"action": self._checked_action(action, space)}
+        if not isinstance(action, Mapping):
+            sizes = [spaces.flatdim(part) for part in space.values()]
+            parts = self._checked_action(action, spaces.flatten_space(space)).split(sizes, dim=1)
+            return {"action": dict(zip(space, parts, strict=True))}
+        if action.keys() != set(space):
+            raise UsageError(f"An action must have the keys {list(space)}, got {list(action)}.")
+        return {"action": {name: self._checked_action(action[name], part) for name, part in space.items()}}
+
+    def _all_rows(self, state: Mapping[str, Any], index: Tensor) -> dict[str, Any]:
+        """The current state of every env, with the given rows in place of the envs `index`."""
+        return merged_state(self.get_state_dict(), state, index)
+
+    def _maniskill_seeds(self) -> Tensor:
+        """ManiSkill's seeds have 32 bits. A seed that fits starts ManiSkill's own episode; the rest are hashed."""
+        hashed = EpisodeRandom(self._seeds, self._episodes).integers(2**31)
+        return torch.where((self._episodes == 0) & (self._seeds < 2**32), self._seeds, hashed)

@@ -1,0 +1,140 @@
+"""Where drivers run. Either host takes and returns whole batches."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import AsyncVectorEnv
+
+from manibench.envs.errors import SimulationError, UsageError
+from manibench.envs.maniskill.driver import VULKAN_FIX, Driver
+from manibench.envs.tensors import tree_map
+
+
+class LocalHost:
+    """One batched ManiSkill env in this process."""
+
+    def __init__(self, env_id: str, kwargs: dict[str, Any], num_envs: int) -> None:
+        self._driver = Driver(env_id, [], kwargs | {"num_envs": num_envs})
+        self.description = self._driver.describe(None)
+
+    def call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:
+        """The results are copied: ManiSkill hands out views of buffers that it overwrites."""
+        result = getattr(self._driver, method)(rows or {}, *arguments)
+        return result if result is None else tree_map(lambda t: t.clone(memory_format=torch.contiguous_format), result)
+
+    def close(self) -> None:
+        self._driver.close(None)
+
+
+class ProcessHost:
+    """Worker processes with a few single ManiSkill envs each, which is all that PhysX can do on a CPU.
+
+    A native crash in SAPIEN takes down only a worker, and becomes an error here.
+    """
+
+    def __init__(self, env_id: str, modules: list[str], kwargs: dict[str, Any], num_envs: int, workers: int) -> None:
+        shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
+        with _without_main_module():
+            self._pool = AsyncVectorEnv(
+                [functools.partial(_Worker, share.tolist()) for share in shares], shared_memory=False, context="spawn"
+            )
+        self._crash_advice = f"If Vulkan is missing: {VULKAN_FIX} `manibench doctor` checks it."
+        try:
+            self.description = self._broadcast("start", env_id, modules, kwargs)[0]
+        except BaseException:
+            self.close()
+            raise
+        self._crash_advice = "If memory ran out, lower num_envs."
+
+    def call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:
+        return _joined(
+            self._broadcast("operate", method, tree_map(torch.Tensor.numpy, rows or {}), arguments), torch.from_numpy
+        )
+
+    def close(self) -> None:
+        """Workers hold nothing that needs saving, and asking a dead or busy one to stop would wait for ever."""
+        for process in self._pool.processes:
+            process.kill()
+            process.join()
+        for pipe in self._pool.parent_pipes:
+            if pipe is not None:
+                pipe.close()
+        self._pool.closed = True
+
+    def _broadcast(self, *message: Any) -> tuple[Any, ...]:
+        if self._pool.closed:
+            raise UsageError("This env is closed.")
+        try:
+            results = self._pool.call("serve", *message)
+        except (EOFError, OSError) as error:
+            for process in self._pool.processes:
+                process.join(0.2)
+            codes = [code for process in self._pool.processes if (code := process.exitcode) is not None]
+            causes = ", ".join(signal.Signals(-code).name if code < 0 else f"exit code {code}" for code in codes)
+            self.close()
+            raise SimulationError(f"A ManiSkill worker process died ({causes}). {self._crash_advice}") from error
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
+
+
+class _Worker(gymnasium.Env):
+    """Gymnasium's vector env supplies the processes and pipes. It also builds one of these in the parent, so
+    ManiSkill is not touched before `start`."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, envs: list[int]) -> None:
+        self._envs = envs
+
+    def serve(self, method: str, *arguments: Any) -> Any:
+        """Errors are returned: raising one would make the vector env print it and stop this worker."""
+        try:
+            return getattr(self, method)(*arguments)
+        except UsageError as error:
+            return UsageError(str(error))
+        except Exception:
+            return SimulationError(f"ManiSkill failed in a worker process:\n{traceback.format_exc()}")
+
+    def start(self, env_id: str, modules: list[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+        warnings.simplefilter("ignore")
+        os.environ.setdefault("LP_NUM_THREADS", "0")  # Each core has a worker, so lavapipe needs no threads of its own.
+        torch.set_num_threads(1)
+        self._drivers = {index: Driver(env_id, modules, kwargs) for index in self._envs}
+        return self._drivers[self._envs[0]].describe(None)
+
+    def operate(self, method: str, rows: dict[str, Any], arguments: tuple[Any, ...]) -> Any:
+        """Results travel as NumPy arrays: torch would pass each tensor through shared memory."""
+        results = []
+        for index, driver in self._drivers.items():
+            result = getattr(driver, method)(tree_map(lambda a, i=index: torch.tensor(a[i : i + 1]), rows), *arguments)
+            results.append(result if result is None else tree_map(lambda tensor: tensor.cpu().numpy(), result))
+        return _joined(results, np.ascontiguousarray)
+
+
+def _joined(results: Any, convert: Any) -> Any:
+    present = [result for result in results if result is not None]
+    return tree_map(lambda *parts: convert(np.concatenate(parts)), *present) if present else None
+
+
+@contextlib.contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A spawned process runs the user's script again to rebuild `__main__`, which our workers do not need."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

@@ -1,0 +1,76 @@
+"""Wrappers that span several steps."""
+
+from typing import Any
+
+import gymnasium
+import torch
+from torch import Tensor
+
+from manibench.envs.errors import check_int
+from manibench.envs.tensors import tree_map
+from manibench.wrappers.base import BatchedWrapper
+
+
+class FrameStack(BatchedWrapper):
+    """Each observation tensor becomes the last `num_stack` of them, oldest first: [num_envs, num_stack, ...].
+
+    A reset fills the stack of each env that it resets. `lz4_compress` is ManiSkill's, and has no effect there either.
+    """
+
+    def __init__(self, env: gymnasium.Env, num_stack: int, lz4_compress: bool = False) -> None:
+        super().__init__(env)
+        self.num_stack = check_int("num_stack", num_stack)
+        self._frames = [super().get_obs()] * num_stack
+        self.base_env.update_obs_space(self.get_obs())
+
+    def get_obs(self) -> Any:
+        return tree_map(lambda *frames: torch.stack(frames, dim=1), *self._frames)
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = super().reset(seed, options)
+        index = self.base_env.indices((options or {}).get("env_idx"))
+        self._frames = [
+            tree_map(lambda old, new: old.index_copy(0, index, new[index]), f, observation) for f in self._frames
+        ]
+        return self.get_obs(), info
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = super().step(action)
+        self._frames = [*self._frames[1:], observation]
+        return self.get_obs(), reward, terminated, truncated, info
+
+
+class ActionRepeatWrapper(BatchedWrapper):
+    """Takes each action `repeat` times and adds up the rewards.
+
+    An env whose episode ends on the way reports that step, though it is simulated for as long as the others are.
+    """
+
+    def __init__(self, env: gymnasium.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = check_int("repeat", repeat)
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        kept = self._step(action)
+        for _ in range(self.repeat - 1):
+            if (done := kept["terminated"] | kept["truncated"]).all():
+                break
+            new = self._step(action)
+            new["reward"] = kept["reward"] + new["reward"]
+            if "reward_terms" in new["info"]:
+                new["info"]["reward_terms"] = tree_map(
+                    torch.add, kept["info"]["reward_terms"], new["info"]["reward_terms"]
+                )
+            kept = tree_map(lambda old, latest, done=done: _choose(done, old, latest), kept, new)
+        return kept["observation"], kept["reward"], kept["terminated"], kept["truncated"], kept["info"]
+
+    def _step(self, action: Any) -> dict[str, Any]:
+        return dict(
+            zip(("observation", "reward", "terminated", "truncated", "info"), super().step(action), strict=True)
+        )
+
+
+def _choose(mask: Tensor, chosen: Any, otherwise: Any) -> Any:
+    if not isinstance(chosen, Tensor):
+        return otherwise
+    return torch.where(mask.view(-1, *[1] * (chosen.ndim - 1)), chosen, otherwise)
