@@ -17,9 +17,12 @@ _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
 
 _TUNED: dict[str, Any] = {
     "num_envs": 256,
-    "total_timesteps": 260_000,
+    "total_timesteps": 250_000,
     "learning_rate": 1e-3,
-    "gamma": 0.9,
+    # With a shorter horizon the policy gives up reliability to arrive a step sooner.
+    "gamma": 0.96,
+    "gae_lambda": 0.8,
+    "vf_coef": 0.05,
     # A policy that never sees what follows success does not learn to stay there.
     "partial_reset": False,
     "stagger_episodes": True,
@@ -34,7 +37,7 @@ _TUNED_FOR_BACKEND: dict[str, dict[str, Any]] = {
     "physx_cpu": {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
 }
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
-_ROLLOUT_SAMPLES, _FEWEST_STEPS, _MINIBATCH_SAMPLES, _EVALUATIONS = 2048, 4, 512, 3
+_ROLLOUT_SAMPLES, _FEWEST_STEPS, _MINIBATCH_SAMPLES, _EVALUATIONS = 2048, 4, 512, 4
 
 
 def configure(**flags: Any) -> Config:

@@ -24,7 +24,7 @@ def make_env():
 @pytest.fixture(scope="session")
 def trained_run(tmp_path_factory):
     """The folder of a real run of the tuned state preset."""
-    flags = ["--num_eval_envs=128", "--no_capture_video", "--seed=5", "--total_timesteps=160_000"]
+    flags = ["--num_eval_envs=128", "--no_capture_video", "--seed=5", "--total_timesteps=200_000"]
     return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)
 
 

@@ -104,7 +104,7 @@ def test_each_check_catches_its_fault(trained_run, make_env, monkeypatch, fault,
         *checks.same_state([(episodes, broken)]),
         *checks.reset_distribution(*pair(num_envs=1000, obs_mode="state_dict"), 2000),
         *checks.free_space(broken, intact, rounds=1),
-        *checks.object_drift(broken, [episodes]),
+        *checks.pushes(broken, intact, intact.task),
         *checks.same_camera(*pair(num_envs=2, obs_mode="rgb+depth+segmentation"), episodes),
     ]
     failed = [check.name for check in results if not check.passed]

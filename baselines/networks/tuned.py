@@ -9,11 +9,21 @@ from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
 from manibench.baselines.networks.layers import Normalizer, checked_image_shape, mlp
 
 
-class TunedStateAgent(Agent):
+class _TunedAgent(Agent):
+    def _add_heads(self, inputs: int) -> None:
+        self.actor_mean = mlp([inputs, 128, 128, self.spec.action_size], nn.ELU, 0.01)
+        self.critic = mlp([inputs, 128, 128, 1], nn.ELU, 0.1)
+        nn.init.constant_(self.actor_logstd, -0.8)
+
+    def _value_of(self, features: Tensor) -> Tensor:
+        return 3 * self.critic(features)[:, 0]  # Returns reach 25, which small weights take long to express.
+
+
+class TunedStateAgent(_TunedAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.normalizer = Normalizer(spec.state_size)
-        self.actor_mean, self.critic = _heads(spec.state_size, spec.action_size)
+        self._add_heads(spec.state_size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return {"state": self.normalizer(inputs["state"], update_statistics)}
@@ -22,7 +32,7 @@ class TunedStateAgent(Agent):
         return self.actor_mean(inputs["state"])
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self.critic(inputs["state"])[:, 0]
+        return self._value_of(inputs["state"])
 
 
 class PatchEncoder(nn.Module):
@@ -43,7 +53,7 @@ class PatchEncoder(nn.Module):
         return self.head(torch.cat([nn.functional.elu(features), state], dim=1))
 
 
-class TunedRgbAgent(Agent):
+class TunedRgbAgent(_TunedAgent):
     """The actor and the critic share an encoder, which learns from PPO's gradients alone."""
 
     def __init__(self, spec: AgentSpec) -> None:
@@ -51,7 +61,7 @@ class TunedRgbAgent(Agent):
         self.normalizer = Normalizer(spec.state_size) if spec.include_state else None
         self.encoder = PatchEncoder(spec, 64)
         size = 64 + spec.state_size * spec.include_state
-        self.actor_mean, self.critic = _heads(size, spec.action_size)
+        self._add_heads(size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return {"rgb": inputs["rgb"], "state": _robot_state(self.normalizer, inputs, update_statistics)}
@@ -60,17 +70,17 @@ class TunedRgbAgent(Agent):
         return self.actor_mean(self._features(inputs))
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self.critic(self._features(inputs))[:, 0]
+        return self._value_of(self._features(inputs))
 
     def forward(self, inputs: Inputs) -> Prediction:
         features = self._features(inputs)
-        return Prediction(self.actor_mean(features), self.critic(features)[:, 0])
+        return Prediction(self.actor_mean(features), self._value_of(features))
 
     def _features(self, inputs: Inputs) -> Tensor:
         return torch.cat([inputs["state"], self.encoder(inputs["rgb"], inputs["state"])], dim=1)
 
 
-class EstimatingRgbAgent(Agent):
+class EstimatingRgbAgent(_TunedAgent):
     """The encoder learns to estimate the simulator's state, and the actor acts on that estimate.
 
     Regression finds a two-pixel cube far sooner than rewards do. And as PPO's gradients stop at the estimate, which
@@ -83,7 +93,7 @@ class EstimatingRgbAgent(Agent):
         self.privileged_normalizer = Normalizer(spec.privileged_size)
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
-        self.actor_mean, self.critic = _heads(spec.privileged_size, spec.action_size)
+        self._add_heads(spec.privileged_size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         state = _robot_state(self.normalizer, inputs, update_statistics)
@@ -96,7 +106,7 @@ class EstimatingRgbAgent(Agent):
         return self.actor_mean(torch.cat([inputs["state"], inputs["estimate"]], dim=1))
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self.critic(inputs["privileged"])[:, 0]
+        return self._value_of(inputs["privileged"])
 
     def forward(self, inputs: Inputs) -> Prediction:
         losses = {}
@@ -112,8 +122,3 @@ def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistic
     if normalizer is None:
         return inputs["rgb"].new_zeros(len(inputs["rgb"]), 0, dtype=torch.float32)
     return normalizer(inputs["state"], update_statistics)
-
-
-def _heads(inputs: int, action_size: int) -> tuple[nn.Module, nn.Module]:
-    """An actor and a critic."""
-    return mlp([inputs, 128, 128, action_size], nn.ELU, 0.01), mlp([inputs, 128, 128, 1], nn.ELU, 0.1)

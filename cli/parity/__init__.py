@@ -45,10 +45,10 @@ def main(argv: Sequence[str], prog: str) -> None:
     tasks = list(TASKS) if options.task is None else [check_choice("task", options.task, TASKS)]
     given = None if options.checkpoint is None else load_policy(options.checkpoint)
     if given is not None:
-        env_id, obs_mode = given.env_kwargs["env_id"], given.env_kwargs["obs_mode"]
-        if obs_mode != "state" or env_id not in tasks:
-            wanted = f"parity needs a state policy for {' or '.join(tasks)}"
-            raise UsageError(f"{options.checkpoint} is for {env_id} from {obs_mode}; {wanted}.")
+        env_id, *modes = (given.env_kwargs[name] for name in ("env_id", "obs_mode", "control_mode"))
+        if modes != ["state", "pd_joint_delta_pos"] or env_id not in tasks:
+            wanted = f"parity needs state and pd_joint_delta_pos, on {' or '.join(tasks)}"
+            raise UsageError(f"{options.checkpoint} has {' and '.join(modes)}, on {env_id}; {wanted}.")
         tasks = [env_id]
     if options.video is not None:
         options.video.mkdir(parents=True, exist_ok=True)
@@ -84,7 +84,8 @@ def compare(policy: Policy, video: Path | None = None) -> list[Check]:
             *checks.same_state([(there[0], ours), (there[1], ours), (here[2], theirs)]),
             *checks.reset_distribution(ours, theirs, _RESETS),
             *checks.free_space(ours, theirs),
-            *checks.object_drift(ours, there),
+            *checks.pushes(ours, theirs, ours.task),
+            *checks.policy_drift(ours, theirs, there[:2]),
         ]
     cameras = {"num_envs": 4, "obs_mode": "rgb+depth+segmentation", "render_mode": "rgb_array"}
     with make_theirs(**cameras) as theirs, make_ours(**cameras) as ours:

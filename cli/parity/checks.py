@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from manibench.cli.parity.episodes import Episodes, play, replay
+from manibench.cli.parity.pusher import Pusher
 from manibench.envs import BatchedEnv
+from manibench.envs.tasks.task import Task
 from manibench.envs.tensors import flatten, leaves, tree_map
 
 
@@ -95,13 +97,18 @@ def free_space(ours: BatchedEnv, theirs: BatchedEnv, rounds: int = 3) -> Iterato
     yield Check("random actions: largest joint error (rad)", _largest(errors), at_most=0.02)
 
 
-def object_drift(ours: BatchedEnv, recorded: Sequence[Episodes]) -> Iterator[Check]:
-    """Replay ManiSkill's episodes without feedback, and see where the objects that it moved end up."""
-    drifts = []
-    for there in recorded:
-        moved = _distances(there.states[0], there.states[-1]) > 0.01
-        drifts.append(1000 * _distances(replay(ours, there).states[-1], there.states[-1])[moved])
-    yield Check("policy's actions: median drift of a moved object (mm)", torch.cat(drifts).median().item(), at_most=20)
+def pushes(ours: BatchedEnv, theirs: BatchedEnv, task: Task) -> Iterator[Check]:
+    """Push an object in ManiSkill, and replay the same actions here without feedback."""
+    there = [play(theirs, Pusher(task, theirs), seed=3000 + seed) for seed in range(2)]
+    drifts = _drifts(ours, there)
+    yield Check("scripted pushes: objects moved", len(drifts), at_least=10)
+    yield Check("scripted pushes: median drift (mm)", drifts.median().item(), at_most=20)
+
+
+def policy_drift(ours: BatchedEnv, theirs: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:
+    """Reported without a limit: a policy strikes an object again and again, so its replay is chaotic in any engine."""
+    yield Check("policy's actions: median drift (mm)", _drifts(ours, there).median().item())
+    yield Check("policy's actions: ManiSkill's own, started 0.2 mm off", _drifts(theirs, there, 2e-4).median().item())
 
 
 def same_camera(ours: BatchedEnv, theirs: BatchedEnv, episodes: Episodes) -> Iterator[Check]:
@@ -167,6 +174,18 @@ def _distances(first: dict[str, Any], second: dict[str, Any]) -> Tensor:
     return torch.stack(
         [(state[:, :3] - second["actors"][name][:, :3]).norm(dim=1) for name, state in first["actors"].items()], 1
     )
+
+
+def _drifts(env: BatchedEnv, recorded: Sequence[Episodes], nudge: float = 0.0) -> Tensor:
+    """Millimetres between where each moved object ended and where it ends in a replay that starts it `nudge` off."""
+    drifts = []
+    for episodes in recorded:
+        start = tree_map(torch.clone, episodes.states[0])
+        moved = _distances(start, episodes.states[-1]) > 0.01
+        for column, state in enumerate(start["actors"].values()):
+            state[moved[:, column], :2] += nudge * math.sqrt(0.5)
+        drifts.append(1000 * _distances(replay(env, episodes, start).states[-1], episodes.states[-1])[moved])
+    return torch.cat(drifts)
 
 
 def _reset_features(env: BatchedEnv, resets: int) -> Tensor:

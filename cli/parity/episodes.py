@@ -43,7 +43,7 @@ def play(
     return record
 
 
-def replay(env: BatchedEnv, episodes: Episodes) -> Episodes:
-    """The same actions from the same start."""
+def replay(env: BatchedEnv, episodes: Episodes, start: dict[str, Any] | None = None) -> Episodes:
+    """The same actions, by default from the same start."""
     actions = iter(episodes.actions)
-    return play(env, lambda _: next(actions), start=episodes.states[0])
+    return play(env, lambda _: next(actions), start=start or episodes.states[0])

@@ -14,9 +14,11 @@ GRAVITY = 9.81
 # gets a negligible upward gravity and the objects "compensate" it by the factor that gives them their weight.
 _GRAVITY_SCALE = 2.0**-30
 
-# MuJoCo's contacts are soft in proportion to the lighter body's mass. This impedance keeps its gentle onset, without
-# which a pushed cube hops, and stiffens within a millimetre, so that a 40 N grip does not sink into a 64 g cube.
+# MuJoCo's contacts are soft in proportion to the lighter body's mass. These impedances stiffen within millimetres, so
+# that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
+# apart; a link's gentler onset keeps that from kicking an object ahead of it.
 _CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
+_LINK_IMPEDANCE = (0.5, 0.995, 0.002, 0.5, 2.0)
 
 
 def link_body_name(articulation: Articulation, name: str) -> str:
@@ -64,6 +66,8 @@ def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
         body = bodies[link.name] = bodies[link.parent].add_body(name=name, pos=pose.p, quat=pose.q)
         _set_inertia(body, link)
         _add_shapes(spec, body, link.shapes)
+        for geom in body.geoms:
+            geom.solimp = _LINK_IMPEDANCE
         if link.joint is not None:
             _add_joint(spec, body, articulation, link.joint)
     # MuJoCo skips collisions between a child and its parent, except where the parent is fixed to the world.

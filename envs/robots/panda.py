@@ -15,10 +15,12 @@ FINGERS = ("panda_finger_joint1", "panda_finger_joint2")
 
 _REST = dict(zip(ARM + FINGERS, (*(k * math.pi / 8 for k in (0, 1, 0, -5, 0, 6, 2)), 0.04, 0.04), strict=True))
 
-_DRIVE = Drive(stiffness=1000.0, damping=100.0, force_limit=100.0)
-# ManiSkill gives the first joint the same gains, but PhysX's iterative solver delivers only 60 % of them: the joint
-# lags its target, and yields to its neighbours, 1.65 times as much as those gains predict.
-_BASE_DRIVE = Drive(stiffness=600.0, damping=60.0, force_limit=100.0)
+_STIFFNESS, _DAMPING, _FORCE_LIMIT = 1000.0, 100.0, 100.0
+# ManiSkill gives every joint the gains above, but PhysX solves drives and contacts one after another, and a joint that
+# moves little mass gives way to whatever is solved after it. These shares, and the fingers' torsional patch (nominally
+# 0.1 m), are fitted to ManiSkill's steps. docs/physics.md has the method.
+_GAIN_SHARES = dict(zip(ARM + FINGERS, (0.5, 1.0, 1.0, 1.0, 0.6, 0.55, 0.12, 0.3, 0.3), strict=True))
+_FINGER_PATCH_RADIUS = 0.02
 
 
 @functools.cache
@@ -39,8 +41,9 @@ def panda() -> Robot:
 def _equip(link: Link) -> Link:
     if link.joint is None:
         return link
-    drive = _BASE_DRIVE if link.joint.name == ARM[0] else _DRIVE
+    share = _GAIN_SHARES[link.joint.name]
+    drive = Drive(share * _STIFFNESS, share * _DAMPING, _FORCE_LIMIT)
     shapes = link.shapes
     if link.joint.name in FINGERS:
-        shapes = tuple(replace(shape, friction=2.0, patch_radius=0.1) for shape in shapes)
+        shapes = tuple(replace(shape, friction=2.0, patch_radius=_FINGER_PATCH_RADIUS) for shape in shapes)
     return replace(link, joint=replace(link.joint, drive=drive, rest=_REST[link.joint.name]), shapes=shapes)
