@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from manibench.baselines import ranks
 from manibench.envs.errors import UsageError, check_choice, check_float, check_int
 from manibench.envs.modes import RENDER_MODES
 from manibench.envs.rendering.camera import MAX_IMAGE_SIZE
@@ -30,7 +31,15 @@ class Config:
     torch_deterministic: bool = True
     """Use cuDNN's deterministic algorithms."""
     cuda: bool = True
-    """Learn on a CUDA GPU if there is one."""
+    """Use an NVIDIA GPU if there is one."""
+    device: str | None = None
+    """cpu, cuda or cuda:N: for the networks, and for the simulator unless --sim_backend names a CPU one."""
+    tf32: bool = False
+    """Multiply matrices in TF32 on a GPU."""
+    compile: bool = False
+    """Run the update's forward and backward passes through torch.compile. It needs a C++ compiler."""
+    cudagraphs: bool = False
+    """Replay those passes as CUDA graphs."""
     num_threads: int | None = None
     """CPU threads for simulation. By default, all usable cores."""
     torch_threads: int | None = None
@@ -63,7 +72,7 @@ class Config:
     env_id: str = "PushCube-v1"
     """The task."""
     sim_backend: str = "auto"
-    """mujoco_cpu, ManiSkill's physx_cpu or physx_cuda, or auto: MuJoCo if we have the task."""
+    """mujoco_cpu, mujoco_warp, ManiSkill's physx_cpu or physx_cuda, or auto: MuJoCo if we have the task."""
     import_module: str | None = None
     """A module, or a .py file, that registers your own task."""
     control_mode: str | None = "pd_joint_delta_pos"
@@ -75,7 +84,7 @@ class Config:
     include_state: bool = True
     """Give an RGB policy the robot's joints and tool pose too."""
     num_envs: int = 512
-    """Parallel training envs."""
+    """Parallel training envs, on all ranks together."""
     partial_reset: bool = True
     """End a training episode at success."""
     stagger_episodes: bool = False
@@ -156,15 +165,21 @@ class Config:
             raise UsageError("--evaluate needs --checkpoint, such as runs/NAME/final_ckpt.pt.")
         if self.privileged and (self.preset, self.obs_mode) != ("tuned", "rgb"):
             raise UsageError("--privileged applies only to RGB policies under --preset tuned.")
-        for name in self.env_kwargs.keys() & {*_SET_BY_FLAGS, "device"}:
-            source = {"obs_mode": "the script", "device": "--cuda"}.get(name, f"--{name}")
+        for name in self.env_kwargs.keys() & _SET_BY_FLAGS:
+            source = "the script" if name == "obs_mode" else f"--{name}"
             raise UsageError(f"--env_kwargs cannot set {name}, which comes from {source}.")
         if self.evaluate:
+            if ranks.count() > 1:
+                raise UsageError("--evaluate runs in one process. Start it without torchrun.")
             return
+        if self.num_envs % ranks.count():
+            raise UsageError(
+                f"--num_envs ({self.num_envs}) is shared among {ranks.count()} ranks, so it must be a multiple."
+            )
         rollout = (
             f"a rollout has {self.batch_size:,} samples (--num_envs {self.num_envs} x --num_steps {self.num_steps})"
         )
-        if self.minibatch_size < 1:
+        if self.minibatch_size < ranks.count():
             raise UsageError(f"--num_minibatches is {self.num_minibatches}, but {rollout}.")
         if self.num_iterations < 1:
             raise UsageError(f"--total_timesteps is {self.total_timesteps:,}, but {rollout}.")
@@ -172,7 +187,7 @@ class Config:
 
 _SET_BY_FLAGS = {
     "env_id", "obs_mode", "control_mode", "render_mode", "num_envs", "num_threads", "sim_backend",
-    "reconfiguration_freq",
+    "device", "reconfiguration_freq",
 }  # fmt: skip
 _COUNTS = (
     "num_envs", "num_eval_envs", "num_eval_steps", "eval_freq", "total_timesteps", "num_steps", "num_minibatches",

@@ -9,10 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manibench.baselines import ranks
 from manibench.baselines.agent import AgentSpec, Inputs, policy_inputs
 from manibench.baselines.config import Config
+from manibench.baselines.devices import cpu_threads, smaller_flags
 from manibench.envs import BatchedEnv, UsageError, make
+from manibench.envs.backends import Backend
 from manibench.envs.machine import available_memory
+from manibench.envs.seeding import SEED_STRIDE
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
 from manibench.wrappers.base import BatchedObservationWrapper
 
@@ -29,7 +33,7 @@ class AgentInputs(BatchedObservationWrapper):
         return policy_inputs(observation) | ({"privileged": self.base_env.get_state_obs()} if self._privileged else {})
 
 
-def make_env(config: Config, num_envs: int, reconfiguration_freq: int | None) -> AgentInputs:
+def make_env(config: Config, backend: Backend, num_envs: int, reconfiguration_freq: int | None) -> AgentInputs:
     kwargs = dict(config.env_kwargs)
     if (
         config.obs_mode == "rgb"
@@ -44,9 +48,9 @@ def make_env(config: Config, num_envs: int, reconfiguration_freq: int | None) ->
         obs_mode=config.obs_mode,
         control_mode=config.control_mode,
         render_mode=config.render_mode,
-        sim_backend=config.sim_backend,
-        device=None if config.cuda else "cpu",
-        num_threads=config.num_threads,
+        sim_backend=backend.name,
+        device=backend.device,
+        num_threads=cpu_threads(config),
         reconfiguration_freq=reconfiguration_freq,
         **kwargs,
     )
@@ -65,10 +69,10 @@ def record(env: AgentInputs, config: Config, folder: Path, **options: Any) -> Re
     )
 
 
-def start_training_env(env: AgentInputs, config: Config, folder: Path) -> tuple[ManiSkillVectorEnv, Inputs]:
+def start_training_env(env: AgentInputs, config: Config, folder: Path | None) -> tuple[ManiSkillVectorEnv, Inputs]:
     """The env with auto-reset and, if asked for, training videos; and its first observation."""
     wrapped: gymnasium.Env = env
-    if config.capture_video and (every := config.save_train_video_freq):
+    if folder is not None and config.capture_video and (every := config.save_train_video_freq):
         wrapped = record(
             env,
             config,
@@ -78,10 +82,11 @@ def start_training_env(env: AgentInputs, config: Config, folder: Path) -> tuple[
             save_on_reset=False,
         )
     vector = ManiSkillVectorEnv(wrapped, ignore_terminations=not config.partial_reset, record_metrics=True)
-    observation, _ = vector.reset(seed=config.seed)
+    # Each rank takes its slice of the envs that one process would have.
+    first, base = ranks.index() * env.num_envs, env.base_env
+    observation, _ = vector.reset(seed=config.seed + first * SEED_STRIDE)
     if config.stagger_episodes:
-        base = env.base_env
-        base.elapsed_steps.copy_(torch.arange(env.num_envs) * base.max_episode_steps // env.num_envs)
+        base.elapsed_steps.copy_((first + torch.arange(env.num_envs)) * base.max_episode_steps // config.num_envs)
     return vector, observation
 
 
@@ -109,11 +114,9 @@ def check_memory(spec: AgentSpec, config: Config, device: torch.device) -> None:
     sample = image + 4 * (spec.state_size + spec.privileged_size + 2 * spec.action_size + 12)
     # The env holds up to three batches of observations. A minibatch's images are also held as floats, with activations.
     needed = sample * (config.batch_size + 3 * config.num_envs) + config.minibatch_size * (16 * image + 20_000)
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    needed, free = needed // ranks.count(), available_memory(device)
     if needed > free:
         raise UsageError(
-            f"A rollout of {config.batch_size:,} samples needs about {needed / 1e9:,.1f} GB, and "
-            f"{free / 1e9:,.1f} GB is free. Lower --num_envs ({config.num_envs}) or --num_steps ({config.num_steps})"
-            + (", or --image_size" if image else "")
-            + f", or raise --num_minibatches ({config.num_minibatches})."
+            f"A rollout of {config.batch_size:,} samples needs about {needed / 1e9:,.1f} GB on {device}, and "
+            f"{free / 1e9:,.1f} GB is free. {smaller_flags(config)}"
         )

@@ -7,7 +7,7 @@ import torch
 from manibench.baselines.config import Config
 from manibench.baselines.environments import AgentInputs, record
 from manibench.baselines.policy import Policy
-from manibench.baselines.rollout import EpisodeMeans
+from manibench.baselines.rollout import EpisodeTotals, to_numbers
 from manibench.envs.seeding import SEED_STRIDE
 from manibench.wrappers import ManiSkillVectorEnv
 
@@ -27,17 +27,18 @@ class Evaluator:
 
     def __call__(self, policy: Policy) -> tuple[dict[str, float], Path | None]:
         """The means over the episodes that ended, and the video. An env that ended none counts as it stands."""
-        env, episodes = self._env, EpisodeMeans()
+        env, episodes = self._env, EpisodeTotals()
         policy.eval()
         observation, info = env.reset(seed=self._seed)
-        unfinished = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
+        unfinished = torch.ones(env.num_envs, dtype=torch.bool, device="cpu")
         for _ in range(self._num_steps):
             observation, _, _, _, info = env.step(policy(observation))
             if "final_info" in info:
-                episodes.add(info["final_info"]["episode"], info["_final_info"])
-                unfinished &= ~info["_final_info"]
-        episodes.add(info.get("final_info", info)["episode"], unfinished)
-        return episodes.means(), self._recorder.flush_video() if self._recorder else None
+                episodes.add(info["final_info"]["episode"], env.base_env.indices(env.ended))
+                unfinished[env.ended] = False
+        episodes.add(info.get("final_info", info)["episode"], env.base_env.indices(unfinished))
+        means = {name: total / episodes.count for name, total in to_numbers(episodes.totals()).items()}
+        return means | {"episodes": episodes.count}, self._recorder.flush_video() if self._recorder else None
 
     def close(self) -> None:
         self._env.close()

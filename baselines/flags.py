@@ -18,11 +18,11 @@ def parse_args(obs_mode: str, argv: Sequence[str] | None = None, prog: str | Non
     """The settings that the command line asks for, for `obs_mode` "state" or "rgb"."""
     args = list(sys.argv[1:] if argv is None else argv)
     # A twin of Config without its checks: a flag's neighbours are not known until the preset has been chosen.
-    shown = configure(obs_mode=obs_mode)
+    shown = vars(configure(obs_mode=obs_mode, cuda=False)) | {"cuda": True}  # --help must not test the GPU.
     unchecked = type("Config", (Config,), {"__post_init__": lambda self: None, "__doc__": Config.__doc__})
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: _ENV_KWARGS if info.type == dict[str, Any] else None)
-    default = unchecked(**vars(shown))
+    default = unchecked(**shown)
     parsed = tyro.cli(unchecked, args=args, default=default, prog=prog, use_underscores=True, registry=registry)
     named = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
     given = {f.name: getattr(parsed, f.name) for f in dataclasses.fields(Config) if {f.name, f"no_{f.name}"} & named}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from manibench.baselines.agent import Agent, MakeAgent, policy_inputs
 from manibench.baselines.checkpoints import load_weights, read_checkpoint
 from manibench.baselines.networks import default_agent
+from manibench.envs.backends import parse_device
 from manibench.envs.errors import UsageError
 from manibench.envs.tensors import tree_map
 
@@ -44,8 +45,7 @@ def load_policy(
     path: str | os.PathLike[str], device: str | torch.device = "cpu", *, make_agent: MakeAgent = default_agent
 ) -> Policy:
     """Load a checkpoint from any device. One that was trained with `make_agent` needs the same function here."""
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise UsageError(f"device={str(device)!r} needs CUDA, and torch finds no GPU. Use device='cpu'.")
+    device = parse_device(device)
     checkpoint = read_checkpoint(path)
     if not checkpoint.describes_env:
         raise UsageError(

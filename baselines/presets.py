@@ -5,9 +5,10 @@ from typing import Any
 
 from manibench.baselines.checkpoints import read_checkpoint
 from manibench.baselines.config import Config, check_range
+from manibench.baselines.devices import place
 from manibench.envs import import_tasks
+from manibench.envs.backends import Backend
 from manibench.envs.errors import UsageError, check_choice
-from manibench.envs.factory import choose_backend
 
 PRESET_VERSIONS = {"tuned": 1, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
@@ -28,16 +29,18 @@ _TUNED: dict[str, Any] = {
     "stagger_episodes": True,
     "num_eval_envs": 256,
     "num_video_envs": 2,
+    "tf32": True,
     # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
     "torch_threads": 1,
 }
 _TUNED_RGB: dict[str, Any] = {"total_timesteps": 460_000, "image_size": 64, "privileged": True, "torch_threads": None}
 # Each PhysX scene on a CPU takes a fifth of a second to build.
-_TUNED_FOR_BACKEND: dict[str, dict[str, Any]] = {
-    "physx_cpu": {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
-}
+_TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
+# A GPU takes about as long for thousands of samples as for hundreds, so it gets more envs and larger minibatches.
+_TUNED_GPU: dict[str, Any] = {"num_envs": 2048, "total_timesteps": 1_000_000}
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
-_ROLLOUT_SAMPLES, _FEWEST_STEPS, _MINIBATCH_SAMPLES, _EVALUATIONS = 2048, 4, 512, 4
+_ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 4
+_MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
 
 
 def configure(**flags: Any) -> Config:
@@ -49,21 +52,24 @@ def configure(**flags: Any) -> Config:
         flags = _with_checkpoint(flags | {"checkpoint": str(flags["checkpoint"])})
     if flags.get("import_module") is not None:
         import_tasks(flags["import_module"])
-    device = None if flags.get("cuda", True) else "cpu"
     env_id = flags["env_id"] = str(flags.get("env_id", Config.env_id)).removeprefix("manibench/")
-    backend = choose_backend(env_id, flags.get("sim_backend", "auto"), device)
+    backend, _ = place(env_id, flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device"))
     visual = flags.get("obs_mode") == "rgb"
     if flags.get("preset") == "maniskill":
         return Config(**_MANISKILL[visual] | flags)
-    values = _TUNED | (_TUNED_RGB if visual else {}) | _TUNED_FOR_BACKEND.get(backend, {}) | flags
-    if backend == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
+    values = _TUNED | (_TUNED_RGB if visual else {}) | _tuned_for(backend) | flags
+    if backend.name == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
         values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
     # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
     values.setdefault("num_steps", max(_FEWEST_STEPS, _ROLLOUT_SAMPLES // values["num_envs"]))
     batch_size = values["num_envs"] * values["num_steps"]
-    values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES))
+    values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES[backend.device.type]))
     values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // _EVALUATIONS)))
     return Config(**values)
+
+
+def _tuned_for(backend: Backend) -> dict[str, Any]:
+    return _TUNED_GPU if backend.device.type == "cuda" else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
 
 
 def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +82,8 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
     fixed["preset"] = checkpoint.spec.preset
     if fixed["obs_mode"] == "rgb":
         fixed |= {"include_state": checkpoint.spec.include_state, "privileged": checkpoint.spec.privileged_size > 0}
+    if checkpoint.spec.image_shape is not None and flags.get("image_size") is not None:
+        fixed["image_size"] = checkpoint.spec.image_shape[0]
     for name, value in fixed.items():
         if flags.get(name, value) != value:
             advice = "Use the other PPO script." if name == "obs_mode" else f"Leave out --{name}."

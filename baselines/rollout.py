@@ -26,14 +26,18 @@ class Rollout:
     next_values: Tensor
     rewards: Tensor
     dones: Tensor
-    metrics: dict[str, float]
-    """Means over the episodes that ended, and of each reward term over the steps."""
+    episodes: "EpisodeTotals"
+    """Of the episodes that ended."""
+    reward_terms: dict[str, Tensor]
+    """The mean of each named term."""
 
 
 class Collector:
     """Steps the training envs with sampled actions. Episodes carry on from one rollout to the next."""
 
-    def __init__(self, env: ManiSkillVectorEnv, agent: Agent, observation: Inputs, generator: torch.Generator) -> None:
+    def __init__(
+        self, env: ManiSkillVectorEnv, agent: Agent, observation: Inputs, generator: torch.Generator | None
+    ) -> None:
         self._env, self._agent, self._observation, self._generator = env, agent, observation, generator
         self._device = agent.actor_logstd.device
         self._low, self._high = action_bounds(env.base_env).to(self._device)
@@ -41,7 +45,7 @@ class Collector:
 
     @torch.no_grad()
     def collect(self, num_steps: int) -> Rollout:
-        agent, columns, episodes, terms = self._agent.eval(), defaultdict(list), EpisodeMeans(), defaultdict(list)
+        agent, columns, episodes, terms = self._agent.eval(), defaultdict(list), EpisodeTotals(), defaultdict(list)
         for t in range(num_steps):
             inputs = self._prepare(self._observation, update_statistics=True)
             self._store(inputs, t, num_steps)
@@ -53,9 +57,9 @@ class Collector:
 
             final_value = torch.zeros_like(prediction.value)
             if "final_info" in info:
-                ended = info["_final_info"].nonzero()[:, 0]
-                final = {key: value[ended] for key, value in info["final_observation"].items()}
-                final_value[ended.to(self._device)] = agent.value(self._prepare(final))
+                ended = self._env.base_env.indices(self._env.ended)
+                final = self._prepare({key: value[ended] for key, value in info["final_observation"].items()})
+                final_value.index_copy_(0, ended.to(self._device), agent.value(final))
                 episodes.add(info["final_info"]["episode"], ended)
             for name, term in info.get("final_info", info).get("reward_terms", {}).items():
                 terms[f"reward_{name}"].append(term.mean())
@@ -67,9 +71,9 @@ class Collector:
 
         actions, log_ps, values, final_values, rewards, dones = (torch.stack(column) for column in columns.values())
         following = torch.cat([values[1:], agent.value(self._prepare(self._observation))[None]])
-        metrics = episodes.means() | {name: torch.stack(means).mean().item() for name, means in terms.items()}
+        term_means = {name: torch.stack(means).mean() for name, means in terms.items()}
         next_values = torch.where(dones, final_values, following)
-        return Rollout(self._inputs, actions, log_ps, values, next_values, rewards, dones, metrics)
+        return Rollout(self._inputs, actions, log_ps, values, next_values, rewards, dones, episodes, term_means)
 
     def _prepare(self, observation: Inputs, update_statistics: bool = False) -> Inputs:
         return self._agent.prepare(
@@ -83,21 +87,29 @@ class Collector:
             self._inputs[key][t] = value
 
 
-class EpisodeMeans:
-    """Averages the vector env's `episode` metrics over episodes."""
+class EpisodeTotals:
+    """Adds up the vector env's `episode` metrics, without waiting for the device."""
 
     def __init__(self) -> None:
+        self.count = 0
         self._values: dict[str, list[Tensor]] = defaultdict(list)
 
-    def add(self, episode: dict[str, Tensor], envs: Tensor) -> None:
+    def add(self, episode: dict[str, Tensor], env_idx: Tensor) -> None:
+        self.count += len(env_idx)
         for name, values in episode.items():
-            self._values[name].append(values[envs].float())
+            self._values[name].append(values[env_idx].float())
 
-    def means(self) -> dict[str, float]:
-        """With `episodes`, their number; or nothing if no episode has ended."""
-        joined = {name: torch.cat(values) for name, values in self._values.items()}
-        means = {name: values.mean().item() for name, values in joined.items()}
-        return means | {"episodes": len(joined["return"])} if joined else {}
+    def totals(self) -> dict[str, Tensor]:
+        return {name: torch.cat(values).sum() for name, values in self._values.items()}
+
+
+def to_numbers(scalars: dict[str, Tensor]) -> dict[str, float]:
+    """Fetch tensors with one transfer from each device."""
+    numbers: dict[str, float] = {}
+    for device in {scalar.device for scalar in scalars.values()}:
+        there = {name: scalar for name, scalar in scalars.items() if scalar.device == device}
+        numbers |= zip(there, torch.stack(list(there.values())).tolist(), strict=True)
+    return numbers
 
 
 def _check_prediction(mean: Tensor, value: Tensor, num_envs: int, action_size: int) -> None:

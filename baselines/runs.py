@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from manibench.baselines import ranks
 from manibench.baselines.agent import AgentSpec
 from manibench.baselines.config import Config
 from manibench.baselines.presets import PRESET_VERSIONS
 from manibench.envs import BatchedEnv, UsageError
+from manibench.envs.tasks import TASKS
 
 RUN_FORMAT_VERSION = 1
 """Of config.json and metrics.jsonl together."""
@@ -51,7 +53,7 @@ def claim_folder(config: Config, description: dict[str, Any]) -> Path:
 
 
 def package_versions() -> dict[str, str]:
-    packages = ("manibench", "torch", "mujoco-core", "warp-lang", "mani-skill")
+    packages = ("manibench", "torch", "mujoco-core", "mujoco-warp", "warp-lang", "mani-skill")
     return {name: importlib.metadata.version(name) for name in packages}
 
 
@@ -74,6 +76,8 @@ def describe(config: Config, env: BatchedEnv, device: torch.device) -> dict[str,
         "config": dataclasses.asdict(config) | sizes,
         "env_kwargs": env.env_kwargs,
         "device": str(device),
+        "sim_device": str(env.device),
+        "ranks": ranks.count(),
         **provenance(config, env),
     }
 
@@ -85,11 +89,14 @@ def introduction(config: Config, env: BatchedEnv, spec: AgentSpec, device: torch
         "gamma", "gae_lambda", "target_kl", "partial_reset", "num_eval_envs", "eval_freq", "seed",
     )  # fmt: skip
     lines = [
-        f"{config.env_id} from {config.obs_mode}, preset {config.preset}, simulated by {env.sim_backend}, "
-        f"learning on {device}, writing to {folder}",
+        f"{config.env_id} from {config.obs_mode}, preset {config.preset}, "
+        f"simulated by {env.sim_backend} on {env.device}, "
+        f"learning on {device}{f' x {ranks.count()} ranks' if ranks.count() > 1 else ''}, writing to {folder}",
         "  " + " ".join(f"{name}={getattr(config, name)}" for name in shown),
         f"  {config.num_iterations:,} iterations, batch {config.batch_size:,}, minibatch {config.minibatch_size:,}",
     ]
+    if env.env_kwargs["env_id"] not in TASKS and config.sim_backend == "auto":
+        lines.append(f"manibench has not ported {config.env_id}, so ManiSkill simulates it.")
     differences = []
     if not env.sim_backend.startswith("physx"):
         differences.append("engine: MuJoCo and our rasterizer (--sim_backend physx_cuda or physx_cpu runs ManiSkill's)")

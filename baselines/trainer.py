@@ -2,26 +2,31 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from manibench.baselines import runs
-from manibench.baselines.agent import Agent, MakeAgent
+from manibench.baselines import devices, ranks, runs
+from manibench.baselines.agent import MakeAgent
 from manibench.baselines.checkpoints import load_weights, read_checkpoint
 from manibench.baselines.config import Config
-from manibench.baselines.environments import action_bounds, agent_spec, check_memory, make_env, start_training_env
+from manibench.baselines.environments import (
+    AgentInputs,
+    action_bounds,
+    agent_spec,
+    check_memory,
+    make_env,
+    start_training_env,
+)
 from manibench.baselines.evaluation import Evaluator
 from manibench.baselines.networks import default_agent
 from manibench.baselines.objective import advantages
 from manibench.baselines.policy import Policy
-from manibench.baselines.reporting import Reporter, summary
+from manibench.baselines.reporting import Reporter, iteration_metrics, summary
 from manibench.baselines.rollout import Collector
-from manibench.baselines.tracking import Tracker
-from manibench.baselines.update import ExtraLoss, update
-from manibench.envs.machine import usable_cores
+from manibench.baselines.update import ExtraLoss, Learner
+from manibench.envs import UsageError
 
 
 @dataclass(frozen=True)
@@ -41,100 +46,71 @@ def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: 
         make_agent: builds your own `Agent` from an `AgentSpec`.
         extra_loss: `(agent, minibatch, prediction)` to a scalar that is added to PPO's loss.
     """
-    if not config.evaluate:
+    leads = ranks.index() == 0
+    if leads and not config.evaluate:
         runs.check_run_name(config)
-    device = torch.device("cuda" if config.cuda and torch.cuda.is_available() else "cpu")
+    backend, device = devices.place(config.env_id, config.sim_backend, config.cuda, config.device)
+    if config.cudagraphs and device.type != "cuda":
+        raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_torch_settings(config, device))
-        eval_env = stack.enter_context(make_env(config, config.num_eval_envs, config.eval_reconfiguration_freq))
-        task = eval_env.base_env
-        agent = make_agent(agent_spec(eval_env, config)).to(device)
-        if config.checkpoint is not None:
-            load_weights(agent, read_checkpoint(config.checkpoint), config.checkpoint)
-        policy = Policy(
-            agent, action_bounds(task), {k: v for k, v in task.env_kwargs.items() if k != "reconfiguration_freq"}
-        )
-
+        for context in (devices.memory_advice(config), devices.torch_settings(config, device), ranks.joined(device)):
+            stack.enter_context(context)
+        num_eval_envs = config.num_eval_envs if leads else 1  # Other ranks only read its spaces.
+        eval_env = stack.enter_context(make_env(config, backend, num_eval_envs, config.eval_reconfiguration_freq))
+        policy = _initial_policy(config, eval_env, make_agent, device)
         if config.evaluate:
-            folder = Path(str(config.checkpoint)).parent
-            metrics, video = stack.enter_context(
-                contextlib.closing(Evaluator(eval_env, config, folder / "test_videos"))
-            )(policy)
-            print(f"{config.env_id} on {task.sim_backend}: {summary(metrics)}" + (f"\nVideo: {video}" if video else ""))
-            return Result(folder, policy, metrics)
+            return _evaluate_checkpoint(config, eval_env, policy)
 
-        check_memory(agent.spec, config, device)
-        env = stack.enter_context(make_env(config, config.num_envs, config.reconfiguration_freq))
-        description = runs.describe(config, task, device)
-        folder = runs.claim_folder(config, description)
-        print(runs.introduction(config, task, agent.spec, device, folder), flush=True)
-        vector_env, observation = start_training_env(env, config, folder)
+        check_memory(policy.agent.spec, config, device)
+        num_envs = config.num_envs // ranks.count()
+        env = stack.enter_context(make_env(config, backend, num_envs, config.reconfiguration_freq))
+        reporter = stack.enter_context(Reporter(config, eval_env, policy)) if leads else None
+        vector_env, observation = start_training_env(env, config, reporter.folder if reporter else None)
         stack.callback(vector_env.close)
-        generator = torch.Generator(device).manual_seed(config.seed)
-        run = Reporter(
-            config,
-            folder,
-            policy,
-            runs.provenance(config, task),
-            stack.enter_context(contextlib.closing(Evaluator(eval_env, config, folder / "videos"))),
-            stack.enter_context(Tracker(config, folder, description)),
+        generator = torch.Generator(device).manual_seed(config.seed + 1_000_003 * ranks.index())
+        collector = Collector(vector_env, policy.agent, observation, generator)
+        _learn(config, collector, Learner(policy.agent, config, generator, extra_loss), reporter)
+        outcome = ranks.gather((reporter.folder, reporter.evaluate(config.num_iterations)) if reporter else None)[0]
+    assert outcome is not None
+    return Result(outcome[0], policy, outcome[1])
+
+
+def _learn(config: Config, collector: Collector, learner: Learner, reporter: Reporter | None) -> None:
+    for done in range(config.num_iterations):
+        if reporter and done % config.eval_freq == 0:
+            reporter.evaluate(done)
+        rate = config.learning_rate * (1 - done / config.num_iterations if config.anneal_lr else 1)
+        learner.optimizer.param_groups[0]["lr"] = rate
+
+        started = time.perf_counter()
+        rollout = collector.collect(config.num_steps)
+        collected = time.perf_counter()
+        estimates = advantages(
+            rollout.rewards * config.reward_scale,
+            rollout.values,
+            rollout.next_values,
+            rollout.dones,
+            config.gamma,
+            config.gae_lambda,
+            config.finite_horizon_gae,
         )
-        metrics = _learn(
-            config, agent, Collector(vector_env, agent, observation, generator), generator, extra_loss, run
-        )
-        return Result(folder, policy, metrics)
+        metrics = iteration_metrics(rollout, learner.update(rollout, estimates))
+        if reporter:
+            reporter.log_iteration(done + 1, metrics, rate, collected - started, time.perf_counter() - collected)
 
 
-def _learn(
-    config: Config,
-    agent: Agent,
-    collector: Collector,
-    generator: torch.Generator,
-    extra_loss: ExtraLoss | None,
-    run: Reporter,
-) -> dict[str, float]:
-    optimizer = torch.optim.Adam(agent.parameters(), config.learning_rate, eps=1e-5, fused=True)
-    with run.progress:
-        for done in range(config.num_iterations):
-            if done % config.eval_freq == 0:
-                run.evaluate(done)
-            rate = config.learning_rate * (1 - done / config.num_iterations if config.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = rate
-
-            started = time.perf_counter()
-            rollout = collector.collect(config.num_steps)
-            collected = time.perf_counter()
-            estimates = advantages(
-                rollout.rewards * config.reward_scale,
-                rollout.values,
-                rollout.next_values,
-                rollout.dones,
-                config.gamma,
-                config.gae_lambda,
-                config.finite_horizon_gae,
-            )
-            losses = update(agent, optimizer, rollout, estimates, config, generator, extra_loss)
-            run.log_iteration(
-                done + 1, rollout.metrics, losses, rate, collected - started, time.perf_counter() - collected
-            )
-        return run.evaluate(config.num_iterations)
+def _initial_policy(config: Config, env: AgentInputs, make_agent: MakeAgent, device: torch.device) -> Policy:
+    agent = make_agent(agent_spec(env, config)).to(device)
+    if config.checkpoint is not None:
+        load_weights(agent, read_checkpoint(config.checkpoint), config.checkpoint)
+    ranks.copy_from_first(agent)
+    env_kwargs = {name: value for name, value in env.base_env.env_kwargs.items() if name != "reconfiguration_freq"}
+    return Policy(agent, action_bounds(env.base_env), env_kwargs)
 
 
-@contextlib.contextmanager
-def _torch_settings(config: Config, device: torch.device) -> Iterator[None]:
-    """Seed and configure torch for the run, and afterwards leave it as it was found.
-
-    Our own sampling has its own generator. The global one is seeded for layers: their first weights, and dropout.
-    """
-    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(config.seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(config.seed)
-        torch.set_num_threads(config.torch_threads or config.num_threads or min(threads, usable_cores()))
-        torch.backends.cudnn.deterministic = config.torch_deterministic
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
-            torch.backends.cudnn.deterministic = deterministic
+def _evaluate_checkpoint(config: Config, env: AgentInputs, policy: Policy) -> Result:
+    folder = Path(str(config.checkpoint)).parent
+    with contextlib.closing(Evaluator(env, config, folder / "test_videos")) as evaluator:
+        metrics, video = evaluator(policy)
+    print(f"{config.env_id} on {env.base_env.sim_backend}: {summary(metrics)}" + (f"\nVideo: {video}" if video else ""))
+    return Result(folder, policy, metrics)

@@ -1,13 +1,14 @@
 """Learns from one rollout."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from manibench.baselines import objective
+from manibench.baselines import objective, ranks
 from manibench.baselines.agent import Agent, Inputs, Prediction
 from manibench.baselines.config import Config
 from manibench.baselines.rollout import Rollout
@@ -22,6 +23,7 @@ class Minibatch:
     log_probabilities: Tensor
     values: Tensor
     advantages: Tensor
+    """Already standardised, with `norm_adv`."""
     returns: Tensor
 
 
@@ -29,35 +31,51 @@ ExtraLoss = Callable[[Agent, Minibatch, Prediction], Tensor]
 """Gives a scalar that is added to each minibatch's loss, and logged as `losses/extra`."""
 
 
-def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    rollout: Rollout,
-    advantages: Tensor,
-    config: Config,
-    generator: torch.Generator,
-    extra_loss: ExtraLoss | None = None,
-) -> dict[str, float]:
-    """Run PPO's epochs. Returns the `losses/` metrics, as means over the minibatches."""
-    agent.train()
-    parameters, history = list(agent.parameters()), defaultdict(list)
-    for batch in minibatches(rollout, advantages, config, generator):
-        loss, metrics = minibatch_loss(agent, batch, config, extra_loss)
-        for name, value in metrics.items():
-            history[name].append(value.detach())
-        if config.target_kl is not None and metrics["approx_kl"] > config.target_kl:
-            break
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
-        optimizer.step()
-    unexplained = advantages.var(correction=0) / (advantages + rollout.values).var(correction=0)
-    means = {name: torch.stack(values).mean().item() for name, values in history.items()}
-    return means | {"explained_variance": 1 - unexplained.item()}
+class Learner:
+    def __init__(
+        self, agent: Agent, config: Config, generator: torch.Generator | None, extra_loss: ExtraLoss | None = None
+    ) -> None:
+        self._agent, self._config, self._generator = agent, config, generator
+        self.optimizer: Any = torch.optim.Adam(agent.parameters(), config.learning_rate, eps=1e-5, fused=True)
+        self.stops_early = agent.actor_logstd.device.type == "cpu"
+        """Whether to leave the loop at the KL limit. A GPU would have to be waited for, so there the optimiser is told
+        to skip the remaining steps."""
+        self._loss: Callable = functools.partial(minibatch_loss, agent, config=config, extra_loss=extra_loss)
+        if config.compile:
+            self._loss = torch.compile(self._loss, mode="reduce-overhead" if config.cudagraphs else None, dynamic=False)
+        elif config.cudagraphs:
+            self._loss = torch.compile(self._loss, backend="cudagraphs", dynamic=False)
+
+    def update(self, rollout: Rollout, advantages: Tensor) -> dict[str, Tensor]:
+        """Run PPO's epochs. Returns the `losses/` metrics, as means over the minibatches, still on the device."""
+        config, parameters = self._config, list(self._agent.train().parameters())
+        stopped, rows, counted = advantages.new_zeros(()), [], []
+        for batch in minibatches(rollout, advantages, config, self._generator):
+            self.optimizer.zero_grad()
+            if config.cudagraphs:
+                torch.compiler.cudagraph_mark_step_begin()
+            loss, metrics = self._loss(
+                replace(batch, advantages=standardised(batch.advantages)) if config.norm_adv else batch
+            )
+            rows.append(torch.stack([value.detach() for value in metrics.values()]))
+            counted.append(1 - stopped)
+            if config.target_kl is not None:
+                stopped = torch.maximum(stopped, ranks.average(metrics["approx_kl"]) > config.target_kl)
+                if self.stops_early and stopped:
+                    break
+            loss.backward()
+            ranks.average_gradients(parameters)
+            torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm)
+            self.optimizer.found_inf = stopped  # How `GradScaler` has a fused optimiser skip a step.
+            self.optimizer.step()
+        weights = torch.stack(counted)
+        means = dict(zip(metrics, weights @ torch.stack(rows) / weights.sum(), strict=True))
+        unexplained = advantages.var(correction=0) / (advantages + rollout.values).var(correction=0)
+        return means | {"explained_variance": 1 - unexplained}
 
 
 def minibatches(
-    rollout: Rollout, advantages: Tensor, config: Config, generator: torch.Generator
+    rollout: Rollout, advantages: Tensor, config: Config, generator: torch.Generator | None
 ) -> Iterator[Minibatch]:
     """Every sample once in each epoch, in a new order."""
     columns = (rollout.actions, rollout.log_probabilities, rollout.values, advantages, advantages + rollout.values)
@@ -68,14 +86,21 @@ def minibatches(
             yield Minibatch(inputs, *(column.flatten(0, 1).index_select(0, rows) for column in columns))
 
 
+def standardised(advantages: Tensor) -> Tensor:
+    """By the mean and the sample standard deviation of all ranks' minibatches together."""
+    count = len(advantages) * ranks.count()
+    if count == 1:
+        return advantages
+    variance, mean = ranks.variance_and_mean(advantages)
+    return (advantages - mean) / ((variance * count / (count - 1)).sqrt() + 1e-8)
+
+
 def minibatch_loss(
     agent: Agent, batch: Minibatch, config: Config, extra_loss: ExtraLoss | None = None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     prediction = agent(batch.inputs)
     log_ratio = objective.log_probability(batch.actions, prediction.mean, agent.actor_logstd) - batch.log_probabilities
     ratio, advantage = log_ratio.exp(), batch.advantages
-    if config.norm_adv and len(advantage) > 1:
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
     value_clip = config.clip_coef if config.clip_vloss else None
     policy = objective.policy_loss(ratio, advantage, config.clip_coef)
     value = objective.value_loss(prediction.value, batch.values, batch.returns, value_clip)

@@ -12,7 +12,7 @@ import tyro
 
 from manibench.cli.probes import PROBES
 
-_SECONDS_PER_PROBE = 300
+_SECONDS_PER_PROBE = 1200  # Compiling MuJoCo Warp's kernels takes minutes.
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,17 @@ class Probe:
 
 
 def _versions() -> str:
-    packages = ("manibench", "torch", "mujoco-core", "warp-lang", "mani-skill", "sapien", "gymnasium", "wandb")
+    packages = (
+        "manibench",
+        "torch",
+        "mujoco-core",
+        "mujoco-warp",
+        "warp-lang",
+        "mani-skill",
+        "sapien",
+        "gymnasium",
+        "wandb",
+    )
     found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return f"{platform.system()} {platform.machine()}, Python {platform.python_version()}, {found}"
 
@@ -93,7 +103,7 @@ def _backend(name: str) -> str:
     from manibench.envs import make
     from manibench.wrappers import RecordEpisode
 
-    if name == "physx_cuda" and not torch.cuda.is_available():
+    if name in ("mujoco_warp", "physx_cuda") and not torch.cuda.is_available():
         raise Absent("it needs CUDA")
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -125,6 +135,10 @@ PROBES = {
     "mujoco_cpu": Probe(lambda: _backend("mujoco_cpu"), f"Fix any failure above first. {_REINSTALL}", essential=True),
     "cuda": Probe(
         _cuda, "For a GPU, install NVIDIA's driver and a CUDA build of torch, and check CUDA_VISIBLE_DEVICES."
+    ),
+    "mujoco_warp": Probe(
+        lambda: _backend("mujoco_warp"),
+        "Fix `cuda` first. Warp needs NVIDIA driver 580 or newer. The CPU can simulate instead.",
     ),
     "wandb": Probe(_wandb, "To log online, run `wandb login` and `wandb online`, and unset WANDB_MODE."),
     "libraries": Probe(

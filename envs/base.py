@@ -14,6 +14,7 @@ from torch import Tensor
 
 from manibench.envs.errors import UsageError, check_choice
 from manibench.envs.modes import RENDER_MODES
+from manibench.envs.physics.base import Fault, raise_faults
 from manibench.envs.rendering.mosaic import as_picture, mosaic
 from manibench.envs.rendering.rig import CameraImages
 from manibench.envs.seeding import Seed, expand_seed
@@ -55,6 +56,8 @@ class BatchedEnv(gymnasium.Env, ABC):
     def __init__(self, num_envs: int, device: torch.device, render_mode: str | None) -> None:
         self.num_envs, self.device, self.render_mode = num_envs, device, render_mode
         self.elapsed_steps = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        """`Fault` flags of the steps since they were last read."""
         self._seeds = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._episodes = torch.zeros_like(self._seeds)
 
@@ -95,6 +98,16 @@ class BatchedEnv(gymnasium.Env, ABC):
         viewers, sensors = self._camera_names()
         return {"rgb_array": viewers, "sensors": sensors}.get(mode, viewers + sensors)
 
+    def check_faults(self, mask: Tensor | None = None) -> Tensor:
+        """Raise if a step has failed since the last check. On a CPU, `step` does this itself.
+
+        On a GPU it waits for the device, so it also fetches `mask` (bool [num_envs]), and returns its indices.
+        """
+        faults, mask = torch.stack([self.faults, self.faults if mask is None else mask]).cpu()
+        self.faults.zero_()
+        raise_faults(faults)
+        return mask.nonzero()[:, 0]
+
     def get_state(self) -> Tensor:
         """The state dict as one tensor [num_envs, n]."""
         return flatten(self.get_state_dict())
@@ -123,13 +136,13 @@ class BatchedEnv(gymnasium.Env, ABC):
         """int64 [n] on the device, from None (all envs), a bool mask, or indices."""
         if env_idx is None:
             return torch.arange(self.num_envs, device=self.device)
-        index = torch.atleast_1d(torch.as_tensor(env_idx, device=self.device))
+        index = torch.atleast_1d(torch.as_tensor(env_idx))  # Checked where it is: on the CPU that costs no waiting.
         if index.dtype == torch.bool and index.shape == (self.num_envs,):
-            return index.nonzero()[:, 0]
+            index = index.nonzero()[:, 0]
         whole = len(index) == 0 or not (index.is_floating_point() or index.dtype == torch.bool)
         if index.ndim != 1 or not whole or ((index < 0) | (index >= self.num_envs)).any():
             raise UsageError(f"env_idx must be a list of indices from 0 to {self.num_envs - 1}, got {env_idx!r}.")
-        return index.long()
+        return index.to(self.device, torch.int64, non_blocking=self.device.type == "cuda")
 
     def update_obs_space(self, observation: Any) -> None:
         """Derive the observation spaces from a batched observation."""
@@ -155,11 +168,13 @@ class BatchedEnv(gymnasium.Env, ABC):
         if seed is None:
             self._episodes += mask
         else:
-            self._seeds[index] = torch.tensor(
-                expand_seed(seed, index.tolist(), self.num_envs), device=self.device
-            ).long()
+            envs = list(range(self.num_envs)) if len(index) == self.num_envs else index.tolist()
+            seeds = torch.zeros(self.num_envs, dtype=torch.int64, device="cpu")
+            seeds[envs] = seeds.new_tensor(expand_seed(seed, envs, self.num_envs))
+            self._seeds = torch.where(mask, seeds.to(self.device), self._seeds)
             self._episodes.masked_fill_(mask, 0)
-            self._np_random, self._np_random_seed = gymnasium.utils.seeding.np_random(int(self._seeds[0]))
+            # Nothing draws from Gymnasium's generator, but its checker expects a seeded reset to set it.
+            self._np_random, self._np_random_seed = gymnasium.utils.seeding.np_random(int(seeds.max()))
         self.elapsed_steps.masked_fill_(mask, 0)
         return mask
 
@@ -176,6 +191,9 @@ class BatchedEnv(gymnasium.Env, ABC):
                 f"got {list(tensor.shape)}."
             )
         tensor = tensor.to(self.device, torch.float32).reshape(expected)
+        if self.device.type != "cpu":
+            self.faults |= ~tensor.isfinite().all(dim=1) * int(Fault.BAD_ACTION)
+            return tensor.nan_to_num(0.0, 0.0, 0.0)
         if not tensor.isfinite().all():
             envs = (~tensor.isfinite()).nonzero()[:, 0].unique().tolist()
             raise UsageError(f"The action holds NaN or infinity for {len(envs)} envs, first of all env {envs[0]}.")

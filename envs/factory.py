@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from manibench.envs.backends import Backend, choose_backend
 from manibench.envs.base import BatchedEnv
 from manibench.envs.errors import UsageError, check_choice, check_int
 from manibench.envs.machine import available_memory, usable_cores
 from manibench.envs.maniskill.env import ManiSkillEnv
 from manibench.envs.maniskill.hosts import LocalHost, ProcessHost
-from manibench.envs.maniskill.registry import known_ids, modules_for
+from manibench.envs.maniskill.registry import modules_for
 from manibench.envs.modes import RENDER_MODES, ObsMode
 from manibench.envs.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
 from manibench.envs.task_env import TaskEnv
 from manibench.envs.tasks import TASKS
 
-SIM_BACKENDS = ("auto", "mujoco_cpu", "physx_cpu", "physx_cuda")
-_OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
 MAX_ENVS = 2**20
 
 
@@ -39,15 +38,16 @@ def make(
     Args:
         env_id: one of our tasks, such as "PushCube-v1", or any that ManiSkill has registered.
         render_mode: what `render()` shows: "rgb_array", "sensors" or "all".
-        sim_backend: "mujoco_cpu", ManiSkill's "physx_cpu" or "physx_cuda", or "auto": MuJoCo if we have the task.
-        device: where the env's tensors live. It follows from the backend.
+        sim_backend: "mujoco_cpu", "mujoco_warp", ManiSkill's "physx_cpu" or "physx_cuda", or "auto": MuJoCo if we
+            have the task, on a GPU if there is one that works.
+        device: "cpu", "cuda" or "cuda:N", where the simulation and its tensors live.
         num_threads: threads, or on "physx_cpu" worker processes. By default, every core that the process may use.
         **kwargs: ManiSkill's `obs_mode`, `reward_mode`, `control_mode`, `robot_uids`, `sensor_configs`,
             `human_render_camera_configs`, `sim_config`, `reconfiguration_freq`, `max_episode_steps` and the task's
             own arguments. None means the task's default.
     """
     env_id = str(env_id).removeprefix("manibench/")
-    backend = choose_backend(env_id, sim_backend, None if device is None else str(device))
+    backend = choose_backend(env_id, sim_backend, device)
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     num_threads = usable_cores() if num_threads is None else check_int("num_threads", num_threads, 1, 1024)
     if render_mode is not None:
@@ -55,14 +55,12 @@ def make(
     arguments = {name: _plain(value) for name, value in kwargs.items() if value is not None}
     defining = {name: value for name, value in arguments.items() if name not in MEANINGLESS_ARGUMENTS}
     env: BatchedEnv
-    if backend.startswith("physx"):
+    if backend.name.startswith("physx"):
         if sim_backend == "auto":
-            print(f"manibench has not ported {env_id}, so ManiSkill simulates it, on {backend}.", file=sys.stderr)
+            print(f"manibench has not ported {env_id}, so ManiSkill simulates it, on {backend.name}.", file=sys.stderr)
         env = _make_maniskill(env_id, backend, num_envs, num_threads, render_mode, arguments)
     else:
-        task, settings = resolve(
-            TASKS[env_id], arguments, num_envs=num_envs, num_threads=num_threads, render_mode=render_mode
-        )
+        task, settings = resolve(TASKS[env_id], arguments, backend, num_envs, num_threads, render_mode)
         _check_images_fit(settings)
         env, defining = TaskEnv(task, settings), dataclasses.asdict(task) | defining
     modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
@@ -70,35 +68,19 @@ def make(
     return env
 
 
-def choose_backend(env_id: str, sim_backend: str, device: str | None = None) -> str:
-    """The backend that `make` would use. One that was named is never replaced by another."""
-    backend = check_choice("sim_backend", _OLDER_NAMES.get(str(sim_backend), sim_backend), SIM_BACKENDS)
-    if env_id not in TASKS:
-        check_choice("env_id", env_id, dict.fromkeys([*TASKS, *known_ids()]))
-        if backend.startswith("mujoco"):
-            raise UsageError(f"{env_id} has not been ported to {backend}. Use sim_backend 'physx_cpu' or 'physx_cuda'.")
-    if backend == "auto":
-        on_gpu = device != "cpu" and torch.cuda.is_available()
-        backend = "mujoco_cpu" if env_id in TASKS else "physx_cuda" if on_gpu else "physx_cpu"
-    if backend == "physx_cuda" and not torch.cuda.is_available():
-        raise UsageError("physx_cuda needs an NVIDIA GPU, and torch finds none. Use sim_backend 'physx_cpu' or 'auto'.")
-    if device is not None and device not in (("cuda", "cuda:0") if backend == "physx_cuda" else ("cpu",)):
-        raise UsageError(f"device={device!r} is not available with {backend}.")
-    return backend
-
-
 def _make_maniskill(
-    env_id: str, backend: str, num_envs: int, workers: int, render_mode: str | None, arguments: dict[str, Any]
+    env_id: str, backend: Backend, num_envs: int, workers: int, render_mode: str | None, arguments: dict[str, Any]
 ) -> BatchedEnv:
-    kwargs: dict[str, Any] = (
-        {"render_backend": "gpu" if torch.cuda.is_available() else "cpu"} | arguments | {"sim_backend": backend}
-    )
+    on_gpu = backend.device.type == "cuda"
+    renderer = str(backend.device) if on_gpu else "gpu" if torch.cuda.is_available() else "cpu"
+    simulator = f"physx_cuda:{backend.device.index}" if on_gpu else "physx_cpu"
+    kwargs: dict[str, Any] = {"render_backend": renderer} | arguments | {"sim_backend": simulator}
     limit = kwargs.pop("max_episode_steps", None)
     if limit is not None:
         check_int("max_episode_steps", limit)
     if isinstance(kwargs.get("robot_uids"), list):
         kwargs["robot_uids"] = tuple(kwargs["robot_uids"])
-    if backend == "physx_cuda":
+    if on_gpu:
         host: LocalHost | ProcessHost = LocalHost(env_id, kwargs, num_envs)
     else:
         host = ProcessHost(env_id, modules_for(env_id), kwargs, num_envs, workers)
@@ -125,7 +107,7 @@ def _plain(value: Any) -> Any:
 def _check_images_fit(settings: EnvSettings) -> None:
     per_pixel = sum(3 if kind == "rgb" else 2 for kind in ObsMode.parse(settings.obs_mode).images)
     needed = settings.num_envs * per_pixel * sum(camera.width * camera.height for camera in settings.sensors)
-    if 2 * needed > (available := available_memory()):
+    if 2 * needed > (available := available_memory(settings.backend.device)):
         raise UsageError(
             f"Two observations of {settings.num_envs} envs need {2 * needed / 1e9:.1f} GB, and "
             f"{available / 1e9:.1f} GB is free. Lower num_envs, or the cameras' width and height in sensor_configs."

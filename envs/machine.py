@@ -33,8 +33,10 @@ def one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def available_memory() -> int:
-    """Free bytes, capped by what the container's limit leaves beside this process."""
+def available_memory(device: torch.device | None = None) -> int:
+    """Free bytes on a GPU; or in main memory, capped by what the container's limit leaves beside this process."""
+    if device is not None and device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
     limits = _cgroup_values("memory", v1=("memory.limit_in_bytes",), v2=("memory.max",))
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - used for (limit,) in limits)])

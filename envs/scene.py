@@ -169,6 +169,8 @@ class Articulation:
 class Scene:
     articulations: tuple[Articulation, ...]
     actors: tuple[Actor, ...]
+    contact_sensors: tuple[tuple[str, str], ...] = ()
+    """Pairs of bodies, each an actor's name or ROBOT/LINK, whose contact force is measured."""
 
     @property
     def bodies(self) -> tuple[Link | Actor, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from manibench.envs.backends import Backend
 from manibench.envs.errors import UsageError, check_choice, check_int, check_mapping
 from manibench.envs.modes import REWARD_MODES, ObsMode
 from manibench.envs.rendering.camera import Camera, configure_cameras
@@ -36,6 +37,7 @@ _FIXED_SIM_CONFIG: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class EnvSettings:
+    backend: Backend
     num_envs: int
     num_threads: int
     obs_mode: str
@@ -48,10 +50,17 @@ class EnvSettings:
     control_freq: int
     max_episode_steps: int
     reconfiguration_freq: int
+    nconmax: int
+    njmax: int
 
 
 def resolve(
-    task_type: type[Task], arguments: Mapping[str, Any], *, num_envs: int, num_threads: int, render_mode: str | None
+    task_type: type[Task],
+    arguments: Mapping[str, Any],
+    backend: Backend,
+    num_envs: int,
+    num_threads: int,
+    render_mode: str | None,
 ) -> tuple[Task, EnvSettings]:
     """`arguments` holds the arguments that were given and are not None."""
     own = [field.name for field in dataclasses.fields(task_type)]
@@ -63,9 +72,13 @@ def resolve(
     obs_mode = arguments.get("obs_mode", "state")
     ObsMode.parse(obs_mode)
     control_modes = list(task.robot().control_modes)
-    sim_freq, control_freq = _frequencies(arguments.get("sim_config", {}))
+    sim_config = check_mapping("sim_config", arguments.get("sim_config", {}))
+    sim_freq, control_freq = _frequencies(sim_config)
     views = "human_render_camera_configs"
     return task, EnvSettings(
+        backend=backend,
+        nconmax=check_int("sim_config nconmax", sim_config.get("nconmax", task.nconmax), 1, 10_000),
+        njmax=check_int("sim_config njmax", sim_config.get("njmax", task.njmax), 1, 10_000),
         num_envs=num_envs,
         num_threads=num_threads,
         obs_mode=obs_mode,
@@ -81,10 +94,12 @@ def resolve(
     )
 
 
-def _frequencies(config: Any) -> tuple[int, int]:
-    for key, value in check_mapping("sim_config", config).items():
+def _frequencies(config: dict[str, Any]) -> tuple[int, int]:
+    for key, value in config.items():
         check_choice(
-            "sim_config key", key, ("sim_freq", "control_freq", "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG)
+            "sim_config key",
+            key,
+            ("sim_freq", "control_freq", "nconmax", "njmax", "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG),
         )
         if key in _FIXED_SIM_CONFIG:
             fixed = _FIXED_SIM_CONFIG[key]

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import mujoco
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from manibench.envs.base import DEFAULT_SEED, BatchedEnv
 from manibench.envs.errors import UsageError, check_choice
 from manibench.envs.machine import one_torch_thread
 from manibench.envs.modes import ObsMode
+from manibench.envs.physics.base import Physics
 from manibench.envs.physics.model import build_spec
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.rendering.rig import CameraImages, CameraRig
@@ -26,10 +28,10 @@ _RESET_OPTIONS = ("env_idx", "reconfigure", "reset_to_env_states", "reuse_images
 
 class TaskEnv(BatchedEnv):
     def __init__(self, task: Task, settings: EnvSettings) -> None:
-        super().__init__(settings.num_envs, torch.device("cpu"), settings.render_mode)
+        super().__init__(settings.num_envs, settings.backend.device, settings.render_mode)
         self._world: World | None = None
         self.task, self.task_version = task, task.version
-        self.sim_backend, self.reward_mode = "mujoco_cpu", settings.reward_mode
+        self.sim_backend, self.reward_mode = settings.backend.name, settings.reward_mode
         self.obs_mode, self._obs_mode = settings.obs_mode, ObsMode.parse(settings.obs_mode)
         self.sim_freq, self.control_freq = settings.sim_freq, settings.control_freq
         self.max_episode_steps, self.reconfiguration_freq = settings.max_episode_steps, settings.reconfiguration_freq
@@ -41,10 +43,12 @@ class TaskEnv(BatchedEnv):
         self.single_action_space = self._controller.action_space
         scene = Scene((robot.articulation,), task.actors())
         self.segmentation_id_map = {index + 1: body for index, body in enumerate(scene.bodies)}
-        self._sensors = CameraRig(scene, settings.sensors, antialias=False, num_threads=settings.num_threads)
-        self._viewers = CameraRig(scene, settings.render_cameras, antialias=True, num_threads=settings.num_threads)
+        threads = settings.num_threads if self.sim_backend == "mujoco_cpu" else None
+        self._sensors = CameraRig(scene, settings.sensors, self.device, antialias=False, num_threads=threads)
+        self._viewers = CameraRig(scene, settings.render_cameras, self.device, antialias=True, num_threads=threads)
         spec = build_spec(scene, 1 / self.sim_freq)
-        self._world = World(scene, robot, spec.compile(), MujocoCpu(spec, self.num_envs, settings.num_threads))
+        self._world = World(scene, robot, spec.compile(), _physics(spec, settings))
+        self.faults = self._world.physics.faults
 
         self._resets = 0
         self._last_images: tuple[CameraImages, list[int]] | None = None
@@ -90,7 +94,9 @@ class TaskEnv(BatchedEnv):
         if action is not None:
             action = self._checked_action(action, self._controller.action_space)
             world.robot.set_drive_targets(self._controller.targets(action, world.robot.qpos))
-        world.physics.step(self.sim_freq // self.control_freq)
+        world.physics.step()
+        if self.device.type == "cpu":
+            self.check_faults()
         self.elapsed_steps += 1
 
         info = self.get_info()
@@ -174,6 +180,15 @@ class TaskEnv(BatchedEnv):
         images = self._sensors.draw(poses, self._obs_mode.images, changed=changed, previous=previous)
         self._last_images = None if torch.is_inference_mode_enabled() else (images, _versions(images))
         return tree_map(lambda image: image, images)
+
+
+def _physics(spec: mujoco.MjSpec, settings: EnvSettings) -> Physics:
+    substeps = settings.sim_freq // settings.control_freq
+    if settings.backend.name == "mujoco_cpu":
+        return MujocoCpu(spec, settings.num_envs, substeps, settings.num_threads)
+    from manibench.envs.physics.mujoco_warp import MujocoWarp
+
+    return MujocoWarp(spec, settings.num_envs, substeps, settings.backend.device, settings.nconmax, settings.njmax)
 
 
 def _versions(images: CameraImages) -> list[int]:

@@ -1,10 +1,12 @@
-"""Starts Warp quietly."""
+"""Starts Warp quietly, and joins it to torch's devices and streams."""
 
 import functools
 import os
 import sys
 import tempfile
+from typing import Any
 
+import torch
 import warp as wp
 
 _STDERR = 2
@@ -26,3 +28,19 @@ def start_warp() -> None:
             os.close(original)
             captured.seek(0)
             sys.stderr.writelines(line for line in captured if "find or load the NVIDIA CUDA driver" not in line)
+
+
+def torch_stream(device: torch.device) -> Any:
+    """Torch's current stream, for Warp's launches: on one stream, neither has to wait for the other. None on a CPU."""
+    return _wrapped(torch.cuda.current_stream(device)) if device.type == "cuda" else None
+
+
+_wrapped = functools.cache(wp.stream_from_torch)
+
+
+def describe_gpu(device: torch.device) -> str | None:
+    """The GPU and its driver, or None if Warp cannot use it."""
+    start_warp()
+    if device.index >= wp.get_cuda_device_count():
+        return None
+    return f"{wp.get_cuda_device(device.index).name} (CUDA driver {wp.get_cuda_driver_version()})"

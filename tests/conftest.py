@@ -2,9 +2,10 @@ import contextlib
 import os
 
 import pytest
-from helpers import run_ppo
+import torch
 from hypothesis import settings
 
+from helpers import run_ppo
 from manibench.cli.doctor import run_probe
 from manibench.envs import make
 
@@ -14,17 +15,35 @@ settings.load_profile("quick")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("It needs an NVIDIA GPU.")
+
+
+@pytest.fixture(autouse=True)
+def hidden_gpu(request, monkeypatch):
+    """Tests that are not marked `cuda` run on the CPU, on any machine."""
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture
-def make_env():
-    """`make`, for PushCube unless told otherwise, with every env closed after the test."""
+def backend():
+    return {}
+
+
+@pytest.fixture
+def make_env(backend):
+    """`make`, for PushCube on `backend` unless told otherwise, with every env closed after the test."""
     with contextlib.ExitStack() as stack:
-        yield lambda env_id="PushCube-v1", **kwargs: stack.enter_context(make(env_id, **kwargs))
+        yield lambda env_id="PushCube-v1", **kwargs: stack.enter_context(make(env_id, **backend | kwargs))
 
 
 @pytest.fixture(scope="session")
 def trained_run(tmp_path_factory):
     """The folder of a real run of the tuned state preset."""
-    flags = ["--num_eval_envs=128", "--no_capture_video", "--seed=5", "--total_timesteps=200_000"]
+    flags = ["--num_eval_envs=128", "--no_capture_video", "--no_cuda", "--seed=5", "--total_timesteps=200_000"]
     return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import imageio_ffmpeg
 import numpy as np
+import pytest
 import torch
 
 from manibench.baselines import ppo, ppo_rgb
@@ -13,6 +14,7 @@ from manibench.envs.tensors import leaves, tree_map
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = {"state": ROOT / "baselines/ppo.py", "rgb": ROOT / "baselines/ppo_rgb.py"}
+WARP_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]
 
 
@@ -50,7 +52,7 @@ def rows(tree, index):
 
 def assert_identical(first, second):
     assert len(list(leaves(first))) == len(list(leaves(second)))
-    tree_map(lambda a, b: torch.testing.assert_close(a, b, rtol=0, atol=0), first, second)
+    tree_map(lambda a, b: torch.testing.assert_close(a, b, rtol=0, atol=0, check_device=False), first, second)
 
 
 def assert_image(image, shape, dtype=torch.uint8):
@@ -63,5 +65,5 @@ def edit_state(env, name, columns, values):
     """Overwrite some columns of one actor's or robot's state."""
     state = env.get_state_dict()
     group = state["actors"] if name in state["actors"] else state["articulations"]
-    group[name][:, columns] = torch.as_tensor(values, dtype=torch.float32)
+    group[name][:, columns] = torch.as_tensor(values, dtype=torch.float32).to(env.device)
     env.set_state_dict(state)

@@ -3,8 +3,8 @@
 import shlex
 
 import pytest
-from helpers import SCRIPTS, run_ppo, run_python
 
+from helpers import SCRIPTS, run_ppo, run_python
 from manibench import cli
 
 

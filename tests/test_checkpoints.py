@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_identical, run_ppo
 
+from helpers import assert_identical, run_ppo
 from manibench.baselines import configure, load_policy
 from manibench.baselines.checkpoints import read_checkpoint, write_checkpoint
 from manibench.envs import UsageError

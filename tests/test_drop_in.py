@@ -8,9 +8,9 @@ import pytest
 import stable_baselines3
 import torch
 from gymnasium.utils.env_checker import check_env
-from helpers import ROOT, assert_identical, decode, edit_state, random_actions, run_ppo, run_python
 from torch import nn
 
+from helpers import ROOT, assert_identical, decode, edit_state, random_actions, run_ppo, run_python
 from manibench import cli
 from manibench.baselines import configure, load_policy, train
 from manibench.envs import UsageError

@@ -1,4 +1,4 @@
-"""What every registered task promises."""
+"""What every registered task promises, on every MuJoCo backend."""
 
 import threading
 
@@ -6,17 +6,23 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, assert_image, random_actions, rows
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import WARP_DEVICES, assert_identical, assert_image, random_actions, rows
 from manibench.envs import SimulationError, UsageError, make
 from manibench.envs.tasks import TASKS
 from manibench.envs.tensors import flatten, leaves, tree_map
+from manibench.wrappers import ManiSkillVectorEnv
 
 pytestmark = pytest.mark.parametrize("env_id", TASKS)
 
 SMALL = {"width": 32, "height": 24}
+
+
+@pytest.fixture(params=[None, *WARP_DEVICES], ids=lambda device: f"warp-{device}" if device else "mujoco_cpu")
+def backend(request):
+    return {"sim_backend": "mujoco_warp" if request.param else "mujoco_cpu", "device": request.param}
 
 
 def play(env, actions):
@@ -27,7 +33,7 @@ def play(env, actions):
 def test_observations_lie_in_their_spaces(make_env, env_id, obs_mode):
     env = make_env(env_id, num_envs=3, obs_mode=obs_mode, sensor_configs=SMALL)
     observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
-    arrays = tree_map(torch.Tensor.numpy, observation)
+    arrays = tree_map(lambda tensor: tensor.cpu().numpy(), observation)
     assert env.observation_space.contains(arrays)
     assert env.single_observation_space.contains(rows(arrays, 1))
     assert [(t.shape, t.dtype) for t in (reward, terminated, truncated, info["elapsed_steps"])] == [
@@ -46,11 +52,13 @@ def test_an_episode_is_the_same_alone_and_in_a_batch_on_any_threads(make_env, en
     batch = make_env(env_id, num_envs=64, num_threads=3, **arguments)
     alone = make_env(env_id, num_threads=1, **arguments)
     actions = random_actions(batch, 50).cumsum(0).clamp(-1, 1)  # Sustained motion, so that things collide.
-    batch.reset(seed=list(range(100, 164)))
+    if batch.sim_backend == "mujoco_warp":
+        actions = actions[:0]  # It promises only the same start.
+    first_episode, _ = batch.reset(seed=list(range(100, 164)))
     expected = play(batch, actions)
     second_episode, _ = batch.reset()
     for index in (0, 37, 63):
-        alone.reset(seed=100 + index)
+        assert_identical(alone.reset(seed=100 + index)[0], rows(first_episode, [index]))
         for got, wanted in zip(play(alone, actions[:, [index]]), expected, strict=True):
             assert_identical(dict(enumerate(got)), rows(dict(enumerate(wanted)), [index]))
         assert_identical(alone.reset()[0], rows(second_episode, [index]))
@@ -64,8 +72,8 @@ def test_one_seed_expands_as_documented(make_env, env_id):
     assert_identical(env.reset(seed=np.array([7, 7 + 2**32, 7 + 2**33]))[0], first)
 
 
-def test_a_partial_reset_leaves_the_other_envs_bit_identical(env_id):
-    with make(env_id, num_envs=5) as env, make(env_id, num_envs=5) as undisturbed:
+def test_a_partial_reset_leaves_the_other_envs_bit_identical(env_id, backend):
+    with make(env_id, num_envs=5, **backend) as env, make(env_id, num_envs=5, **backend) as undisturbed:
         actions = random_actions(env, 8)
 
         @given(st.sets(st.integers(0, 4)), st.none() | st.integers(0, 2**63 - 1))
@@ -99,7 +107,7 @@ def test_results_belong_to_the_caller(make_env, env_id, obs_mode):
     kept = dict(enumerate([*twin.step(first), twin.get_state_dict()]))
     copy = tree_map(torch.clone, kept)
     for tensor in leaves(dict(enumerate([*env.step(first), env.get_state_dict()]))):
-        tensor.numpy()[...] = 1
+        tensor.data.fill_(1)  # Unseen by torch's count of in-place changes.
     assert_identical(env.reset(options={"env_idx": []})[0], copy[0])
     assert_identical(env.step(second)[0], twin.step(second)[0])
     twin.reset()
@@ -119,8 +127,8 @@ def test_a_state_moves_between_envs(make_env, env_id):
     torch.testing.assert_close(play(target, actions[8:])[-1][0], play(source, actions[8:])[-1][0], rtol=0, atol=1e-3)
 
 
-def test_each_env_has_its_own_clock_and_nothing_resets_by_itself(env_id):
-    with gymnasium.make(f"manibench/{env_id}", num_envs=2, max_episode_steps=3) as env:
+def test_each_env_has_its_own_clock_and_nothing_resets_by_itself(env_id, backend):
+    with gymnasium.make(f"manibench/{env_id}", num_envs=2, max_episode_steps=3, **backend) as env:
         env.step(None)
         env.reset(options={"env_idx": [1]})
         assert [env.step(None)[3].tolist() for _ in range(3)] == [[False, False], [True, False], [True, True]]
@@ -171,6 +179,10 @@ def test_a_bad_action_is_refused_and_changes_nothing(make_env, env_id, bad):
         with pytest.raises(UsageError, match=rf"shape \[3, {action.shape[1]}\]"):
             env.step(wrong)
     action[2, 1] = bad
+    if env.device.type == "cuda":
+        with pytest.raises(SimulationError, match=r"env 2.*NaN or infinity"):
+            ManiSkillVectorEnv(env).step(action)
+        return
     with pytest.raises(UsageError, match=r"NaN or infinity.*env 2"):
         env.step(action)
     assert_identical(env.get_state(), before)
@@ -183,15 +195,15 @@ def test_a_diverged_simulation_is_an_error(make_env, env_id, tmp_path, monkeypat
     state = env.get_state_dict()
     next(iter(state["articulations"].values()))[1, -1] = 1e20
     env.set_state_dict(state)
-    with pytest.raises(SimulationError, match="env 1"):
-        env.step(None)
+    with pytest.raises(SimulationError, match="env 1: the simulation diverged"):
+        ManiSkillVectorEnv(env).step(None)
     env.reset(options={"env_idx": [1]})
     assert env.step(None)[0].isfinite().all()
 
 
-def test_closing_twice_is_silent_and_leaves_no_thread(env_id, capfd):
+def test_closing_twice_is_silent_and_leaves_no_thread(env_id, backend, capfd):
     threads = set(threading.enumerate())
-    env = make(env_id, num_envs=8, obs_mode="rgb", num_threads=3)
+    env = make(env_id, num_envs=8, obs_mode="rgb", num_threads=3, **backend)
     env.close()
     env.close()
     assert set(threading.enumerate()) <= threads

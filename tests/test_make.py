@@ -1,7 +1,7 @@
 import pytest
 import torch
-from helpers import assert_identical, run_python
 
+from helpers import assert_identical, run_python
 from manibench.envs import UsageError, machine, make
 
 

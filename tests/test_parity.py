@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from helpers import decode, edit_state
 
+from helpers import decode, edit_state
 from manibench import cli
 from manibench.baselines import load_policy
 from manibench.cli.parity import checks

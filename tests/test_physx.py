@@ -8,6 +8,7 @@ import sys
 import gymnasium
 import pytest
 import torch
+
 from helpers import (
     ROOT,
     SCRIPTS,
@@ -20,7 +21,6 @@ from helpers import (
     rows,
     run_python,
 )
-
 from manibench.baselines import load_policy
 from manibench.envs import SimulationError, UsageError, make
 from manibench.envs.tensors import flatten, tree_map
@@ -120,10 +120,11 @@ def test_the_in_process_host_that_physx_cuda_uses(vulkan):
     """With one scene on the CPU, which is as near as a machine without a GPU can get."""
     program = """
 import torch
+from manibench.envs.backends import Backend
 from manibench.envs.maniskill.env import ManiSkillEnv
 from manibench.envs.maniskill.hosts import LocalHost
 host = LocalHost("PushCube-v1", {"sim_backend": "physx_cpu", "render_backend": "cpu", "obs_mode": "rgb"}, 1)
-env = ManiSkillEnv(host, "physx_cpu", 1, "sensors", 2)
+env = ManiSkillEnv(host, Backend("physx_cpu", torch.device("cpu")), 1, "sensors", 2)
 first = env.step(torch.ones(8))
 copy = first[0]["sensor_data"]["base_camera"]["rgb"].clone()
 assert copy.is_contiguous() and env.step(torch.ones(8))[3].item() and not first[3].item()

@@ -1,16 +1,18 @@
+import copy
 import math
 
 import pytest
 import torch
-from helpers import assert_identical
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import assert_identical
 from manibench.baselines import Agent, AgentSpec, Minibatch, configure, default_agent, environments, objective
 from manibench.baselines.environments import agent_spec, start_training_env
 from manibench.baselines.networks.layers import Normalizer
 from manibench.baselines.rollout import Collector
-from manibench.baselines.update import minibatch_loss, minibatches, update
+from manibench.baselines.update import Learner, minibatch_loss, minibatches, standardised
+from manibench.envs.backends import choose_backend
 
 AGENTS = pytest.mark.parametrize(
     "flags",
@@ -32,7 +34,7 @@ def column(*values):
 
 
 def collect(config, make_agent=default_agent, rollouts=1):
-    with environments.make_env(config, config.num_envs, None) as env:
+    with environments.make_env(config, choose_backend(config.env_id, "auto"), config.num_envs, None) as env:
         agent = make_agent(agent_spec(env, config))
         vector, observation = start_training_env(env, config, None)
         collector = Collector(vector, agent, observation, torch.Generator().manual_seed(0))
@@ -86,7 +88,9 @@ def test_the_total_loss_by_hand():
 
     at_mean = 0.5 - 0.5 * math.log(2 * math.pi)
     old = torch.tensor([at_mean - math.log(1.1), at_mean])
-    batch = Minibatch({}, torch.zeros(2, 1), old, torch.zeros(2), torch.tensor([5.0, 3.0]), torch.tensor([3.0, 1.0]))
+    batch = Minibatch(
+        {}, torch.zeros(2, 1), old, torch.zeros(2), standardised(torch.tensor([5.0, 3.0])), torch.tensor([3.0, 1.0])
+    )
     config = configure(ent_coef=0.1, vf_coef=0.25, clip_coef=0.2)
     loss, metrics = minibatch_loss(Constant(AgentSpec("tuned", 1, 1)), batch, config, lambda *_: torch.tensor(7.0))
     entropy = 0.5 * math.log(2 * math.pi * math.e) - 0.5
@@ -151,20 +155,25 @@ def test_the_first_ratio_is_one_and_an_update_has_no_anomaly(flags):
 
     before = {name: weight.clone() for name, weight in agent.named_parameters()}
     with torch.autograd.set_detect_anomaly(True):
-        losses = update(agent, torch.optim.Adam(agent.parameters(), 1e-4), rollout, advantages, config, generator)
+        losses = Learner(agent, config, generator).update(rollout, advantages)
     assert all(map(math.isfinite, losses.values()))
     assert [name for name, weight in agent.named_parameters() if torch.equal(weight, before[name])] == []
 
 
 def test_each_epoch_uses_every_sample_once_and_a_large_kl_stops_the_update():
-    config = configure(num_envs=5, num_steps=2, num_minibatches=3, update_epochs=2, target_kl=1e-3)
+    config = configure(num_envs=5, num_steps=2, num_minibatches=3, update_epochs=2, target_kl=1e-3, learning_rate=0.1)
     agent, rollout = collect(config)
     generator, labels = torch.Generator().manual_seed(0), torch.arange(10.0).view(2, 5)
     seen = torch.cat([batch.advantages for batch in minibatches(rollout, labels, config, generator)]).view(2, 10)
     assert seen.sort().values.tolist() == [list(range(10))] * 2
-    optimizer = torch.optim.Adam(agent.parameters(), 0.1)
-    update(agent, optimizer, rollout, labels, config, generator)
-    assert optimizer.state[agent.actor_logstd]["step"] == 1
+    outcomes = []
+    for stops_early in (True, False):  # The CPU's way, and the GPU's.
+        twin = copy.deepcopy(agent)
+        learner = Learner(twin, config, torch.Generator().manual_seed(1))
+        learner.stops_early = stops_early
+        outcomes.append({"losses": learner.update(rollout, labels), "weights": twin.state_dict()})
+        assert learner.optimizer.state[twin.actor_logstd]["step"] == 1
+    torch.testing.assert_close(*outcomes)
 
 
 def test_the_maniskill_preset_has_maniskills_checkpoint_keys():

@@ -6,8 +6,8 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from helpers import edit_state, random_actions
 
+from helpers import edit_state, random_actions
 from manibench.envs.physics.model import build_spec
 from manibench.envs.scene import Scene
 

@@ -6,10 +6,10 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, assert_image, edit_state
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import assert_identical, assert_image, edit_state
 from manibench.envs import files
 from manibench.envs.physics.model import build_spec
 from manibench.envs.rendering.camera import Camera
@@ -24,7 +24,7 @@ def draw(scene, camera, antialias=False):
     poses = torch.tensor(
         [[(0, 0, 0, 1, 0, 0, 0), *((*a.pose.p, *a.pose.q) for a in scene.actors)]], dtype=torch.float32
     )
-    rig = CameraRig(scene, [camera], antialias=antialias, num_threads=1)
+    rig = CameraRig(scene, [camera], poses.device, antialias=antialias, num_threads=1)
     images = rig.draw(poses, KINDS[:1] if antialias else KINDS)[camera.name]
     rig.close()
     return {kind: image[0].numpy() for kind, image in images.items()}

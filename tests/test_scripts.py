@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, TINY, assert_identical, decode, read_metrics, run_ppo, run_python
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from helpers import ROOT, SCRIPTS, TINY, assert_identical, decode, read_metrics, run_ppo, run_python
 from manibench import cli
 from manibench.baselines import Agent, configure, load_policy, parse_args, train
 from manibench.baselines.evaluation import FIRST_EVALUATION_ENV
@@ -226,6 +226,6 @@ def test_ci_runs_the_readmes_commands():
 def test_bench_reports_ratios_from_one_run(tmp_path):
     cli.main(["bench", "--num_envs=4", "--steps=3", "--no_maniskill", f"--json={tmp_path / 'bench.json'}"])
     rows = {row["what"]: row for row in json.loads((tmp_path / "bench.json").read_text())["stepping"]}
-    assert rows.keys() >= {"bare mujoco.batch", "state", "state, one thread", "rgb 128x128"}
+    assert rows.keys() >= {"bare physics", "state", "state, one thread", "rgb 128x128"}
     for row in (rows["state"], rows["rgb 128x128"]):
         assert row["ratio"] == pytest.approx(row["steps_per_second"] / rows[row["baseline"]]["steps_per_second"])

@@ -5,6 +5,7 @@ import os
 import socket
 
 import pytest
+
 from helpers import SCRIPTS, TINY, read_metrics, run_python
 
 

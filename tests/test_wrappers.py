@@ -2,8 +2,8 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, assert_image, decode, edit_state, random_actions
 
+from helpers import assert_identical, assert_image, decode, edit_state, random_actions
 from manibench.envs import UsageError
 from manibench.envs.rendering.rasterizer import Rasterizer
 from manibench.wrappers import FlattenRGBDObservationWrapper, ManiSkillVectorEnv, RecordEpisode, RenderGrid

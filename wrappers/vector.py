@@ -41,6 +41,8 @@ class ManiSkillVectorEnv(VectorEnv):
         self.metadata = {**self._env.metadata, "autoreset_mode": mode}
         self.single_observation_space = self._env.get_wrapper_attr("single_observation_space")
         self.single_action_space = self._env.get_wrapper_attr("single_action_space")
+        self.ended = torch.empty(0, dtype=torch.int64, device="cpu")
+        """The indices, on the CPU, of the envs whose episodes ended in the last step."""
         self._metrics = EpisodeMetrics(self.num_envs, self.device, ignore_terminations)
 
     @property
@@ -71,9 +73,10 @@ class ManiSkillVectorEnv(VectorEnv):
         if self.ignore_terminations:
             terminated = torch.zeros_like(terminated)
         done = terminated | truncated
-        if self.auto_reset and len(ended := done.nonzero()[:, 0]):
+        self.ended = self.base_env.check_faults(done)  # The one place in a step that waits for a GPU.
+        if self.auto_reset and len(self.ended):
             final = {"final_observation": observation, "final_info": info}
-            observation, info = self.reset(options={"env_idx": ended, "reuse_images": True})
+            observation, info = self.reset(options={"env_idx": self.ended, "reuse_images": True})
             info |= final | dict.fromkeys(("_final_observation", "_final_info", "_elapsed_steps"), done)
         return observation, reward, terminated, truncated, info
 

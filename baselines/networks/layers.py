@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from manibench.baselines import ranks
 from manibench.baselines.agent import AgentSpec
 from manibench.envs.errors import UsageError
 
@@ -50,9 +51,9 @@ class Normalizer(nn.Module):
 
     def forward(self, values: Tensor, update: bool = False) -> Tensor:
         if update:
-            self.count += len(values)
-            share = (len(values) / self.count).float()
-            batch_variance, batch_mean = torch.var_mean(values, dim=0, correction=0)
+            rows = len(values) * ranks.count()
+            share = (rows / self.count.add_(rows)).float()
+            batch_variance, batch_mean = ranks.variance_and_mean(values)
             shift = batch_mean - self.mean
             self.variance.lerp_(batch_variance, share).add_(share * (1 - share) * shift.square())
             self.mean.add_(share * shift)

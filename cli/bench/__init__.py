@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import tyro
 
 from manibench.baselines.runs import package_versions
 from manibench.cli.bench.learning import measure_learning
 from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.table import print_table
-from manibench.envs.errors import check_int
+from manibench.envs.backends import Backend, choose_backend
+from manibench.envs.errors import check_choice, check_int
 from manibench.envs.machine import usable_cores
+from manibench.envs.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,12 @@ class Options:
 
     env_id: str = "PushCube-v1"
     """The task."""
-    num_envs: int = 1024
-    """Envs to step."""
+    sim_backend: Literal["auto", "mujoco_cpu", "mujoco_warp"] = "auto"
+    """The simulator."""
+    device: str | None = None
+    """cpu, cuda or cuda:N."""
+    num_envs: int | None = None
+    """Envs to step. By default 1,024, or 4,096 on a GPU."""
     steps: int = 200
     """Steps to time. With 0, only learning is measured."""
     maniskill: bool = True
@@ -42,29 +49,32 @@ class Options:
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    check_int("--num_envs", options.num_envs)
+    backend = choose_backend(check_choice("--env_id", options.env_id, TASKS), options.sim_backend, options.device)
+    on_gpu = backend.device.type == "cuda"
+    num_envs = (4096 if on_gpu else 1024) if options.num_envs is None else check_int("--num_envs", options.num_envs)
     check_int("--steps", options.steps, 0)
     if options.json is not None:
         options.json.touch()  # Fail now, not after the measurements.
-    results: dict[str, Any] = {"format_version": 1, "machine": describe_machine()}
+    results: dict[str, Any] = {"format_version": 1, "machine": describe_machine(backend)}
     print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
     if options.steps:
-        results["stepping"] = measure_stepping(options.env_id, options.num_envs, options.steps, options.maniskill)
+        results["stepping"] = measure_stepping(options.env_id, backend, num_envs, options.steps, options.maniskill)
         print_table(f"{options.env_id}, random actions", results["stepping"])
     if options.learn:
         runs = [(mode, seed) for mode in options.learn for seed in options.seeds]
-        results["learning"] = [measure_learning(options.env_id, *run, options.run_dir) for run in runs]
+        results["learning"] = [measure_learning(options.env_id, backend, *run, options.run_dir) for run in runs]
         print_table(f"{options.env_id}, tuned preset, start-up and videos included", results["learning"])
     if options.json is not None:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine(backend: Backend) -> dict[str, Any]:
     cpu = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    versions = package_versions()
+    gpu = {"gpu": torch.cuda.get_device_name(backend.device)} if backend.device.type == "cuda" else {}
+    versions = {"sim_backend": backend.name, **gpu, **package_versions()}
     return {
         "cpu": cpu,
         "cores": usable_cores(),

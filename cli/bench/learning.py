@@ -14,17 +14,19 @@ import torch
 
 from manibench.baselines import Policy, load_policy
 from manibench.envs import SimulationError, make
+from manibench.envs.backends import Backend
 
 SOLVED = 0.9
 _UNSEEN_SEED, _EPISODES = 4_000_000_007, 256
 
 
-def measure_learning(env_id: str, obs_mode: str, seed: int, run_dir: Path) -> dict[str, Any]:
+def measure_learning(env_id: str, backend: Backend, obs_mode: str, seed: int, run_dir: Path) -> dict[str, Any]:
     """Train in a new process with the README's flags, then test the final policy on yet other episodes."""
     run_dir.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{obs_mode}-{seed}-", dir=run_dir))
     script = ["ppo"] if obs_mode == "state" else ["ppo-rgb", "--num_envs=1024"]
     flags = [f"--env_id={env_id}", f"--seed={seed}", f"--run_dir={run_dir}", f"--exp_name={folder.name}"]
+    flags += [f"--sim_backend={backend.name}", f"--device={backend.device}"]
     peak_bytes = _run([sys.executable, "-m", "manibench.cli", *script, *flags], folder / "output.txt")
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     solved: dict[str, float] = next((row for row in rows if row.get("eval/success_once", 0) >= SOLVED), {})
@@ -45,7 +47,7 @@ def measure_learning(env_id: str, obs_mode: str, seed: int, run_dir: Path) -> di
 
 def success_rates(policy: Policy, swap_images: bool = False) -> tuple[float, float]:
     """`success_once` and `success_at_end`. With `swap_images`, each env's policy sees its neighbour's cameras."""
-    with make(**policy.env_kwargs, num_envs=_EPISODES) as env:
+    with make(**policy.env_kwargs, num_envs=_EPISODES, sim_backend="mujoco_cpu") as env:
         observation, info = env.reset(seed=_UNSEEN_SEED)
         once = torch.zeros_like(info["success"])
         for _ in range(env.max_episode_steps):

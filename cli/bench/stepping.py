@@ -1,4 +1,4 @@
-"""Steps a second, against bare `mujoco.batch` and against ManiSkill."""
+"""Steps a second, against the bare physics library and against ManiSkill."""
 
 import contextlib
 import sys
@@ -7,53 +7,59 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import mujoco.batch
 import torch
 
 from manibench.envs import BatchedEnv, SimulationError, UsageError, make
+from manibench.envs.backends import Backend
 from manibench.envs.machine import usable_cores
-from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.task_env import TaskEnv
 
-_BARE, _STATE, _ONE_THREAD, _RGB = "bare mujoco.batch", "state", "state, one thread", "rgb 128x128"
+_BARE, _STATE, _ONE_THREAD, _RGB = "bare physics", "state", "state, one thread", "rgb 128x128"
 _PEERS = {_STATE: "ManiSkill, state", _RGB: "ManiSkill, rgb 128x128"}
 
 
-def measure_stepping(env_id: str, num_envs: int, steps: int, with_maniskill: bool) -> list[dict[str, Any]]:
+def measure_stepping(
+    env_id: str, backend: Backend, num_envs: int, steps: int, with_maniskill: bool
+) -> list[dict[str, Any]]:
     """Contenders take turns, so that drift in the machine's speed hits them alike. Resets are not timed.
 
     Ours all take the same actions from the same states.
     """
     nanoseconds, env_steps = Counter[str](), Counter[str]()
 
+    def wait() -> None:
+        if backend.device.type == "cuda":
+            torch.cuda.synchronize(backend.device)
+
     @contextlib.contextmanager
     def timed(name: str, count: int) -> Iterator[None]:
+        wait()
         started = time.perf_counter_ns()
         yield
+        wait()
         nanoseconds[name] += time.perf_counter_ns() - started
         env_steps[name] += count
 
     with contextlib.ExitStack() as stack:
-        envs = _contenders(stack, env_id, num_envs, with_maniskill)
-        reference = envs[_STATE]
+        envs = _contenders(stack, env_id, backend, num_envs, with_maniskill)
+        # The bare library steps one more env's model, with the targets that the controller gave the reference.
+        reference, bare = envs[_STATE], envs.pop(_BARE)
         assert isinstance(reference, TaskEnv)
-        physics = reference.world.physics
-        assert isinstance(physics, MujocoCpu)
-        bare = mujoco.batch.Batch(physics.batch.model, num_envs, physics.batch.nthread)
+        assert isinstance(bare, TaskEnv)
         generator = torch.Generator().manual_seed(0)
         shape = (max(env.num_envs for env in envs.values()), *(reference.single_action_space.shape or ()))
         for step in range(steps):
             if step % reference.max_episode_steps == 0:
-                for env in envs.values():
+                for env in (*envs.values(), bare):
                     env.reset(seed=step)
-                bare.state[:] = physics.batch.state
             action = torch.rand(shape, generator=generator) * 2 - 1
             for name, env in envs.items():
+                rows = action[: env.num_envs].to(env.device)
                 with timed(name, env.num_envs):
-                    env.step(action[: env.num_envs])
-            bare.ctrl = physics.batch.ctrl
+                    env.step(rows)
+            bare.world.physics.ctrl.copy_(reference.world.physics.ctrl)
             with timed(_BARE, num_envs):
-                bare.step(nstep=reference.sim_freq // reference.control_freq)
+                bare.world.physics.advance()
 
     rates = {name: 1e9 * env_steps[name] / nanoseconds[name] for name in (_BARE, *envs)}
     rows = []
@@ -73,13 +79,18 @@ def measure_stepping(env_id: str, num_envs: int, steps: int, with_maniskill: boo
     return rows
 
 
-def _contenders(stack: contextlib.ExitStack, env_id: str, num_envs: int, with_maniskill: bool) -> dict[str, BatchedEnv]:
+def _contenders(
+    stack: contextlib.ExitStack, env_id: str, backend: Backend, num_envs: int, with_maniskill: bool
+) -> dict[str, BatchedEnv]:
     def camera(size: int) -> dict[str, Any]:
         return {"obs_mode": "rgb", "sensor_configs": {"width": size, "height": size}}
 
-    variants = {_STATE: {}, _ONE_THREAD: {"num_threads": 1}, _RGB: camera(128), "rgb 64x64": camera(64)}
+    threaded = {_ONE_THREAD: {"num_threads": 1}} if backend.name == "mujoco_cpu" else {}
+    variants: dict[str, Any] = {_BARE: {}, _STATE: {}, **threaded, _RGB: camera(128), "rgb 64x64": camera(64)}
     envs = {
-        name: stack.enter_context(make(env_id, num_envs=num_envs, sim_backend="mujoco_cpu", **arguments))
+        name: stack.enter_context(
+            make(env_id, num_envs=num_envs, sim_backend=backend.name, device=backend.device, **arguments)
+        )
         for name, arguments in variants.items()
     }
     try:

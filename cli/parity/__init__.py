@@ -59,7 +59,12 @@ def main(argv: Sequence[str], prog: str) -> None:
     for task in tasks:
         if given is None:
             make(task, sim_backend="physx_cpu").close()  # Without Vulkan, stop before the training.
-        policy = given or train(configure(env_id=task, capture_video=False, run_dir=options.run_dir)).policy
+        policy = (
+            given
+            or train(
+                configure(env_id=task, sim_backend="mujoco_cpu", capture_video=False, run_dir=options.run_dir)
+            ).policy
+        )
         results[task] = compare(policy, None if options.video is None else options.video / f"{task}.mp4")
         print_table(f"{task}: mujoco_cpu against ManiSkill on physx_cpu", [check.row() for check in results[task]])
     if options.json is not None:

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from manibench.envs.backends import Backend
 from manibench.envs.base import DEFAULT_SEED, BatchedEnv
 from manibench.envs.errors import UsageError, check_int
 from manibench.envs.maniskill.hosts import LocalHost, ProcessHost
@@ -22,12 +23,12 @@ class ManiSkillEnv(BatchedEnv):
     """ManiSkill simulates and renders. The episode clocks and the seeds are kept here, one for each env."""
 
     def __init__(
-        self, host: LocalHost | ProcessHost, sim_backend: str, num_envs: int, render_mode: str | None, limit: int | None
+        self, host: LocalHost | ProcessHost, backend: Backend, num_envs: int, render_mode: str | None, limit: int | None
     ) -> None:
-        super().__init__(num_envs, torch.device("cuda" if sim_backend == "physx_cuda" else "cpu"), render_mode)
+        super().__init__(num_envs, backend.device, render_mode)
         self._host: LocalHost | ProcessHost | None = host
         self._description = described = host.description
-        self.sim_backend, self.task_version = sim_backend, f"mani-skill {importlib.metadata.version('mani-skill')}"
+        self.sim_backend, self.task_version = backend.name, f"mani-skill {importlib.metadata.version('mani-skill')}"
         self.obs_mode, self.reward_mode = described["obs_mode"], described["reward_mode"]
         self.control_mode, self.single_action_space = described["control_mode"], described["single_action_space"]
         self.sim_freq, self.control_freq = described["sim_freq"], described["control_freq"]

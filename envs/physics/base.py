@@ -1,8 +1,35 @@
 """What a physics backend provides."""
 
+import enum
 from abc import ABC, abstractmethod
 
+import mujoco
 from torch import Tensor
+
+from manibench.envs.errors import SimulationError
+
+
+class Fault(enum.IntFlag):
+    BAD_ACTION = 1
+    DIVERGED = 2
+    CONTACTS_FULL = 4
+    CONSTRAINTS_FULL = 8
+
+
+_ADVICE = {
+    Fault.BAD_ACTION: "its action held NaN or infinity",
+    Fault.DIVERGED: "the simulation diverged; look for an extreme action or state, and reset that env",
+    Fault.CONTACTS_FULL: "there were more contacts than room for them; raise sim_config's nconmax",
+    Fault.CONSTRAINTS_FULL: "there were more constraint rows than room for them; raise sim_config's njmax",
+}
+
+
+def raise_faults(faults: Tensor) -> None:
+    """`faults` is [num_envs], on the CPU."""
+    if faults.any():
+        env = int(faults.nonzero()[0])
+        causes = ". Also, ".join(_ADVICE[fault] for fault in Fault(int(faults[env])))
+        raise SimulationError(f"A step failed in env {env}: {causes}.")
 
 
 class Physics(ABC):
@@ -24,10 +51,23 @@ class Physics(ABC):
     """[num_envs, nmocap, 4]"""
     body_poses: Tensor
     """float32 [num_envs, nbody, 7], position and wxyz quaternion. Read only; `step` and `update_poses` refresh it."""
+    contact_forces: Tensor
+    """[num_envs, sensors, 3], in newtons and the world frame: what each `Scene.contact_sensors` pair's first body
+    exerted on its second in the last substep."""
+    model: mujoco.MjModel
+    fields: dict[str, Tensor]
+    """The fields of `model` that were asked to differ between envs, each [num_envs, ...]. Write them in place, and
+    call `update_constants`. A geom's size needs its `geom_rbound` and `geom_aabb` changed with it."""
+    faults: Tensor
+    """int32 [num_envs]. A step adds `Fault` flags here, and whoever reads them clears them."""
 
     @abstractmethod
-    def step(self, substeps: int) -> None:
-        """Advance every env."""
+    def advance(self) -> None:
+        """The library's own share of `step`, which is the benchmark's baseline."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Advance every env by one control step, then refresh the poses, forces and faults."""
 
     @abstractmethod
     def clear(self, mask: Tensor) -> None:
@@ -36,6 +76,10 @@ class Physics(ABC):
     @abstractmethod
     def update_poses(self, mask: Tensor) -> None:
         """Refresh `body_poses` after the state of the envs in `mask` was written."""
+
+    @abstractmethod
+    def update_constants(self) -> None:
+        """Recompute what MuJoCo derives from masses and inertias, after `fields` were written."""
 
     @abstractmethod
     def close(self) -> None:

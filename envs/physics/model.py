@@ -20,6 +20,9 @@ _GRAVITY_SCALE = 2.0**-30
 _CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
 _LINK_IMPEDANCE = (0.5, 0.995, 0.002, 0.5, 2.0)
 
+_NET_FORCE = 3
+"""The contact sensor's `reduce="netforce"`: one total, in the world frame."""
+
 
 def link_body_name(articulation: Articulation, name: str) -> str:
     """The model's name for a link or a joint. Two robots of one kind share their links' names."""
@@ -45,6 +48,12 @@ def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
         _add_articulation(spec, articulation)
     for actor in scene.actors:
         _add_actor(spec, actor)
+    for first, second in scene.contact_sensors:
+        body = mujoco.mjtObj.mjOBJ_BODY
+        sensor = spec.add_sensor(
+            type=mujoco.mjtSensor.mjSENS_CONTACT, objtype=body, objname=first, reftype=body, refname=second
+        )
+        sensor.intprm[:3] = (1 << mujoco.mjtConDataField.mjCONDATA_FORCE.value, _NET_FORCE, 1)
     _limit_drive_forces(spec, scene)
     return spec
 

@@ -67,6 +67,7 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "faces": _join(
             (np.c_[p.faces + starts[i], np.full(len(p.faces), i)] for i, p in enumerate(parts)), np.int32, 4
         ),
+        "vertex_body": np.repeat([part.body for part in parts], np.diff(starts)).astype(np.int32),
         "part_start": starts.astype(np.int32),
         "part_body": np.array([part.body for part in parts], np.int32),
         "part_color": _join((255 * part.color ** (1 / _GAMMA) for part in parts), np.float32, 3),

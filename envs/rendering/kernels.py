@@ -29,7 +29,7 @@ class Backdrop:
 
 @wp.struct
 class Scratch:
-    """One thread's working memory. `keys` is all zero between envs."""
+    """Working memory for one env in each slot, one slot after another. `keys` is all zero between envs."""
 
     points: wp.array[wp.vec4]  # for each vertex
     visible: wp.array[int]  # a list of faces
@@ -45,64 +45,86 @@ def natural(index: int) -> int:
 
 
 @wp.func
-def corners(scratch: Scratch, face: wp.vec4i):
-    return scratch.points[natural(face[0])], scratch.points[natural(face[1])], scratch.points[natural(face[2])]
+def corners(geometry: Geometry, scratch: Scratch, slot: int, face: wp.vec4i):
+    first = slot * geometry.vertices.shape[0]
+    a, b, c = natural(first + face[0]), natural(first + face[1]), natural(first + face[2])
+    return scratch.points[a], scratch.points[b], scratch.points[c]
 
 
 @wp.func
-def cover_triangles(geometry: Geometry, lens: Lens, scratch: Scratch) -> int:
-    # Most triangles face away or fall between samples. Listing the others first avoids an unpredictable branch.
-    num_visible = int(0)
-    for index in range(geometry.faces.shape[0]):
-        a, b, c = corners(scratch, geometry.faces[natural(index)])
-        box = stages.sample_bounds(lens, a, b, c)
-        scratch.visible[natural(num_visible)] = index
-        num_visible += int(box[0] < box[2]) & int(box[1] < box[3])
+def sample_index(lens: Lens, slot: int, x: int, y: int) -> int:
+    return natural((slot * lens.height + y) * lens.width + x)
 
-    count = int(0)
-    for entry in range(num_visible):
-        index = natural(scratch.visible[entry])
-        a, b, c = corners(scratch, geometry.faces[index])
-        box = stages.sample_bounds(lens, a, b, c)
-        at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
-        scratch.shading[index] = stages.brightness_plane(a, b, c, at, right, down, box[0], box[1])
-        left, beyond, slope = stages.edge_crossings(at, right, down)
-        y = box[1]
-        while y < box[3]:  # Warp's `range` costs more than the body of these short loops.
-            row = float(y - box[1])
-            column, end = stages.row_span(left, beyond, slope, row, float(box[2] - box[0]))
-            while column < end:
-                key = stages.sample_key(lens, at[3] + row * down[3] + float(column) * right[3], index)
-                sample = natural(y * lens.width + box[0] + column)
+
+@wp.func
+def cover_triangle(
+    geometry: Geometry, lens: Lens, scratch: Scratch, slot: int, index: int, count: int, shared: bool
+) -> int:
+    """Give the triangle the samples in which it is nearest, and return the new length of the covered list.
+
+    If other threads draw the same env (`shared`), the keys are updated atomically and there is no list.
+    """
+    a, b, c = corners(geometry, scratch, slot, geometry.faces[index])
+    box = stages.sample_bounds(lens, a, b, c)
+    if box[0] >= box[2] or box[1] >= box[3]:
+        return count
+    at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
+    plane = stages.brightness_plane(a, b, c, at, right, down, box[0], box[1])
+    scratch.shading[slot * geometry.faces.shape[0] + index] = plane
+    left, beyond, slope = stages.edge_crossings(at, right, down)
+    y = box[1]
+    while y < box[3]:  # Warp's `range` costs more than the body of these short loops.
+        row = float(y - box[1])
+        column, end = stages.row_span(left, beyond, slope, row, float(box[2] - box[0]))
+        while column < end:
+            key = stages.sample_key(lens, at[3] + row * down[3] + float(column) * right[3], index)
+            sample = sample_index(lens, slot, box[0] + column, y)
+            if shared:
+                wp.atomic_max(scratch.keys, sample, key)
+            else:
                 held = scratch.keys[sample]
                 scratch.keys[sample] = wp.max(key, held)
                 scratch.covered[natural(count)] = (y << 16) | (box[0] + column)
                 count += int(held == wp.int64(0)) & int(key != wp.int64(0))
-                column += 1
-            y += 1
+            column += 1
+        y += 1
     return count
 
 
 @wp.func
-def shade(geometry: Geometry, scratch: Scratch, index: int, x: int, y: int) -> wp.vec3:
+def shade(geometry: Geometry, scratch: Scratch, slot: int, index: int, x: int, y: int) -> wp.vec3:
     face = geometry.faces[index]
     color = geometry.part_color[face[3]]
     if geometry.part_texture[face[3]][1] > 0:
-        a, b, c = corners(scratch, face)
+        a, b, c = corners(geometry, scratch, slot, face)
         color = stages.sample_texture(geometry, face, a, b, c, x, y)
-    return color * stages.brightness_at(scratch.shading[index], x, y)
+    return color * stages.brightness_at(scratch.shading[slot * geometry.faces.shape[0] + index], x, y)
+
+
+@wp.func
+def take_key(lens: Lens, scratch: Scratch, slot: int, x: int, y: int) -> wp.int64:
+    sample = sample_index(lens, slot, x, y)
+    key = scratch.keys[sample]
+    scratch.keys[sample] = wp.int64(0)
+    return key
 
 
 @wp.func
 def resolve_sample(
-    geometry: Geometry, lens: Lens, scratch: Scratch, backdrop: Backdrop, images: Images, env: int, x: int, y: int
+    geometry: Geometry,
+    lens: Lens,
+    scratch: Scratch,
+    slot: int,
+    backdrop: Backdrop,
+    images: Images,
+    env: int,
+    x: int,
+    y: int,
 ):
-    sample = natural(y * lens.width + x)
-    key = scratch.keys[sample]
-    scratch.keys[sample] = wp.int64(0)
-    if key > backdrop.keys[sample]:
+    key = take_key(lens, scratch, slot, x, y)
+    if key > backdrop.keys[sample_index(lens, 0, x, y)]:
         if images.rgb.shape[0] > 0:
-            images.rgb[env, y, x] = stages.to_bytes(shade(geometry, scratch, stages.key_face(key), x, y))
+            images.rgb[env, y, x] = stages.to_bytes(shade(geometry, scratch, slot, stages.key_face(key), x, y))
         if images.depth.shape[0] > 0:
             images.depth[env, y, x] = stages.key_depth(key)
         if images.segmentation.shape[0] > 0:
@@ -111,21 +133,25 @@ def resolve_sample(
 
 @wp.func
 def resolve_four_samples(
-    geometry: Geometry, lens: Lens, scratch: Scratch, backdrop: Backdrop, images: Images, env: int, x: int, y: int
+    geometry: Geometry,
+    lens: Lens,
+    scratch: Scratch,
+    slot: int,
+    backdrop: Backdrop,
+    images: Images,
+    env: int,
+    x: int,
+    y: int,
 ):
-    """Average the 2 x 2 samples of the pixel that holds sample (x, y), unless that is already done."""
-    if scratch.keys[y * lens.width + x] == wp.int64(0):
-        return
+    """Average the 2 x 2 samples of the pixel that holds sample (x, y)."""
     total = wp.vec3()
-    for row in range(y & ~1, (y | 1) + 1):
-        for column in range(x & ~1, (x | 1) + 1):
-            sample = natural(row * lens.width + column)
-            key = scratch.keys[sample]
-            scratch.keys[sample] = wp.int64(0)
-            if key > backdrop.keys[sample]:
-                total += shade(geometry, scratch, stages.key_face(key), column, row)
-            else:
-                total += stages.from_bytes(backdrop.colors[sample])
+    for i in range(4):
+        column, row = (x & ~1) + (i & 1), (y & ~1) + (i >> 1)
+        key, behind = take_key(lens, scratch, slot, column, row), sample_index(lens, 0, column, row)
+        if key > backdrop.keys[behind]:
+            total += shade(geometry, scratch, slot, stages.key_face(key), column, row)
+        else:
+            total += stages.from_bytes(backdrop.colors[behind])
     images.rgb[env, y >> 1, x >> 1] = stages.to_bytes(0.25 * total)
 
 
@@ -147,12 +173,22 @@ def draw_envs(
         matrix, offset, lights = stages.body_view(lens, poses, env, geometry.part_body[part])
         for i in range(geometry.part_start[part], geometry.part_start[part + 1]):
             scratch.points[i] = stages.project(matrix, offset, lights, geometry.vertices[i], geometry.normals[i])
-    count = cover_triangles(geometry, lens, scratch)
+
+    # Most triangles face away or fall between samples. Listing the others first avoids an unpredictable branch.
+    num_visible, count = int(0), int(0)
+    for index in range(geometry.faces.shape[0]):
+        a, b, c = corners(geometry, scratch, 0, geometry.faces[natural(index)])
+        box = stages.sample_bounds(lens, a, b, c)
+        scratch.visible[natural(num_visible)] = index
+        num_visible += int(box[0] < box[2]) & int(box[1] < box[3])
+    for entry in range(num_visible):
+        count = cover_triangle(geometry, lens, scratch, 0, natural(scratch.visible[entry]), count, False)
+
     for sample in range(kept_keys.shape[0]):
         kept_keys[sample] = scratch.keys[sample]
     for entry in range(count):
         x, y = scratch.covered[entry] & 0xFFFF, scratch.covered[entry] >> 16
-        if antialias:
-            resolve_four_samples(geometry, lens, scratch, backdrop, images, env, x, y)
-        else:
-            resolve_sample(geometry, lens, scratch, backdrop, images, env, x, y)
+        if not antialias:
+            resolve_sample(geometry, lens, scratch, 0, backdrop, images, env, x, y)
+        elif scratch.keys[sample_index(lens, 0, x, y)] != wp.int64(0):  # Or else its pixel is done.
+            resolve_four_samples(geometry, lens, scratch, 0, backdrop, images, env, x, y)

@@ -1,7 +1,6 @@
 """All the cameras of an env."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +10,7 @@ from manibench.envs.rendering.camera import Camera
 from manibench.envs.scene import Scene
 
 if TYPE_CHECKING:
+    from manibench.envs.rendering.parallel_rasterizer import ParallelRasterizer
     from manibench.envs.rendering.rasterizer import Rasterizer
 
 CameraImages = dict[str, dict[str, Tensor]]
@@ -20,13 +20,15 @@ CameraImages = dict[str, dict[str, Tensor]]
 class CameraRig:
     """Cameras that share a quality. Nothing is loaded or compiled until one of them is first drawn."""
 
-    def __init__(self, scene: Scene, cameras: Sequence[Camera], *, antialias: bool, num_threads: int) -> None:
+    def __init__(
+        self, scene: Scene, cameras: Sequence[Camera], device: torch.device, *, antialias: bool, num_threads: int | None
+    ) -> None:
+        """With `num_threads=None`, the images are drawn the GPU's way."""
         self.cameras = {camera.name: camera for camera in cameras}
-        self._scene, self._antialias, self._num_threads = scene, antialias, num_threads
-        self._rasterizers: dict[str, Rasterizer] = {}
-        self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix="manibench-render")
+        self._scene, self._device, self._antialias, self._num_threads = scene, device, antialias, num_threads
+        self._rasterizers: dict[str, Rasterizer | ParallelRasterizer] = {}
         self._parameters = {
-            name: {key: torch.from_numpy(matrix).float() for key, matrix in camera.parameters().items()}
+            name: {key: torch.from_numpy(m).to(device, torch.float32) for key, m in camera.parameters().items()}
             for name, camera in self.cameras.items()
         }
 
@@ -44,22 +46,21 @@ class CameraRig:
     ) -> CameraImages:
         """Images of the envs whose `body_poses` are given, from the cameras in `names` (by default all)."""
         return {
-            name: self._rasterizer(name, poses).draw(
-                poses, kinds, self._pool, changed, previous[name] if previous else None
-            )
+            name: self._rasterizer(name, poses).draw(poses, kinds, changed, previous[name] if previous else None)
             for name in self.cameras
             if names is None or name in names
         }
 
     def close(self) -> None:
-        self._pool.shutdown()
-        self._rasterizers.clear()
+        while self._rasterizers:
+            self._rasterizers.popitem()[1].close()
 
-    def _rasterizer(self, name: str, poses: Tensor) -> "Rasterizer":
+    def _rasterizer(self, name: str, poses: Tensor) -> "Rasterizer | ParallelRasterizer":
         if name not in self._rasterizers:
+            from manibench.envs.rendering.parallel_rasterizer import ParallelRasterizer
             from manibench.envs.rendering.rasterizer import Rasterizer
+            from manibench.envs.rendering.view import View
 
-            self._rasterizers[name] = Rasterizer(
-                self._scene, self.cameras[name], poses[:1], antialias=self._antialias, num_threads=self._num_threads
-            )
+            view, threads = View(self._scene, self.cameras[name], poses[:1], self._antialias), self._num_threads
+            self._rasterizers[name] = Rasterizer(view, threads) if threads else ParallelRasterizer(view, self._device)
         return self._rasterizers[name]

@@ -22,6 +22,7 @@ class Geometry:
     vertices: wp.array[wp.vec3]
     normals: wp.array[wp.vec3]
     uvs: wp.array[wp.vec2]
+    vertex_body: wp.array[int]
     faces: wp.array[wp.vec4i]  # three vertices, then the part
     part_start: wp.array[int]  # the part's first vertex; one more entry marks the end
     part_body: wp.array[int]

@@ -27,6 +27,9 @@ class Task(ABC):
     max_episode_steps: ClassVar[int]
     max_reward: ClassVar[float]
     """What `normalized_dense` divides by."""
+    nconmax: ClassVar[int] = 48
+    njmax: ClassVar[int] = 192
+    """The contacts and constraint rows that `mujoco_warp` makes room for in each env."""
     sensors: ClassVar[tuple[Camera, ...]]
     render_cameras: ClassVar[tuple[Camera, ...]]
 

@@ -1,0 +1,120 @@
+"""Chooses the simulator and its device."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from manibench.envs.errors import UsageError, check_choice
+from manibench.envs.files import atomic_path, cache_dir
+from manibench.envs.maniskill.registry import known_ids
+from manibench.envs.tasks import TASKS
+
+SIM_BACKENDS = ("auto", "mujoco_cpu", "mujoco_warp", "physx_cpu", "physx_cuda")
+_OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
+_CPU = torch.device("cpu")
+_SELF_TEST_SECONDS = 1200
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: torch.device
+
+
+def parse_device(device: str | torch.device) -> torch.device:
+    """The CPU, or a CUDA device that exists, with its index."""
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError):
+        parsed = torch.device("meta")
+    if parsed.type == "cpu":
+        return _CPU
+    if parsed.type != "cuda":
+        raise UsageError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
+    if not torch.cuda.is_available():
+        raise UsageError(f"device {str(device)!r} needs an NVIDIA GPU, and torch finds none. Try `manibench doctor`.")
+    index = torch.cuda.current_device() if parsed.index is None else parsed.index
+    if index >= torch.cuda.device_count():
+        raise UsageError(f"device {str(device)!r} does not exist: torch finds {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", index)
+
+
+def choose_backend(env_id: str, sim_backend: str, device: str | torch.device | None = None) -> Backend:
+    """What `make` would use. A backend or a device that was named is never replaced by another."""
+    name = check_choice("sim_backend", _OLDER_NAMES.get(str(sim_backend), sim_backend), SIM_BACKENDS)
+    if env_id not in TASKS:
+        check_choice("env_id", env_id, dict.fromkeys([*TASKS, *known_ids()]))
+        if name.startswith("mujoco"):
+            raise UsageError(f"{env_id} has not been ported to {name}. Use sim_backend 'physx_cpu' or 'physx_cuda'.")
+    if device is None and name in ("mujoco_warp", "physx_cuda") and not torch.cuda.is_available():
+        raise UsageError(f"{name} needs an NVIDIA GPU, and torch finds none. Use sim_backend 'auto'.")
+    on_gpu = torch.cuda.is_available() and not name.endswith("cpu")
+    chosen = parse_device(device if device is not None else "cuda" if on_gpu else "cpu")
+    if name == "auto":
+        if env_id not in TASKS:
+            return Backend(f"physx_{chosen.type}", chosen)
+        return automatic_backend(chosen) if device is None or chosen == _CPU else Backend("mujoco_warp", chosen)
+    if name != "mujoco_warp" and not name.endswith(chosen.type):
+        raise UsageError(f"{name} cannot run on device {str(device)!r}.")
+    return Backend(name, chosen)
+
+
+@functools.cache
+def automatic_backend(device: torch.device) -> Backend:
+    """MuJoCo Warp if `device` is a GPU on which it works, and otherwise MuJoCo on the CPU, saying why."""
+    if device.type == "cuda":
+        if (problem := gpu_problem(device)) is None:
+            return Backend("mujoco_warp", device)
+        print(
+            f"Simulating on the CPU, because {problem}. Networks can still learn on the GPU. To simulate there with "
+            "ManiSkill's own engine, use --sim_backend physx_cuda.",
+            file=sys.stderr,
+        )
+    return Backend("mujoco_cpu", _CPU)
+
+
+def gpu_problem(device: torch.device) -> str | None:
+    """Why Warp cannot be trusted with this GPU, if it cannot. The verdict is kept for a GPU, driver and versions."""
+    from manibench.envs.warp_runtime import describe_gpu
+
+    if (gpu := describe_gpu(device)) is None:
+        return "torch can use the GPU but Warp cannot (it needs NVIDIA driver 580 or newer)"
+    packages = ("manibench", "torch", "mujoco-warp", "warp-lang")
+    key = " ".join([gpu, *map(importlib.metadata.version, packages)])
+    record = cache_dir() / f"self-test-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    try:
+        problem = json.loads(record.read_text())["problem"]
+    except (OSError, ValueError, KeyError, TypeError):
+        print(f"Testing the simulator on {gpu}, once. Compiling its kernels takes a few minutes.", file=sys.stderr)
+        problem, final = run_self_test(device)
+        if not final:
+            return problem
+        with contextlib.suppress(OSError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_path(record) as scratch:
+                scratch.write_text(json.dumps({"key": key, "problem": problem}))
+    return problem and f"{problem} (to test again, delete {record})"
+
+
+def run_self_test(device: torch.device) -> tuple[str | None, bool]:
+    """The problem, if any, and whether the verdict is worth keeping: a crash may only mean that the GPU was busy.
+
+    It runs in a process of its own, since a fault in a kernel spoils CUDA for the whole process.
+    """
+    command = [sys.executable, "-m", "manibench.envs.self_test", str(device)]
+    try:
+        process = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SELF_TEST_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"the GPU's self-test did not finish in {_SELF_TEST_SECONDS} s", False
+    if process.returncode:
+        cause = process.stderr.strip().splitlines()[-1:] or [f"exit code {process.returncode}"]
+        return f"the GPU's self-test crashed: {cause[0]}", False
+    differences = json.loads(process.stdout.splitlines()[-1])
+    return f"the GPU's self-test disagrees with the CPU: {'; '.join(differences)}" if differences else None, True

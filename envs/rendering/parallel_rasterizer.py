@@ -1,0 +1,56 @@
+"""Draws a camera's images on a GPU, straight into the tensors that are returned."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import warp as wp
+from torch import Tensor
+
+from manibench.envs.rendering import kernels, parallel_kernels, stages
+from manibench.envs.rendering.view import View, to_struct
+from manibench.envs.warp_runtime import torch_stream
+
+SCRATCH_BYTES = 512 << 20
+"""The most working memory for one camera. Envs that do not fit are drawn in further rounds."""
+
+
+class ParallelRasterizer:
+    """It also runs on the CPU device, slowly, which is how it is tested. Torch owns all of its memory."""
+
+    def __init__(self, view: View, device: torch.device) -> None:
+        self._view, self._device = view, device
+        self._geometry = to_struct(stages.Geometry, view.moving, device)
+        self._backdrop = to_struct(kernels.Backdrop, view.backdrop, device)
+        self._blank = to_struct(kernels.Images, {kind: image[None] for kind, image in view.blank.items()}, device)
+        self._most_slots = max(1, SCRATCH_BYTES // sum(part.nbytes for part in view.scratch(1, device).values()))
+        self._slots = 0
+
+    def draw(
+        self, poses: Tensor, kinds: Collection[str], changed: Tensor | None, previous: dict[str, Tensor] | None
+    ) -> dict[str, Tensor]:
+        """As `Rasterizer.draw`. Nothing here waits for the device."""
+        view, device, count = self._view, self._device, len(poses)
+        if self._slots < min(count, self._most_slots):
+            self._slots = min(count, self._most_slots)
+            self._scratch = to_struct(kernels.Scratch, view.scratch(self._slots, device), device)
+        if changed is None or previous is None:
+            changed, previous = torch.ones(count, dtype=torch.bool, device=device), {}
+        images = {k: torch.empty(count, *view.blank[k].shape, dtype=view.blank[k].dtype, device=device) for k in kinds}
+        sources = [self._blank, *(to_struct(kernels.Images, each, device) for each in (previous, images))]
+        pose_array, changed_array = wp.from_torch(poses.contiguous()), wp.from_torch(changed)
+        for first in range(0, count, max(1, self._slots)):
+            slots = min(self._slots, count - first)
+            shared = [self._geometry, view.lens, first, changed_array, self._scratch]
+            self._launch(parallel_kernels.project_vertices, (slots, len(view.moving["vertices"])), *shared, pose_array)
+            self._launch(parallel_kernels.cover_triangles, (slots, len(view.moving["faces"])), *shared)
+            self._launch(
+                parallel_kernels.resolve_pixels, (slots, *view.size), *shared, self._backdrop, view.antialias, *sources
+            )
+        return images
+
+    def close(self) -> None:
+        """There are no threads to stop."""
+
+    def _launch(self, kernel: Any, shape: tuple[int, ...], *inputs: Any) -> None:
+        wp.launch(kernel, shape, inputs, device=wp.device_from_torch(self._device), stream=torch_stream(self._device))

@@ -1,0 +1,122 @@
+"""The GPU's code paths on tensors that hold no data, where a stray device or a read by the host is an error."""
+
+import contextlib
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from manibench.baselines import AgentSpec, configure, default_agent, objective
+from manibench.baselines.environments import AgentInputs
+from manibench.baselines.rollout import Collector, EpisodeTotals, Rollout
+from manibench.baselines.update import Learner
+from manibench.envs import task_env
+from manibench.envs.backends import Backend
+from manibench.envs.base import BatchedEnv
+from manibench.envs.settings import resolve
+from manibench.envs.tasks import TASKS
+from manibench.envs.tasks.push_cube import PushCube
+from manibench.envs.tensors import leaves
+from manibench.wrappers import ManiSkillVectorEnv
+
+META = torch.device("meta")
+
+
+def fake_mode():
+    """Fake tensors catch mixed devices, `.item()` and mask reads. Plain meta tensors catch `.cpu()`."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+in_both_modes = pytest.mark.parametrize("mode", [contextlib.nullcontext, fake_mode], ids=["meta", "fake"])
+
+
+class EmptyPhysics:
+    def __init__(self, spec, settings):
+        model, n = spec.compile(), settings.num_envs
+        shapes = {"qpos": [model.nq], "qvel": [model.nv], "ctrl": [model.nu], "body_poses": [model.nbody, 7]}
+        for name, shape in (shapes | {"mocap_pos": [model.nmocap, 3], "mocap_quat": [model.nmocap, 4]}).items():
+            setattr(self, name, torch.empty(n, *shape, device=META))
+        self.faults = torch.empty(n, dtype=torch.int32, device=META)
+
+    def step(self, mask=None):
+        pass
+
+    clear = update_poses = close = step
+
+
+@pytest.fixture
+def meta_env(monkeypatch):
+    monkeypatch.setattr(task_env, "_physics", EmptyPhysics)
+    return lambda task, **arguments: task_env.TaskEnv(
+        *resolve(task, arguments, Backend("mujoco_warp", META), 4, 1, None)
+    )
+
+
+def step_and_reset(env, mode):
+    with mode():
+        results = dict(enumerate([*env.step(torch.empty(4, 8, device=META)), *env.reset()]))
+    assert {leaf.device for leaf in leaves(results) if isinstance(leaf, torch.Tensor)} == {META}
+
+
+@in_both_modes
+@pytest.mark.parametrize("env_id", TASKS)
+@pytest.mark.parametrize("control_mode", ["pd_joint_delta_pos", "pd_joint_pos"])
+def test_tasks_and_controllers_stay_on_the_device(meta_env, mode, env_id, control_mode):
+    step_and_reset(meta_env(TASKS[env_id], control_mode=control_mode), mode)
+
+
+@pytest.mark.parametrize(
+    ("mode", "mistake"),
+    [
+        (fake_mode, lambda term: term + torch.ones(4)),
+        (fake_mode, lambda term: term * term.max().item()),
+        (fake_mode, lambda term: term + term[term > 0].sum()),
+        (contextlib.nullcontext, lambda term: term.cpu().to(term.device)),
+    ],
+    ids=["a CPU tensor", "item", "a mask read", "cpu"],
+)
+def test_a_mistake_in_a_task_is_caught(meta_env, mode, mistake):
+    @dataclass(frozen=True, kw_only=True)
+    class Careless(PushCube):
+        def reward_terms(self, world, action, info):
+            return {name: mistake(term) for name, term in super().reward_terms(world, action, info).items()}
+
+    env = meta_env(Careless)
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        step_and_reset(env, mode)
+
+
+def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
+    reads = []
+    monkeypatch.setattr(BatchedEnv, "check_faults", lambda self, mask: reads.append(mask) or torch.tensor([1, 3]))
+    env = AgentInputs(meta_env(PushCube), configure())
+    vector, agent = ManiSkillVectorEnv(env, record_metrics=True), default_agent(AgentSpec("tuned", 8, 35)).to(META)
+    rollout = Collector(vector, agent, env.get_obs(), None).collect(3)
+    assert (len(reads), rollout.episodes.count, rollout.rewards.device) == (3, 6, META)
+
+
+@in_both_modes
+@pytest.mark.parametrize(
+    "spec",
+    [
+        AgentSpec("tuned", 8, 35),
+        AgentSpec("tuned", 8, 25, (16, 16, 3), privileged_size=35),
+        AgentSpec("tuned", 8, 25, (16, 16, 3)),
+        AgentSpec("maniskill", 8, 25, (36, 36, 3)),
+    ],
+    ids=["state", "estimating", "rgb", "maniskill"],
+)
+def test_an_update_stays_on_the_device(mode, spec, monkeypatch):
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)
+    agent, config = default_agent(spec).to(META), configure(num_envs=4, num_steps=2, num_minibatches=2, update_epochs=1)
+    with mode():
+        inputs = {"state": torch.empty(8, spec.state_size, device=META), "privileged": torch.empty(8, 35, device=META)}
+        inputs["rgb"] = torch.empty(8, *(spec.image_shape or ()), dtype=torch.uint8, device=META)
+        inputs = {key: value.unflatten(0, (2, 4)) for key, value in agent.prepare(inputs).items()}
+        numbers, dones = torch.empty(2, 4, device=META), torch.empty(2, 4, dtype=torch.bool, device=META)
+        rollout = Rollout(inputs, torch.empty(2, 4, 8, device=META), *[numbers] * 4, dones, EpisodeTotals(), {})
+        estimates = objective.advantages(numbers, numbers, numbers, dones, 0.9, 0.9)
+        losses = Learner(agent, config, None).update(rollout, estimates)
+    assert {loss.device for loss in losses.values()} == {META}

@@ -1,0 +1,192 @@
+"""MuJoCo Warp and the GPU's rasterizer against the CPU's: on Warp's CPU device, and with `-m cuda` on a GPU."""
+
+import json
+
+import pytest
+import torch
+import warp as wp
+
+from helpers import WARP_DEVICES, decode, edit_state, random_actions, read_metrics, run_ppo
+from manibench import cli
+from manibench.baselines import load_policy
+from manibench.cli.parity.episodes import play, replay
+from manibench.cli.parity.pusher import Pusher
+from manibench.envs import SimulationError, self_test
+from manibench.envs.backends import parse_device
+from manibench.envs.physics.model import build_spec
+from manibench.envs.physics.mujoco_cpu import MujocoCpu
+from manibench.envs.physics.mujoco_warp import MujocoWarp
+from manibench.envs.rendering import kernels, parallel_kernels, parallel_rasterizer
+from manibench.envs.scene import Actor, Box, Pose, Scene
+from manibench.envs.tasks.tabletop import table_and_floor
+from manibench.envs.warp_runtime import start_warp
+from manibench.wrappers import ManiSkillVectorEnv
+
+on_each_device = pytest.mark.parametrize("device", WARP_DEVICES)
+
+
+@pytest.fixture
+def pair(make_env, device):
+    return lambda **kwargs: (
+        make_env(sim_backend="mujoco_warp", device=device, **kwargs),
+        make_env(device="cpu", **kwargs),
+    )
+
+
+@on_each_device
+def test_free_motion_agrees(pair):
+    warp, cpu = pair(num_envs=16)
+    for action in random_actions(cpu, 20):
+        got, expected = (env.step(action)[0].cpu() for env in (warp, cpu))
+        assert expected[:, 20].min() > 0.03  # Clear of the table.
+        torch.testing.assert_close(got[:, :9], expected[:, :9], rtol=0, atol=1e-4)
+
+
+@on_each_device
+def test_pushes_agree(pair):
+    warp, cpu = pair(num_envs=16, obs_mode="state_dict")
+    pushed = play(cpu, Pusher(cpu.task, cpu), seed=0)
+    start, end, replayed = (
+        state["actors"]["cube"][:, :3].cpu() for state in (*pushed.states[::50], replay(warp, pushed).states[-1])
+    )
+    assert (end - start).norm(dim=1).median() > 0.1
+    assert (replayed - end).norm(dim=1).median() < 1e-3
+
+
+@on_each_device
+def test_a_policy_keeps_its_success(pair, trained_run):
+    policy = load_policy(trained_run / "final_ckpt.pt")
+    on_warp, on_cpu = (play(env, policy, seed=1).success_once.float().mean().item() for env in pair(num_envs=64))
+    assert on_cpu > 0.8
+    assert on_warp >= on_cpu - 0.05
+
+
+@on_each_device
+@pytest.mark.parametrize("setting", ["nconmax", "njmax"])
+def test_an_overflow_names_the_setting_to_raise(make_env, device, setting):
+    env = make_env(sim_backend="mujoco_warp", device=device, sim_config={setting: 2})
+    with pytest.raises(SimulationError, match=f"raise sim_config's {setting}"):
+        ManiSkillVectorEnv(env).step(None)
+
+
+@pytest.mark.parametrize("device", [None, *WARP_DEVICES])
+def test_each_env_has_its_own_mass_and_friction_and_feels_its_contacts(device):
+    box = Actor("box", (Box((0.02, 0.02, 0.02)),), pose=Pose((0.0, 0.0, 0.02)))
+    spec = build_spec(Scene((), (*table_and_floor(), box), contact_sensors=(("table-workspace", "box"),)), 0.01)
+    fields = ("body_mass", "body_inertia", "geom_friction")
+    physics = (
+        MujocoWarp(spec, 2, 5, parse_device(device), 16, 64, fields) if device else MujocoCpu(spec, 2, 5, 1, fields)
+    )
+    body = physics.model.body("box")
+    physics.fields["body_mass"][1, body.id] *= 3
+    physics.fields["body_inertia"][1, body.id] *= 3
+    physics.fields["geom_friction"][1, body.geomadr[0], 0] = 0.6
+    physics.update_constants()
+    physics.qvel[:, 0] = 0.5
+    for _ in range(20):
+        physics.step()
+    assert physics.body_poses[:, -1, 0].tolist() == pytest.approx(
+        [0.5**2 / (2 * mu * 9.81) for mu in (0.3, 0.6)], abs=0.005
+    )
+    assert physics.contact_forces.flatten().tolist() == pytest.approx(
+        [0, 0, 0.064 * 9.81, 0, 0, 0.192 * 9.81], abs=1e-3
+    )
+    physics.clear(torch.tensor([True, False], device=physics.qpos.device))
+    assert physics.contact_forces.any(dim=2).tolist() == [[False], [True]]
+    physics.close()
+
+
+@on_each_device
+@pytest.mark.parametrize("scratch_bytes", [1, 1 << 29], ids=["one env at a time", "all at once"])
+def test_the_parallel_launch_draws_the_cpus_images(pair, monkeypatch, scratch_bytes):
+    monkeypatch.setattr(parallel_rasterizer, "SCRATCH_BYTES", scratch_bytes)
+    views = {"render_mode": "rgb_array", "human_render_camera_configs": {"width": 201, "height": 150}}
+    warp, cpu = pair(num_envs=5, obs_mode="rgb+depth+segmentation", **views)
+    edit_state(
+        cpu,
+        "panda",
+        slice(13, 20),
+        cpu.get_state_dict()["articulations"]["panda"][:, 13:20] + random_actions(cpu, 1)[0, :, :7] / 2,
+    )
+    warp.set_state_dict(cpu.get_state_dict())
+    for env in (warp, cpu):
+        env.get_obs()
+    got, expected = (
+        env.reset(3, {"env_idx": [1, 4], "reuse_images": True})[0]["sensor_data"]["base_camera"] for env in (warp, cpu)
+    )
+
+    def close(first, second):
+        return (first.cpu().int() - second).abs().amax(dim=-1) <= 1
+
+    same = close(got["rgb"], expected["rgb"]) & close(got["depth"], expected["depth"])
+    assert (same & (got["segmentation"].cpu() == expected["segmentation"])[..., 0]).float().mean() >= 0.999
+    assert close(warp.render(), cpu.render()).float().mean() >= 0.999
+    assert close(expected["rgb"], expected["rgb"].roll(1, 0)).float().mean() < 0.95  # The envs do differ.
+
+
+@pytest.mark.parametrize("module", [kernels, parallel_kernels])
+def test_our_kernels_compile_for_gpus(module, tmp_path):
+    start_warp()
+    wp.compile_aot_module(module, arch=[80, 90], module_dir=tmp_path, use_ptx=False)
+    assert sorted(path.name.split(".")[-2] for path in tmp_path.rglob("*.cubin")) == ["sm80", "sm90"]
+
+
+@on_each_device
+def test_the_self_test_passes_and_catches_wrong_physics(device, monkeypatch):
+    assert self_test.differences(device) == []
+    monkeypatch.setattr(MujocoWarp, "advance", lambda self: None)
+    assert "joint positions" in self_test.differences(device)[0]
+
+
+@on_each_device
+def test_a_run_and_its_checkpoint_move_between_backends(tmp_path, device, capsys):
+    short = ["--render_mode=sensors", "--env_kwargs", "max_episode_steps=3"]
+    folder = run_ppo("rgb", tmp_path, "--sim_backend=mujoco_warp", f"--device={device}", *short)
+    assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_warp"
+    assert len(decode(folder / "videos/0.mp4")[0]) == 4
+    run_ppo(
+        "rgb", tmp_path, "--evaluate", f"--checkpoint={folder / 'final_ckpt.pt'}", "--no_cuda", "--no_capture_video"
+    )
+    on_cpu = float(capsys.readouterr().out.split("on mujoco_cpu: ")[1].split("return=")[1].split()[0])
+    assert on_cpu == pytest.approx(read_metrics(folder)[-1]["eval/return"], abs=2e-3)
+
+
+@on_each_device
+def test_bench_has_bare_mujoco_warp_as_its_baseline(tmp_path, device):
+    cli.main(
+        [
+            "bench",
+            "--sim_backend=mujoco_warp",
+            f"--device={device}",
+            "--num_envs=2",
+            "--steps=2",
+            "--no_maniskill",
+            f"--json={tmp_path / 'b.json'}",
+        ]
+    )
+    results = json.loads((tmp_path / "b.json").read_text())
+    assert results["machine"]["sim_backend"] == "mujoco_warp"
+    assert {row["what"]: row["baseline"] for row in results["stepping"]}["state"] == "bare physics"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("obs_mode", "flags"), [("state", []), ("rgb", ["--num_envs=1024"]), ("state", ["--compile", "--cudagraphs"])]
+)
+def test_the_default_command_learns_on_the_gpu(tmp_path, obs_mode, flags):
+    folder = run_ppo(obs_mode, tmp_path, *flags, tiny=False)
+    assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_warp"
+    assert read_metrics(folder)[-1]["eval/success_once"] > 0.9
+
+
+@pytest.mark.cuda
+def test_a_step_never_waits_for_the_gpu(make_env):
+    env = make_env(num_envs=8, obs_mode="rgb", sim_backend="mujoco_warp")
+    action = torch.zeros(8, 8, device=env.device)
+    env.step(action)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        observation, *_ = env.step(action)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert observation["sensor_data"]["base_camera"]["rgb"].is_cuda
