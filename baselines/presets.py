@@ -18,14 +18,9 @@ _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
 
 _TUNED: dict[str, Any] = {
     "num_envs": 256,
-    "total_timesteps": 250_000,
+    "total_timesteps": 300_000,
     "learning_rate": 1e-3,
-    # With a shorter horizon the policy gives up reliability to arrive a step sooner.
-    "gamma": 0.96,
-    "gae_lambda": 0.8,
-    "vf_coef": 0.05,
-    # A policy that never sees what follows success does not learn to stay there.
-    "partial_reset": False,
+    "gamma": 0.85,
     "stagger_episodes": True,
     "num_eval_envs": 256,
     "num_video_envs": 2,
@@ -33,13 +28,13 @@ _TUNED: dict[str, Any] = {
     # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
     "torch_threads": 1,
 }
-_TUNED_RGB: dict[str, Any] = {"total_timesteps": 460_000, "image_size": 64, "privileged": True, "torch_threads": None}
+_TUNED_RGB: dict[str, Any] = {"total_timesteps": 500_000, "image_size": 64, "privileged": True, "torch_threads": None}
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
 # A GPU takes about as long for thousands of samples as for hundreds, so it gets more envs and larger minibatches.
 _TUNED_GPU: dict[str, Any] = {"num_envs": 2048, "total_timesteps": 1_000_000}
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
-_ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 4
+_ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 5
 _MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
 
 

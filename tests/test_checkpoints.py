@@ -1,15 +1,18 @@
 import errno
+import json
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import assert_identical, run_ppo
+from helpers import ROOT, assert_identical, read_metrics, run_ppo
 from manibench.baselines import configure, load_policy
 from manibench.baselines.checkpoints import read_checkpoint, write_checkpoint
 from manibench.envs import UsageError
 from manibench.wrappers import FlattenRGBDObservationWrapper
+
+VERSION_1 = ROOT / "tests/data/run_v1"
 
 
 @pytest.fixture(scope="module")
@@ -100,3 +103,20 @@ def test_a_failed_write_leaves_the_old_file(rgb_checkpoint, tmp_path, monkeypatc
     with pytest.raises(OSError, match="No space"):
         write_checkpoint(path, read_checkpoint(rgb_checkpoint))
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == {path: b"old"}
+
+
+@pytest.mark.parametrize("obs_mode", ["state", "rgb"])
+def test_a_version_1_checkpoint_still_acts_as_it_did(make_env, obs_mode):
+    policy = load_policy(VERSION_1 / f"{obs_mode}.pt")
+    state = torch.linspace(-1, 1, policy.agent.spec.state_size)[None]
+    action = policy({"state": state, "rgb": torch.arange(192, dtype=torch.uint8).view(1, 8, 8, 3)})
+    assert action[0].tolist() == pytest.approx(json.loads((VERSION_1 / "actions.json").read_text())[obs_mode], abs=1e-5)
+    assert policy(make_env(**policy.env_kwargs).get_obs()).shape == (1, 8)
+
+
+def test_a_run_still_writes_every_field_of_version_1(tmp_path):
+    folder = run_ppo("state", tmp_path, "--no_capture_video", "--num_eval_steps=1")
+    old, new = (json.loads((each / "config.json").read_text()) for each in (VERSION_1, folder))
+    assert old.keys() <= new.keys()
+    assert old["config"].keys() <= new["config"].keys()
+    assert set().union(*read_metrics(VERSION_1)) <= set().union(*read_metrics(folder))

@@ -145,13 +145,14 @@ def test_rgb_ppo_on_an_unported_task_with_two_cameras_video_and_wandb(vulkan, tm
         "--render_mode=sensors",
         "--num_threads=1",
     ]
+    flags += ["--num_envs=2", "--num_steps=2", "--total_timesteps=4", "--num_eval_envs=1"]
     process = run_python(SCRIPTS["rgb"], *TINY, *flags, "--env_kwargs", "max_episode_steps=3", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert "simulated by physx_cpu" in process.stdout
     folder = tmp_path / "runs/run"
     frames, _ = decode(folder / "videos/0.mp4")
-    assert frames.shape == (4, 64, 2 * 2 * 64, 3)
-    assert len(list(folder.glob("wandb/offline-run-*/files/media/videos/eval/*.mp4"))) == 3
+    assert frames.shape == (4, 64, 2 * 64, 3)
+    assert len(list(folder.glob("wandb/offline-run-*/files/media/videos/eval/*.mp4"))) == 2
     policy = load_policy(folder / "final_ckpt.pt")
     assert policy.agent.spec.image_shape == (64, 64, 6)
     assert policy.agent.spec.privileged_size == 48  # ManiSkill's state observation of StackCube.
@@ -163,7 +164,7 @@ def test_state_ppo_on_a_users_own_task(vulkan, tmp_path):
         f"--import_module={ROOT / 'tests/data/user_task.py'}",
         "--sim_backend=physx_cpu",
     ]
-    flags += ["--exp_name=run", "--render_mode=sensors", "--num_threads=1", "--partial_reset"]
+    flags += ["--exp_name=run", "--no_capture_video", "--num_threads=1"]
     process = run_python(SCRIPTS["state"], *TINY, *flags, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     *_, training, evaluation = read_metrics(tmp_path / "runs/run")

@@ -124,15 +124,10 @@ def test_the_reported_command_runs_without_a_warning(tmp_path, preset):
 
 def test_flags_win_over_the_preset_in_every_spelling():
     config = parse_args(
-        "rgb", shlex.split("--no-privileged --num-envs 32 --image_size=None --gamma=0.5 --partial-reset")
+        "rgb", shlex.split("--no-privileged --num-envs 32 --image_size=None --gamma=0.5 --no-partial_reset")
     )
-    assert (config.privileged, config.num_envs, config.image_size, config.gamma, config.partial_reset) == (
-        False,
-        32,
-        None,
-        0.5,
-        True,
-    )
+    assert (config.privileged, config.partial_reset) == (False, False)
+    assert (config.num_envs, config.image_size, config.gamma) == (32, None, 0.5)
     assert config.num_eval_envs >= 64
     expected = {"robot_init_qpos_noise": 0.1, "reward_mode": "dense", "sensor_configs": {"fov": 1}}
     for words in ([json.dumps(expected)], ["robot_init_qpos_noise=0.1", "reward_mode=dense", "sensor_configs.fov=1"]):

@@ -9,21 +9,11 @@ from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
 from manibench.baselines.networks.layers import Normalizer, checked_image_shape, mlp
 
 
-class _TunedAgent(Agent):
-    def _add_heads(self, inputs: int) -> None:
-        self.actor_mean = mlp([inputs, 128, 128, self.spec.action_size], nn.ELU, 0.01)
-        self.critic = mlp([inputs, 128, 128, 1], nn.ELU, 0.1)
-        nn.init.constant_(self.actor_logstd, -0.8)
-
-    def _value_of(self, features: Tensor) -> Tensor:
-        return 3 * self.critic(features)[:, 0]  # Returns reach 25, which small weights take long to express.
-
-
-class TunedStateAgent(_TunedAgent):
+class TunedStateAgent(Agent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.normalizer = Normalizer(spec.state_size)
-        self._add_heads(spec.state_size)
+        self.actor_mean, self.critic = _heads(spec.state_size, spec.action_size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return {"state": self.normalizer(inputs["state"], update_statistics)}
@@ -32,7 +22,7 @@ class TunedStateAgent(_TunedAgent):
         return self.actor_mean(inputs["state"])
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self._value_of(inputs["state"])
+        return self.critic(inputs["state"])[:, 0]
 
 
 class PatchEncoder(nn.Module):
@@ -53,7 +43,7 @@ class PatchEncoder(nn.Module):
         return self.head(torch.cat([nn.functional.elu(features), state], dim=1))
 
 
-class TunedRgbAgent(_TunedAgent):
+class TunedRgbAgent(Agent):
     """The actor and the critic share an encoder, which learns from PPO's gradients alone."""
 
     def __init__(self, spec: AgentSpec) -> None:
@@ -61,7 +51,7 @@ class TunedRgbAgent(_TunedAgent):
         self.normalizer = Normalizer(spec.state_size) if spec.include_state else None
         self.encoder = PatchEncoder(spec, 64)
         size = 64 + spec.state_size * spec.include_state
-        self._add_heads(size)
+        self.actor_mean, self.critic = _heads(size, spec.action_size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return {"rgb": inputs["rgb"], "state": _robot_state(self.normalizer, inputs, update_statistics)}
@@ -70,17 +60,17 @@ class TunedRgbAgent(_TunedAgent):
         return self.actor_mean(self._features(inputs))
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self._value_of(self._features(inputs))
+        return self.critic(self._features(inputs))[:, 0]
 
     def forward(self, inputs: Inputs) -> Prediction:
         features = self._features(inputs)
-        return Prediction(self.actor_mean(features), self._value_of(features))
+        return Prediction(self.actor_mean(features), self.critic(features)[:, 0])
 
     def _features(self, inputs: Inputs) -> Tensor:
         return torch.cat([inputs["state"], self.encoder(inputs["rgb"], inputs["state"])], dim=1)
 
 
-class EstimatingRgbAgent(_TunedAgent):
+class EstimatingRgbAgent(Agent):
     """The encoder learns to estimate the simulator's state, and the actor acts on that estimate.
 
     Regression finds a two-pixel cube far sooner than rewards do. And as PPO's gradients stop at the estimate, which
@@ -93,7 +83,7 @@ class EstimatingRgbAgent(_TunedAgent):
         self.privileged_normalizer = Normalizer(spec.privileged_size)
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
-        self._add_heads(spec.privileged_size)
+        self.actor_mean, self.critic = _heads(spec.privileged_size, spec.action_size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         state = _robot_state(self.normalizer, inputs, update_statistics)
@@ -106,7 +96,7 @@ class EstimatingRgbAgent(_TunedAgent):
         return self.actor_mean(torch.cat([inputs["state"], inputs["estimate"]], dim=1))
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self._value_of(inputs["privileged"])
+        return self.critic(inputs["privileged"])[:, 0]
 
     def forward(self, inputs: Inputs) -> Prediction:
         losses = {}
@@ -122,3 +112,8 @@ def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistic
     if normalizer is None:
         return inputs["rgb"].new_zeros(len(inputs["rgb"]), 0, dtype=torch.float32)
     return normalizer(inputs["state"], update_statistics)
+
+
+def _heads(inputs: int, action_size: int) -> tuple[nn.Module, nn.Module]:
+    """An actor and a critic."""
+    return mlp([inputs, 128, 128, action_size], nn.ELU, 0.01), mlp([inputs, 128, 128, 1], nn.ELU, 0.1)

@@ -54,9 +54,9 @@ def measure_stepping(
                     env.reset(seed=step)
             action = torch.rand(shape, generator=generator) * 2 - 1
             for name, env in envs.items():
-                rows = action[: env.num_envs].to(env.device)
+                share = action[: env.num_envs].to(env.device)
                 with timed(name, env.num_envs):
-                    env.step(rows)
+                    env.step(share)
             bare.world.physics.ctrl.copy_(reference.world.physics.ctrl)
             with timed(_BARE, num_envs):
                 bare.world.physics.advance()
