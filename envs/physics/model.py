@@ -18,7 +18,7 @@ _GRAVITY_SCALE = 2.0**-30
 # that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
 # apart; a link's gentler onset keeps that from kicking an object ahead of it.
 _CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
-_LINK_IMPEDANCE = (0.5, 0.995, 0.002, 0.5, 2.0)
+_LINK_IMPEDANCE = (0.2, 0.995, 0.004, 0.5, 2.0)
 
 _NET_FORCE = 3
 """The contact sensor's `reduce="netforce"`: one total, in the world frame."""
