@@ -47,7 +47,6 @@ class BatchedEnv(gymnasium.Env, ABC):
     """int32 [num_envs], the steps since each env's reset."""
     env_kwargs: dict[str, Any]
     """The arguments of `make` that define the task: never a backend, a device or a batch size."""
-
     segmentation_id_map: dict[int, Any]
     """From a segmentation id to the link or actor, which has a `name`. Id 0 is the empty background."""
 

@@ -179,7 +179,7 @@ class TaskEnv(BatchedEnv):
         poses = self.world.physics.body_poses
         images = self._sensors.draw(poses, self._obs_mode.images, changed=changed, previous=previous)
         self._last_images = None if torch.is_inference_mode_enabled() else (images, _versions(images))
-        return tree_map(lambda image: image, images)
+        return tree_map(lambda image: image, images)  # In dicts of its own, which the caller may edit.
 
 
 def _physics(spec: mujoco.MjSpec, settings: EnvSettings) -> Physics:

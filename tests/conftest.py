@@ -14,9 +14,11 @@ settings.load_profile("quick")
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
+HAS_GPU = torch.cuda.is_available()  # Asking starts the driver, before any test hides the GPU from its subprocesses.
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not HAS_GPU:
         pytest.skip("It needs an NVIDIA GPU.")
 
 

@@ -77,6 +77,12 @@ class Driver:
         self._last = {"observation": observation, "info": self._tensors(info)}
         return self._last | {"reward": reward.float(), "terminated": terminated}
 
+    def step_randomly(self, rows: Any, count: int) -> None:
+        """ManiSkill at its own speed, for the benchmark."""
+        for _ in range(count):
+            self._env.step(self._env.action_space.sample())
+        self._last = None
+
     def observe(self, rows: Any) -> dict[str, Any]:
         if self._last is None:
             info = self._env.get_info()
