@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from helpers import decode, edit_state
+from helpers import ROOT, decode, edit_state
 from manibench import cli
 from manibench.baselines import load_policy
 from manibench.cli.parity import checks
@@ -18,9 +18,13 @@ from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.push_cube import PushCube
 
 
-def test_push_cube_is_maniskills_push_cube(vulkan, trained_run, tmp_path, capsys):
+def test_push_cube_is_maniskills_push_cube(vulkan, tmp_path, capsys):
+    """With the policy that `manibench parity` trained: a new one would differ with the CPU, and so would the verdict.
+
+    Train it again whenever the physics changes.
+    """
     outputs = [f"--json={tmp_path / 'parity.json'}", f"--video={tmp_path}"]
-    cli.main(["parity", "PushCube-v1", f"--checkpoint={trained_run / 'final_ckpt.pt'}", *outputs])
+    cli.main(["parity", "PushCube-v1", f"--checkpoint={ROOT / 'tests/data/push_cube_policy.pt'}", *outputs])
     results = json.loads((tmp_path / "parity.json").read_text())["tasks"]["PushCube-v1"]
     assert [check for check in results if not check["passed"]] == []
     table = capsys.readouterr().out
