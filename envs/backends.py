@@ -50,7 +50,8 @@ def choose_backend(env_id: str, sim_backend: str, device: str | torch.device | N
     """What `make` would use. A backend or a device that was named is never replaced by another."""
     name = check_choice("sim_backend", _OLDER_NAMES.get(str(sim_backend), sim_backend), SIM_BACKENDS)
     if env_id not in TASKS:
-        check_choice("env_id", env_id, dict.fromkeys([*TASKS, *known_ids()]))
+        if not env_id.endswith("SceneManipulation-v1"):  # ManiSkill makes up these ids as it is imported.
+            check_choice("env_id", env_id, dict.fromkeys([*TASKS, *known_ids()]))
         if name.startswith("mujoco"):
             raise UsageError(f"{env_id} has not been ported to {name}. Use sim_backend 'physx_cpu' or 'physx_cuda'.")
     if device is None and name in ("mujoco_warp", "physx_cuda") and not torch.cuda.is_available():

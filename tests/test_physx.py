@@ -185,6 +185,7 @@ def test_missing_vulkan_gives_the_cause_and_the_fix(monkeypatch, tmp_path):
     ("env_id", "arguments", "message"),
     [
         ("PickSingleYCB-v1", {}, "needs assets.*download_asset"),
+        ("ReplicaCAD_SceneManipulation-v1", {}, "needs assets.*replica_cad"),
         ("PushCube-v1", {"obs_mod": "rgb"}, "Did you mean 'obs_mode'"),
         ("PushCube-v1", {"control_mode": "pd_nothing"}, "pd_nothing"),
     ],

@@ -148,14 +148,15 @@ def _explained(env_id: str) -> Iterator[None]:
     try:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             yield
-    except EOFError as error:
-        asked = printed.getvalue().strip().splitlines()[0]
+    except (EOFError, FileNotFoundError) as error:
+        missing = (printed.getvalue().strip() if isinstance(error, EOFError) else str(error)).partition("\n")[0]
         raise UsageError(
-            f"{env_id} needs assets that are not installed ({asked}). Download them with "
-            "`python -m mani_skill.utils.download_asset ID`, where ID is the task's or the robot's."
+            f"{env_id} needs assets that are not installed ({missing}). Download them with "
+            "`python -m mani_skill.utils.download_asset ID`, where ID is the task's, the robot's or the scene's."
         ) from error
     except ImportError as error:
-        raise UsageError(f"ManiSkill cannot be imported: {error}. {LIBRARIES_FIX}") from error
+        advice = f" {LIBRARIES_FIX}" if ".so" in str(error) else ""
+        raise UsageError(f"ManiSkill cannot import what {env_id} needs: {error}.{advice}") from error
     except (RuntimeError, AssertionError, KeyError, AttributeError) as error:
         vulkan = any(word in str(error).lower() for word in ("vk::", "vulkan", "physical device", "rendering device"))
         raise UsageError(
