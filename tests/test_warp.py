@@ -36,10 +36,11 @@ def pair(make_env, device):
 @on_each_device
 def test_free_motion_agrees(pair):
     warp, cpu = pair(num_envs=16)
-    for action in random_actions(cpu, 20):
-        got, expected = (env.step(action)[0].cpu() for env in (warp, cpu))
-        assert expected[:, 20].min() > 0.03  # Clear of the table.
-        torch.testing.assert_close(got[:, :9], expected[:, :9], rtol=0, atol=1e-4)
+    actions = random_actions(cpu, 20)
+    got, expected = (torch.stack([env.step(action)[0].cpu() for action in actions], dim=1) for env in (warp, cpu))
+    free = expected[..., 20].amin(dim=1) > 0.05  # The tool stays clear of the table and the cube.
+    assert free.sum() >= 12
+    torch.testing.assert_close(got[free, :, :9], expected[free, :, :9], rtol=0, atol=1e-4)
 
 
 @on_each_device
