@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from manibench.baselines import ranks
-from manibench.baselines.agent import AgentSpec
+from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
 from manibench.envs.errors import UsageError
 
 GAIN = math.sqrt(2)
@@ -34,6 +34,26 @@ def checked_image_shape(spec: AgentSpec, smallest: int) -> tuple[int, int, int]:
             "Raise --image_size."
         )
     return spec.image_shape
+
+
+class SharedFeaturesAgent(Agent):
+    """An actor and a critic on top of one feature vector."""
+
+    actor_mean: nn.Module
+    critic: nn.Module
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        return self.actor_mean(self._features(inputs))
+
+    def value(self, inputs: Inputs) -> Tensor:
+        return self.critic(self._features(inputs))[:, 0]
+
+    def forward(self, inputs: Inputs) -> Prediction:
+        features = self._features(inputs)
+        return Prediction(self.actor_mean(features), self.critic(features)[:, 0])
+
+    def _features(self, inputs: Inputs) -> Tensor:
+        raise NotImplementedError
 
 
 class Normalizer(nn.Module):

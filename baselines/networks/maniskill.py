@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
-from manibench.baselines.networks.layers import GAIN, checked_image_shape, mlp
+from manibench.baselines.agent import Agent, AgentSpec, Inputs
+from manibench.baselines.networks.layers import GAIN, SharedFeaturesAgent, checked_image_shape, mlp
 
 
 class ManiSkillStateAgent(Agent):
@@ -22,7 +22,7 @@ class ManiSkillStateAgent(Agent):
         return self.critic(inputs["state"])[:, 0]
 
 
-class ManiSkillRgbAgent(Agent):
+class ManiSkillRgbAgent(SharedFeaturesAgent):
     """ManiSkill's `ppo_rgb.py` network, with its parameter names: the actor and the critic share a NatureCNN."""
 
     def __init__(self, spec: AgentSpec) -> None:
@@ -40,16 +40,6 @@ class ManiSkillRgbAgent(Agent):
         self._extractors = extractors
         self.critic = mlp([256 * len(extractors), 512, 1], nn.ReLU)
         self.actor_mean = mlp([256 * len(extractors), 512, spec.action_size], nn.ReLU, 0.01 * GAIN)
-
-    def action_mean(self, inputs: Inputs) -> Tensor:
-        return self.actor_mean(self._features(inputs))
-
-    def value(self, inputs: Inputs) -> Tensor:
-        return self.critic(self._features(inputs))[:, 0]
-
-    def forward(self, inputs: Inputs) -> Prediction:
-        features = self._features(inputs)
-        return Prediction(self.actor_mean(features), self.critic(features)[:, 0])
 
     def _features(self, inputs: Inputs) -> Tensor:
         scaled = inputs | {"rgb": inputs["rgb"].permute(0, 3, 1, 2).float().div_(255)}

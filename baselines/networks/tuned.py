@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
-from manibench.baselines.networks.layers import Normalizer, checked_image_shape, mlp
+from manibench.baselines.networks.layers import Normalizer, SharedFeaturesAgent, checked_image_shape, mlp
 
 
 class TunedStateAgent(Agent):
@@ -43,7 +43,7 @@ class PatchEncoder(nn.Module):
         return self.head(torch.cat([nn.functional.elu(features), state], dim=1))
 
 
-class TunedRgbAgent(Agent):
+class TunedRgbAgent(SharedFeaturesAgent):
     """The actor and the critic share an encoder, which learns from PPO's gradients alone."""
 
     def __init__(self, spec: AgentSpec) -> None:
@@ -55,16 +55,6 @@ class TunedRgbAgent(Agent):
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return {"rgb": inputs["rgb"], "state": _robot_state(self.normalizer, inputs, update_statistics)}
-
-    def action_mean(self, inputs: Inputs) -> Tensor:
-        return self.actor_mean(self._features(inputs))
-
-    def value(self, inputs: Inputs) -> Tensor:
-        return self.critic(self._features(inputs))[:, 0]
-
-    def forward(self, inputs: Inputs) -> Prediction:
-        features = self._features(inputs)
-        return Prediction(self.actor_mean(features), self.critic(features)[:, 0])
 
     def _features(self, inputs: Inputs) -> Tensor:
         return torch.cat([inputs["state"], self.encoder(inputs["rgb"], inputs["state"])], dim=1)
