@@ -45,7 +45,7 @@ class Collector:
 
     @torch.no_grad()
     def collect(self, num_steps: int) -> Rollout:
-        agent, columns, episodes, terms = self._agent.eval(), defaultdict(list), EpisodeTotals(), defaultdict(list)
+        agent, steps, episodes, terms = self._agent.eval(), [], EpisodeTotals(), defaultdict(list)
         for t in range(num_steps):
             inputs = self._prepare(self._observation, update_statistics=True)
             self._store(inputs, t, num_steps)
@@ -64,12 +64,10 @@ class Collector:
             for name, term in info.get("final_info", info).get("reward_terms", {}).items():
                 terms[f"reward_{name}"].append(term.mean())
             log_p = log_probability(action, prediction.mean, agent.actor_logstd)
-            for index, value in enumerate(
-                (action, log_p, prediction.value, final_value, reward, terminated | truncated)
-            ):
-                columns[index].append(value.to(self._device))
+            step = (action, log_p, prediction.value, final_value, reward, terminated | truncated)
+            steps.append([value.to(self._device) for value in step])
 
-        actions, log_ps, values, final_values, rewards, dones = (torch.stack(column) for column in columns.values())
+        actions, log_ps, values, final_values, rewards, dones = map(torch.stack, zip(*steps, strict=True))
         following = torch.cat([values[1:], agent.value(self._prepare(self._observation))[None]])
         term_means = {name: torch.stack(means).mean() for name, means in terms.items()}
         next_values = torch.where(dones, final_values, following)

@@ -13,7 +13,7 @@ from manibench.envs.base import BatchedEnv
 from manibench.envs.errors import UsageError, check_choice, check_int
 from manibench.envs.machine import available_memory, usable_cores
 from manibench.envs.maniskill.env import ManiSkillEnv
-from manibench.envs.maniskill.hosts import LocalHost, ProcessHost
+from manibench.envs.maniskill.hosts import LocalHost, ProcessHost, backend_arguments
 from manibench.envs.maniskill.registry import modules_for
 from manibench.envs.modes import RENDER_MODES, ObsMode
 from manibench.envs.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
@@ -71,16 +71,13 @@ def make(
 def _make_maniskill(
     env_id: str, backend: Backend, num_envs: int, workers: int, render_mode: str | None, arguments: dict[str, Any]
 ) -> BatchedEnv:
-    on_gpu = backend.device.type == "cuda"
-    renderer = str(backend.device) if on_gpu else "gpu" if torch.cuda.is_available() else "cpu"
-    simulator = f"physx_cuda:{backend.device.index}" if on_gpu else "physx_cpu"
-    kwargs: dict[str, Any] = {"render_backend": renderer} | arguments | {"sim_backend": simulator}
+    kwargs = backend_arguments(backend.device) | arguments
     limit = kwargs.pop("max_episode_steps", None)
     if limit is not None:
         check_int("max_episode_steps", limit)
     if isinstance(kwargs.get("robot_uids"), list):
         kwargs["robot_uids"] = tuple(kwargs["robot_uids"])
-    if on_gpu:
+    if backend.device.type == "cuda":
         host: LocalHost | ProcessHost = LocalHost(env_id, kwargs, num_envs)
     else:
         host = ProcessHost(env_id, modules_for(env_id), kwargs, num_envs, workers)

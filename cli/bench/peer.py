@@ -5,16 +5,15 @@ from typing import Any
 import torch
 
 from manibench.envs.machine import usable_cores
-from manibench.envs.maniskill.hosts import ProcessHost
+from manibench.envs.maniskill.hosts import ProcessHost, backend_arguments
 
 
 class Peer:
     def __init__(self, env_id: str, steps_per_turn: int, **kwargs: Any) -> None:
         self.num_envs, self._steps_per_turn, self._elapsed = usable_cores(), steps_per_turn, 0
-        renderer = "gpu" if torch.cuda.is_available() else "cpu"
-        kwargs |= {"sim_backend": "physx_cpu", "render_backend": renderer}
+        kwargs |= backend_arguments(torch.device("cpu"))
         self._host = ProcessHost(env_id, [], kwargs, self.num_envs, self.num_envs)
-        self.steps_per_turn = self.num_envs * steps_per_turn
+        self.env_steps_per_turn = self.num_envs * steps_per_turn
 
     def reset_if_due(self) -> None:
         if self._elapsed >= self._host.description["max_episode_steps"]:

@@ -60,7 +60,7 @@ def measure_stepping(
                     env.step(action)
             for name, peer in peers.items():
                 peer.reset_if_due()
-                with timed(name, peer.steps_per_turn):
+                with timed(name, peer.env_steps_per_turn):
                     peer.take_turn()
             bare.world.physics.ctrl.copy_(reference.world.physics.ctrl)
             with timed(_BARE, num_envs):

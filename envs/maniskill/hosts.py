@@ -21,6 +21,13 @@ from manibench.envs.maniskill.driver import VULKAN_FIX, Driver
 from manibench.envs.tensors import tree_map
 
 
+def backend_arguments(device: torch.device) -> dict[str, Any]:
+    """ManiSkill's names for simulating on `device`, and for rendering on a GPU wherever there is one."""
+    if device.type == "cuda":
+        return {"sim_backend": f"physx_cuda:{device.index}", "render_backend": str(device)}
+    return {"sim_backend": "physx_cpu", "render_backend": "gpu" if torch.cuda.is_available() else "cpu"}
+
+
 class LocalHost:
     """One batched ManiSkill env in this process."""
 
