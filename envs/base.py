@@ -178,7 +178,16 @@ class BatchedEnv(gymnasium.Env, ABC):
         return mask
 
     def _checked_action(self, action: Any, space: spaces.Space) -> Tensor:
-        """float32 [num_envs, action size] on the device. One env also takes an action without the batch axis."""
+        """float32 [num_envs, action size] on the device. One env also takes an action without the batch axis.
+
+        Several robots take a dict of actions, or the same actions side by side, which is how they are returned.
+        """
+        if isinstance(space, spaces.Dict):
+            if not isinstance(action, Mapping):
+                return self._checked_action(action, spaces.flatten_space(space))
+            if action.keys() != set(space):
+                raise UsageError(f"An action must have the keys {list(space)}, got {list(action)}.")
+            return torch.cat([self._checked_action(action[name], part) for name, part in space.items()], dim=1)
         expected = (self.num_envs, *(space.shape or ()))
         try:
             tensor = action.detach() if isinstance(action, Tensor) else torch.from_numpy(np.array(action, np.float32))

@@ -17,6 +17,7 @@ from manibench.envs.maniskill.hosts import LocalHost, ProcessHost, backend_argum
 from manibench.envs.maniskill.registry import modules_for
 from manibench.envs.modes import RENDER_MODES, ObsMode
 from manibench.envs.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
+from manibench.envs.task_checks import check_task
 from manibench.envs.task_env import TaskEnv
 from manibench.envs.tasks import TASKS
 
@@ -37,21 +38,21 @@ def make(
 
     Args:
         env_id: one of our tasks, such as "PushCube-v1", or any that ManiSkill has registered.
-        render_mode: what `render()` shows: "rgb_array", "sensors" or "all".
+        render_mode: what `render()` shows: "rgb_array", "sensors" or "all"; or with "human", a window.
         sim_backend: "mujoco_cpu", "mujoco_warp", ManiSkill's "physx_cpu" or "physx_cuda", or "auto": MuJoCo if we
             have the task, on a GPU if there is one that works.
         device: "cpu", "cuda" or "cuda:N", where the simulation and its tensors live.
         num_threads: threads, or on "physx_cpu" worker processes. By default, every core that the process may use.
         **kwargs: ManiSkill's `obs_mode`, `reward_mode`, `control_mode`, `robot_uids`, `sensor_configs`,
             `human_render_camera_configs`, `sim_config`, `reconfiguration_freq`, `max_episode_steps` and the task's
-            own arguments. None means the task's default.
+            own arguments; and our `randomization`. None means the task's default.
     """
     env_id = str(env_id).removeprefix("manibench/")
     backend = choose_backend(env_id, sim_backend, device)
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     num_threads = usable_cores() if num_threads is None else check_int("num_threads", num_threads, 1, 1024)
     if render_mode is not None:
-        check_choice("render_mode", render_mode, RENDER_MODES)
+        check_choice("render_mode", render_mode, (*RENDER_MODES, *["human"] * backend.name.startswith("mujoco")))
     arguments = {name: _plain(value) for name, value in kwargs.items() if value is not None}
     defining = {name: value for name, value in arguments.items() if name not in MEANINGLESS_ARGUMENTS}
     env: BatchedEnv
@@ -62,7 +63,9 @@ def make(
     else:
         task, settings = resolve(TASKS[env_id], arguments, backend, num_envs, num_threads, render_mode)
         _check_images_fit(settings)
-        env, defining = TaskEnv(task, settings), dataclasses.asdict(task) | defining
+        if not type(task).__module__.startswith("manibench."):
+            check_task(task, settings)
+        env, defining = TaskEnv(task, settings), _plain(task) | defining
     modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
     env.env_kwargs = {"env_id": env_id, **defining, **modes}
     return env
@@ -103,6 +106,7 @@ def _plain(value: Any) -> Any:
 
 def _check_images_fit(settings: EnvSettings) -> None:
     per_pixel = sum(3 if kind == "rgb" else 2 for kind in ObsMode.parse(settings.obs_mode).images)
+    per_pixel += {"sensor_data": 24, "pointcloud": 48}.get(settings.obs_mode, 0)
     needed = settings.num_envs * per_pixel * sum(camera.width * camera.height for camera in settings.sensors)
     if 2 * needed > (available := available_memory(settings.backend.device)):
         raise UsageError(

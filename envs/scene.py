@@ -5,7 +5,7 @@ Lengths are metres, angles radians, quaternions wxyz, and z is up.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -57,7 +57,7 @@ class Shape:
 
     pose: Pose = Pose()
     color: Vec3 = (0.8, 0.8, 0.8)
-    """Linear RGB. A mesh file brings its own."""
+    """Linear RGB."""
     friction: float = DEFAULT_FRICTION
     patch_radius: float = 0.0
     """PhysX's torsional patch: a contact resists twisting as if it had this radius."""
@@ -72,11 +72,26 @@ class Box(Shape):
 
 
 @dataclass(frozen=True)
+class Sphere(Shape):
+    radius: float
+
+
+@dataclass(frozen=True)
+class Cylinder(Shape):
+    """Its axis is z, as in URDF."""
+
+    radius: float
+    half_length: float
+
+
+@dataclass(frozen=True)
 class Mesh(Shape):
     """A mesh file. It collides as its convex hull."""
 
-    path: Path
+    path: Path | str
     scale: Vec3 = (1.0, 1.0, 1.0)
+    painted: bool = False
+    """Draw it in `color`, and not in the file's own colours and textures."""
 
 
 @dataclass(frozen=True)
@@ -106,11 +121,21 @@ class Actor:
     kind: Literal["dynamic", "kinematic", "fixed"] = "dynamic"
     pose: Pose = Pose()
     in_state_dict: bool = True
+    hidden: bool = False
+    """Videos show it, but sensors do not."""
+    resizable: bool = False
+    """Its shapes, which are all unrotated boxes, differ between envs as `Task.boxes` says."""
+
+    def invisible(self) -> "Actor":
+        return replace(self, shapes=tuple(replace(shape, visible=False) for shape in self.shapes))
 
 
 @dataclass(frozen=True)
 class Drive:
-    """A PD servo with PhysX's meaning: force = stiffness * (target - position) - damping * velocity, up to a limit."""
+    """A PD servo with PhysX's meaning: force = stiffness * (target - position) - damping * velocity, up to a limit.
+
+    With no stiffness the target is a velocity: force = damping * (target - velocity).
+    """
 
     stiffness: float
     damping: float
@@ -122,12 +147,15 @@ class Joint:
     name: str
     kind: Literal["revolute", "prismatic"]
     axis: Vec3
-    limits: tuple[float, float] | None
+    limits: tuple[float, float] | None = None
     mimics: str | None = None
     """The joint whose position this one is tied to."""
     drive: Drive | None = None
     rest: float = 0.0
     """The position that episodes start around."""
+    damping: float = 0.0
+    friction: float = 0.0
+    """A force or torque that resists motion at any speed. A drive replaces both this and `damping`, as in SAPIEN."""
 
 
 @dataclass(frozen=True)
@@ -143,26 +171,33 @@ class Link:
     """A body of an articulation, at `pose` in its parent's frame. Without a joint it is welded to the parent."""
 
     name: str
-    parent: str | None
-    pose: Pose
-    joint: Joint | None
-    inertial: Inertial | None
-    shapes: tuple[Shape, ...]
+    parent: str | None = None
+    pose: Pose = Pose()
+    joint: Joint | None = None
+    inertial: Inertial | None = None
+    """By default it comes from the shapes' density."""
+    shapes: tuple[Shape, ...] = ()
 
 
 @dataclass(frozen=True)
 class Articulation:
-    """A tree of links whose root is fixed at `pose`. As with ManiSkill's robots, gravity does not act on it."""
+    """A tree of links whose root is at `pose`. As in ManiSkill, gravity acts on it only if it has no drives."""
 
     name: str
     links: tuple[Link, ...]
     """Parents before children, in ManiSkill's order, which sets the order of joints and segmentation ids."""
     pose: Pose = Pose()
     ignored_collisions: tuple[tuple[str, str], ...] = ()
+    kind: Literal["fixed", "kinematic"] = "fixed"
+    """The task can place a kinematic one's root at each reset."""
 
     @property
     def joints(self) -> tuple[Joint, ...]:
         return tuple(link.joint for link in self.links if link.joint is not None)
+
+    @property
+    def driven(self) -> bool:
+        return any(joint.drive is not None for joint in self.joints)
 
 
 @dataclass(frozen=True)
@@ -176,3 +211,15 @@ class Scene:
     def bodies(self) -> tuple[Link | Actor, ...]:
         """Every link and actor. A body's segmentation id is its position here, counted from 1."""
         return (*(link for articulation in self.articulations for link in articulation.links), *self.actors)
+
+    @property
+    def body_names(self) -> list[str]:
+        """Of `bodies`: ARTICULATION/LINK, or an actor's name."""
+        links = [
+            f"{articulation.name}/{link.name}" for articulation in self.articulations for link in articulation.links
+        ]
+        return links + [actor.name for actor in self.actors]
+
+    @property
+    def resizable(self) -> tuple[Actor, ...]:
+        return tuple(actor for actor in self.actors if actor.resizable)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.errors import UsageError, check_int
+from manibench.envs.poses import from_yaw
 
 Seed = int | Sequence[int] | np.ndarray | Tensor
 
@@ -35,14 +36,23 @@ def expand_seed(seed: Seed, env_idx: Sequence[int], num_envs: int) -> list[int]:
 class EpisodeRandom:
     """The draws of one episode in each env. They are computed in float64, so that devices agree in float32."""
 
-    def __init__(self, seeds: Tensor, episodes: Tensor) -> None:
-        """`seeds` and `episodes` are int64 [num_envs]."""
+    def __init__(self, seeds: Tensor, episodes: Tensor, stream: int = 0) -> None:
+        """`seeds` and `episodes` are int64 [num_envs]. Each `stream` has draws of its own."""
         self._keys = _mix(_mix(seeds) + episodes)[:, None]
-        self._drawn = 0
+        self._drawn = stream << 32
 
     def uniform(self, size: int, low: float = 0.0, high: float = 1.0) -> Tensor:
         """[num_envs, size]"""
         return (low + (high - low) * self._unit(size)).float()
+
+    def in_box(self, low: Sequence[float], high: Sequence[float]) -> Tensor:
+        """[num_envs, len(low)]: a point between two corners."""
+        columns = zip(self._unit(len(low)).unbind(1), low, high, strict=True)
+        return torch.stack([a + (b - a) * unit for unit, a, b in columns], dim=1).float()
+
+    def yaw(self, low: float = 0.0, high: float = 2 * math.pi) -> Tensor:
+        """Quaternions [num_envs, 4] that turn about z."""
+        return from_yaw(low + (high - low) * self._unit(1)[:, 0]).float()
 
     def normal(self, size: int, std: float = 1.0) -> Tensor:
         """[num_envs, size] with mean 0, by inverting the normal distribution function."""

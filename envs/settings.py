@@ -10,12 +10,13 @@ import numpy as np
 from manibench.envs.backends import Backend
 from manibench.envs.errors import UsageError, check_choice, check_int, check_mapping
 from manibench.envs.modes import REWARD_MODES, ObsMode
+from manibench.envs.randomization import check_randomization
 from manibench.envs.rendering.camera import Camera, configure_cameras
-from manibench.envs.tasks.task import Task
+from manibench.envs.tasks.task import Task, all_sensors
 
 _SHARED_ARGUMENTS = (
     "obs_mode", "reward_mode", "control_mode", "sensor_configs", "human_render_camera_configs", "sim_config",
-    "reconfiguration_freq", "max_episode_steps",
+    "reconfiguration_freq", "max_episode_steps", "randomization",
 )  # fmt: skip
 
 MEANINGLESS_ARGUMENTS = ("render_backend", "shader_dir", "viewer_camera_configs", "enhanced_determinism")
@@ -52,6 +53,7 @@ class EnvSettings:
     reconfiguration_freq: int
     nconmax: int
     njmax: int
+    randomization: dict[str, float]
 
 
 def resolve(
@@ -71,10 +73,10 @@ def resolve(
     task = task_type(**{name: arguments[name] for name in own if name in arguments})
     obs_mode = arguments.get("obs_mode", "state")
     ObsMode.parse(obs_mode)
-    control_modes = list(task.robot().control_modes)
+    control_modes = list(task.robots()[0].control_modes)
     sim_config = check_mapping("sim_config", arguments.get("sim_config", {}))
     sim_freq, control_freq = _frequencies(sim_config)
-    views = "human_render_camera_configs"
+    views, varies = "human_render_camera_configs", any(actor.resizable for actor in task.actors())
     return task, EnvSettings(
         backend=backend,
         nconmax=check_int("sim_config nconmax", sim_config.get("nconmax", task.nconmax), 1, 10_000),
@@ -82,16 +84,25 @@ def resolve(
         num_envs=num_envs,
         num_threads=num_threads,
         obs_mode=obs_mode,
-        reward_mode=check_choice("reward_mode", arguments.get("reward_mode", REWARD_MODES[0]), REWARD_MODES),
+        reward_mode=_reward_mode(task, arguments.get("reward_mode")),
         control_mode=check_choice("control_mode", arguments.get("control_mode", control_modes[0]), control_modes),
         render_mode=render_mode,
-        sensors=configure_cameras("sensor_configs", task.sensors, arguments.get("sensor_configs")),
+        sensors=configure_cameras("sensor_configs", all_sensors(task), arguments.get("sensor_configs")),
         render_cameras=configure_cameras(views, task.render_cameras, arguments.get(views)),
         sim_freq=sim_freq,
         control_freq=control_freq,
         max_episode_steps=check_int("max_episode_steps", arguments.get("max_episode_steps", task.max_episode_steps)),
-        reconfiguration_freq=check_int("reconfiguration_freq", arguments.get("reconfiguration_freq", 0), 0),
+        reconfiguration_freq=check_int("reconfiguration_freq", arguments.get("reconfiguration_freq", int(varies)), 0),
+        randomization=check_randomization(arguments.get("randomization", False)),
     )
+
+
+def _reward_mode(task: Task, given: Any) -> str:
+    if given is None:
+        return "normalized_dense" if task.has_dense_reward() else "none"
+    if "dense" in check_choice("reward_mode", given, REWARD_MODES) and not task.has_dense_reward():
+        raise UsageError(f"{type(task).__name__} has no dense reward. Use reward_mode 'sparse' or 'none'.")
+    return given
 
 
 def _frequencies(config: dict[str, Any]) -> tuple[int, int]:

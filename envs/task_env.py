@@ -1,9 +1,9 @@
 """Runs one of our tasks: action, controller, physics, then the task's terms and the cameras."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import mujoco
 import torch
 from torch import Tensor
 
@@ -11,17 +11,17 @@ from manibench.envs.base import DEFAULT_SEED, BatchedEnv
 from manibench.envs.errors import UsageError, check_choice
 from manibench.envs.machine import one_torch_thread
 from manibench.envs.modes import ObsMode
-from manibench.envs.physics.base import Physics
-from manibench.envs.physics.model import build_spec
-from manibench.envs.physics.mujoco_cpu import MujocoCpu
+from manibench.envs.rendering.points import as_point_cloud, as_raw_textures
 from manibench.envs.rendering.rig import CameraImages, CameraRig
-from manibench.envs.robots.controllers import Controller
-from manibench.envs.scene import Scene
-from manibench.envs.seeding import EpisodeRandom, Seed
+from manibench.envs.seeding import Seed
 from manibench.envs.settings import EnvSettings
+from manibench.envs.simulation import Simulation, StateDict
 from manibench.envs.tasks.task import Task, Terms
-from manibench.envs.tensors import flatten, leaves, tree_map
-from manibench.envs.world import StateDict, World
+from manibench.envs.tensors import flatten, leaves, owned, tree_map
+from manibench.envs.world import World
+
+if TYPE_CHECKING:
+    from manibench.envs.viewer import Viewer
 
 _RESET_OPTIONS = ("env_idx", "reconfigure", "reset_to_env_states", "reuse_images")
 
@@ -29,7 +29,7 @@ _RESET_OPTIONS = ("env_idx", "reconfigure", "reset_to_env_states", "reuse_images
 class TaskEnv(BatchedEnv):
     def __init__(self, task: Task, settings: EnvSettings) -> None:
         super().__init__(settings.num_envs, settings.backend.device, settings.render_mode)
-        self._world: World | None = None
+        self._simulation: Simulation | None = None
         self.task, self.task_version = task, task.version
         self.sim_backend, self.reward_mode = settings.backend.name, settings.reward_mode
         self.obs_mode, self._obs_mode = settings.obs_mode, ObsMode.parse(settings.obs_mode)
@@ -37,28 +37,30 @@ class TaskEnv(BatchedEnv):
         self.max_episode_steps, self.reconfiguration_freq = settings.max_episode_steps, settings.reconfiguration_freq
         self.metadata = {**self.metadata, "render_fps": self.control_freq}
 
-        robot = task.robot()
-        self.control_mode = settings.control_mode
-        self._controller = Controller(robot.control_modes[self.control_mode], robot.articulation.joints, self.device)
-        self.single_action_space = self._controller.action_space
-        scene = Scene((robot.articulation,), task.actors())
+        simulation = Simulation(task, settings)
+        scene = simulation.world.scene
+        self.control_mode, self.single_action_space = settings.control_mode, simulation.action_space
         self.segmentation_id_map = {index + 1: body for index, body in enumerate(scene.bodies)}
         threads = settings.num_threads if self.sim_backend == "mujoco_cpu" else None
-        self._sensors = CameraRig(scene, settings.sensors, self.device, antialias=False, num_threads=threads)
+        sensed = replace(scene, actors=tuple(a.invisible() if a.hidden else a for a in scene.actors))
+        self._sensors = CameraRig(sensed, settings.sensors, self.device, antialias=False, num_threads=threads)
         self._viewers = CameraRig(scene, settings.render_cameras, self.device, antialias=True, num_threads=threads)
-        spec = build_spec(scene, 1 / self.sim_freq)
-        self._world = World(scene, robot, spec.compile(), _physics(spec, settings))
-        self.faults = self._world.physics.faults
+        self._simulation, self.faults = simulation, simulation.physics.faults
 
         self._resets = 0
+        self._window: Viewer | None = None
         self._last_images: tuple[CameraImages, list[int]] | None = None
         self.update_obs_space(self.reset(seed=DEFAULT_SEED)[0])
 
     @property
-    def world(self) -> World:
-        if self._world is None:
+    def simulation(self) -> Simulation:
+        if self._simulation is None:
             raise UsageError("This env is closed.")
-        return self._world
+        return self._simulation
+
+    @property
+    def world(self) -> World:
+        return self.simulation.world
 
     @one_torch_thread()
     def reset(self, seed: Seed | None = None, options: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -69,17 +71,19 @@ class TaskEnv(BatchedEnv):
         Options:
             env_idx: reset only these envs.
             reset_to_env_states: `{"env_states": state}` starts from a state, with a row for each env that is reset.
-            reconfigure: reported in `info`. No task has anything to rebuild.
+            reconfigure: draw the task's geometry again. A seed does so too.
             reuse_images: copy the other envs' images from the last observation, which the caller has not changed.
         """
         options = {check_choice("reset option", key, _RESET_OPTIONS): value for key, value in (options or {}).items()}
-        world, index = self.world, self.indices(options.get("env_idx"))
+        simulation, index = self.simulation, self.indices(options.get("env_idx"))
         if "reset_to_env_states" in options:
-            state = world.checked_state(self._unflatten_state(options["reset_to_env_states"]["env_states"]), index)
-            world.set_state(state, mask := self._start_episodes(index, seed))
+            given = self._unflatten_state(options["reset_to_env_states"]["env_states"])
+            simulation.set_state(simulation.checked_state(given, index), mask := self._start_episodes(index, seed))
         else:
-            with world.editing(mask := self._start_episodes(index, seed)):
-                self.task.reset(world, EpisodeRandom(self._seeds, self._episodes))
+            mask = self._start_episodes(index, seed)
+            every = 1 if options.get("reconfigure") else self.reconfiguration_freq
+            reconfigured = (self._episodes % every if every else self._episodes) == 0
+            simulation.reset(mask, mask & reconfigured, self._seeds, self._episodes)
 
         info = self.get_info()
         observation = self._observe(info, mask if options.get("reuse_images") else None)
@@ -90,11 +94,11 @@ class TaskEnv(BatchedEnv):
     @one_torch_thread()
     def step(self, action: Any) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:  # type: ignore[override]
         """Apply actions [num_envs, action size] for one control step. With None the drives keep their targets."""
-        world = self.world
+        simulation = self.simulation
         if action is not None:
-            action = self._checked_action(action, self._controller.action_space)
-            world.robot.set_drive_targets(self._controller.targets(action, world.robot.qpos))
-        world.physics.step()
+            action = self._checked_action(action, self.single_action_space)
+            simulation.act(action)
+        simulation.physics.step()
         if self.device.type == "cpu":
             self.check_faults()
         self.elapsed_steps += 1
@@ -102,10 +106,11 @@ class TaskEnv(BatchedEnv):
         info = self.get_info()
         reward, terms = self._reward(action, info)
         truncated = self.elapsed_steps >= self.max_episode_steps
-        return self._observe(info), reward, info["success"].clone(), truncated, info | {"reward_terms": terms}
+        terminated = info["success"] | info.get("fail", False)
+        return self._observe(info), reward, terminated, truncated, info | {"reward_terms": terms}
 
     def evaluate(self) -> Terms:
-        return self.task.evaluate(self.world)
+        return owned(self.task.evaluate(self.world))
 
     def get_info(self) -> dict[str, Any]:
         return {"elapsed_steps": self.elapsed_steps.clone(), **self.evaluate()}
@@ -120,54 +125,76 @@ class TaskEnv(BatchedEnv):
         return flatten(self._measure(self.get_info(), ground_truth=True))
 
     def get_state_dict(self) -> StateDict:
-        return self.world.get_state_dict()
+        return self.simulation.get_state_dict()
 
     def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
         index = self.indices(env_idx)
-        self.world.set_state(self.world.checked_state(state, index), self._mask(index))
+        self.simulation.set_state(self.simulation.checked_state(state, index), self._mask(index))
         self._last_images = None
 
+    def render(self) -> Any:
+        """With `render_mode="human"`, show the first env in a window, and return that `Viewer`."""
+        if self.render_mode != "human":
+            return super().render()
+        if self._window is None:
+            from manibench.envs.viewer import Viewer
+
+            self._window = Viewer(self.world.scene, next(iter(self._viewers.cameras.values()), None))
+        self._window.show(self.world.physics.body_poses[0], tree_map(lambda rows: rows[0], self.simulation.looks))
+        return self._window
+
     def close(self) -> None:
-        if self._world is not None:
-            self._sensors.close()
-            self._viewers.close()
-            self._world.physics.close()
-        self._world = self._last_images = None
+        if self._simulation is not None:
+            for part in (self._window, self._sensors, self._viewers, self._simulation.physics):
+                if part is not None:
+                    part.close()
+        self._simulation = self._last_images = self._window = None
 
     def _camera_names(self) -> tuple[list[str], list[str]]:
         return list(self._viewers.cameras), list(self._sensors.cameras)
 
     def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
         poses, kinds = self.world.physics.body_poses[env_idx], self._obs_mode.images or ("rgb", "depth")
-        return self._viewers.draw(poses, ("rgb",), names) | self._sensors.draw(poses, kinds, names)
+        looks = {name: rows[env_idx] for name, rows in self.simulation.looks.items()}
+        unshifted = {name: rows for name, rows in looks.items() if name != "shifts"}
+        return self._viewers.draw(poses, unshifted, ("rgb",), names) | self._sensors.draw(poses, looks, kinds, names)
 
     def _reward(self, action: Tensor | None, info: Terms) -> tuple[Tensor, Terms]:
         if self.reward_mode == "none":
             return torch.zeros(self.num_envs, dtype=torch.float32, device=self.device), {}
         if self.reward_mode == "sparse":
-            return info["success"].float(), {}
+            return info["success"].float() - (info["fail"].float() if "fail" in info else 0), {}
         terms = self.task.reward_terms(self.world, action, info)
         if self.reward_mode == "normalized_dense":
             terms = {name: term / self.task.max_reward for name, term in terms.items()}
         first, *others = terms.values()
         return sum(others, first.clone()), terms
 
-    def _measure(self, info: Terms, *, ground_truth: bool) -> dict[str, Terms]:
+    def _measure(self, info: Terms, *, ground_truth: bool) -> dict[str, Any]:
         """Everything in an observation but the images, as views."""
-        robot, extra = self.world.robot, self.task.observe(self.world, info)
+        simulation, extra = self.simulation, self.task.observe(self.world, info)
         if ground_truth:
-            extra |= self.task.observe_state(self.world, info)
-        return {"agent": {"qpos": robot.qpos, "qvel": robot.qvel}, "extra": extra}
+            extra = extra | self.task.observe_state(self.world, info)
+        agents = [
+            {"qpos": robot.qpos, "qvel": robot.qvel} | ({"controller": controller.state} if controller.state else {})
+            for robot, controller in zip(self.world.robots, simulation.controllers.values(), strict=True)
+        ]
+        return {"agent": simulation.by_robot(agents), "extra": extra}
 
     def _observe(self, info: Terms, changed: Tensor | None = None) -> Any:
         mode = self._obs_mode
         if not mode.state and not mode.images:
             return {}
         measured = self._measure(info, ground_truth=mode.state)
-        values: Any = flatten(measured) if mode.flat else tree_map(lambda view: view.contiguous().clone(), measured)
+        values: Any = flatten(measured) if mode.flat else owned(measured)
         if not mode.images:
             return values
-        cameras = {"sensor_param": self._sensors.parameters(self.num_envs), "sensor_data": self._sense(changed)}
+        parameters = self._sensors.parameters(self.world.physics.body_poses, self.simulation.looks)
+        cameras: dict[str, Any] = {"sensor_param": parameters, "sensor_data": self._sense(changed)}
+        if self.obs_mode == "sensor_data":
+            cameras["sensor_data"] = as_raw_textures(cameras["sensor_data"], parameters)
+        elif self.obs_mode == "pointcloud":
+            cameras |= {"sensor_data": {}, "pointcloud": as_point_cloud(cameras["sensor_data"], parameters)}
         return cameras | {"state": values} if mode.flat else values | cameras
 
     def _sense(self, changed: Tensor | None) -> CameraImages:
@@ -176,19 +203,10 @@ class TaskEnv(BatchedEnv):
         if changed is not None and self._last_images is not None:
             images, versions = self._last_images
             previous = images if versions == _versions(images) else None
-        poses = self.world.physics.body_poses
-        images = self._sensors.draw(poses, self._obs_mode.images, changed=changed, previous=previous)
+        poses, looks = self.world.physics.body_poses, self.simulation.looks
+        images = self._sensors.draw(poses, looks, self._obs_mode.images, changed=changed, previous=previous)
         self._last_images = None if torch.is_inference_mode_enabled() else (images, _versions(images))
         return tree_map(lambda image: image, images)  # In dicts of its own, which the caller may edit.
-
-
-def _physics(spec: mujoco.MjSpec, settings: EnvSettings) -> Physics:
-    substeps = settings.sim_freq // settings.control_freq
-    if settings.backend.name == "mujoco_cpu":
-        return MujocoCpu(spec, settings.num_envs, substeps, settings.num_threads)
-    from manibench.envs.physics.mujoco_warp import MujocoWarp
-
-    return MujocoWarp(spec, settings.num_envs, substeps, settings.backend.device, settings.nconmax, settings.njmax)
 
 
 def _versions(images: CameraImages) -> list[int]:

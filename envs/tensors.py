@@ -1,4 +1,4 @@
-"""Helpers for nested dicts of batched tensors, and for rotations."""
+"""Helpers for nested dicts of batched tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -41,8 +41,6 @@ def space_of(observation: Any) -> spaces.Space:
     return spaces.Box(low, high, tuple(observation.shape[1:]), dtype.type)
 
 
-def rotate(q: Tensor, v: Tensor, *, inverse: bool = False) -> Tensor:
-    """Rotate vectors [..., 3] by unit wxyz quaternions [..., 4]."""
-    axis = -q[..., 1:] if inverse else q[..., 1:]
-    twice = 2 * torch.linalg.cross(axis, v.expand_as(axis))
-    return v + q[..., :1] * twice + torch.linalg.cross(axis, twice)
+def owned(tree: Any) -> Any:
+    """Contiguous copies, which no later step overwrites."""
+    return tree_map(lambda view: view.clone(memory_format=torch.contiguous_format), tree)

@@ -4,10 +4,12 @@ import functools
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import warp as wp
+from torch import Tensor
 
 _STDERR = 2
 
@@ -44,3 +46,19 @@ def describe_gpu(device: torch.device) -> str | None:
     if device.index >= wp.get_cuda_device_count():
         return None
     return f"{wp.get_cuda_device(device.index).name} (CUDA driver {wp.get_cuda_driver_version()})"
+
+
+def launch(kernel: Any, shape: int | tuple[int, ...], device: torch.device, *inputs: Any) -> None:
+    wp.launch(kernel, shape, inputs, device=wp.device_from_torch(device), stream=torch_stream(device))
+
+
+def to_struct(struct: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
+    """A Warp struct whose arrays share memory with the tensors, once those are on `device`."""
+    instance = struct()
+    for name, tensor in tensors.items():
+        if tensor.numel() == 0:  # Warp refuses its strides, and an array that is never set is empty too.
+            continue
+        declared = struct.vars[name].type
+        one_channel = tensor.ndim > declared.ndim and tensor.shape[-1] == 1
+        setattr(instance, name, wp.from_torch((tensor[..., 0] if one_channel else tensor).to(device), declared.dtype))
+    return instance

@@ -14,7 +14,7 @@ from torch import Tensor
 from manibench.envs.errors import UsageError, check_choice
 from manibench.envs.maniskill.registry import import_tasks
 from manibench.envs.modes import IMAGE_KINDS
-from manibench.envs.tensors import flatten, tree_map
+from manibench.envs.tensors import flatten, leaves, tree_map
 
 VULKAN_FIX = (
     "ManiSkill needs a Vulkan device even for state observations. With an NVIDIA card, install the driver's Vulkan "
@@ -49,7 +49,7 @@ class Driver:
             "single_action_space": env.single_action_space,
             "obs_mode": env.obs_mode,
             "reward_mode": env.reward_mode,
-            "control_mode": env.control_mode,
+            "control_mode": next(leaves(env.control_mode)),  # With several robots, it is a dict.
             "sim_freq": env.sim_freq,
             "control_freq": env.control_freq,
             "reconfiguration_freq": env.reconfiguration_freq,

@@ -104,19 +104,14 @@ class ManiSkillEnv(BatchedEnv):
         return result["info"] | {"elapsed_steps": self.elapsed_steps.clone()}
 
     def _action_rows(self, action: Any) -> dict[str, Any]:
-        """Several robots take a dict of actions, or the same actions side by side in one array."""
-        space = self.single_action_space
         if action is None:
             return {}
+        space = self.single_action_space
+        flat = self._checked_action(action, space)
         if not isinstance(space, spaces.Dict):
-            return {"action": self._checked_action(action, space)}
-        if not isinstance(action, Mapping):
-            sizes = [spaces.flatdim(part) for part in space.values()]
-            parts = self._checked_action(action, spaces.flatten_space(space)).split(sizes, dim=1)
-            return {"action": dict(zip(space, parts, strict=True))}
-        if action.keys() != set(space):
-            raise UsageError(f"An action must have the keys {list(space)}, got {list(action)}.")
-        return {"action": {name: self._checked_action(action[name], part) for name, part in space.items()}}
+            return {"action": flat}
+        parts = flat.split([spaces.flatdim(part) for part in space.values()], dim=1)
+        return {"action": dict(zip(space, parts, strict=True))}
 
     def _all_rows(self, state: Mapping[str, Any], index: Tensor) -> dict[str, Any]:
         """The current state of every env, with the given rows in place of the envs `index`."""

@@ -45,6 +45,8 @@ class Physics(ABC):
     """[num_envs, nv]"""
     ctrl: Tensor
     """[num_envs, nu], the drives' targets."""
+    warmstart: Tensor
+    """[num_envs, nv], the solver's first guess. An exact continuation needs it."""
     mocap_pos: Tensor
     """[num_envs, nmocap, 3]"""
     mocap_quat: Tensor
@@ -57,7 +59,7 @@ class Physics(ABC):
     model: mujoco.MjModel
     fields: dict[str, Tensor]
     """The fields of `model` that were asked to differ between envs, each [num_envs, ...]. Write them in place, and
-    call `update_constants`. A geom's size needs its `geom_rbound` and `geom_aabb` changed with it."""
+    call `update_constants`."""
     faults: Tensor
     """int32 [num_envs]. A step adds `Fault` flags here, and whoever reads them clears them."""
 
@@ -78,8 +80,8 @@ class Physics(ABC):
         """Refresh `body_poses` after the state of the envs in `mask` was written."""
 
     @abstractmethod
-    def update_constants(self) -> None:
-        """Recompute what MuJoCo derives from masses and inertias, after `fields` were written."""
+    def update_constants(self, mask: Tensor) -> None:
+        """Recompute what MuJoCo derives from masses and sizes, after the `fields` of the envs in `mask` were written."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,24 +1,43 @@
 """Builds the MuJoCo model of a scene, set up to move the way PhysX moves it. docs/physics.md has the measurements."""
 
 import math
+from pathlib import Path
 
 import mujoco
 import numpy as np
 
 from manibench.envs.meshes import convex_hull
-from manibench.envs.scene import DEFAULT_FRICTION, Actor, Articulation, Box, Ground, Joint, Link, Mesh, Scene, Shape
+from manibench.envs.scene import (
+    DEFAULT_FRICTION,
+    Actor,
+    Articulation,
+    Box,
+    Cylinder,
+    Drive,
+    Ground,
+    Joint,
+    Link,
+    Mesh,
+    Scene,
+    Shape,
+    Sphere,
+)
 
 GRAVITY = 9.81
 
 # Robots feel no gravity. Compensating it costs a Jacobian for each body, and links outnumber objects, so the world
 # gets a negligible upward gravity and the objects "compensate" it by the factor that gives them their weight.
 _GRAVITY_SCALE = 2.0**-30
+_FALLS = 1 + 1 / _GRAVITY_SCALE
 
 # MuJoCo's contacts are soft in proportion to the lighter body's mass. These impedances stiffen within millimetres, so
 # that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
 # apart; a link's gentler onset keeps that from kicking an object ahead of it.
 _CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
 _LINK_IMPEDANCE = (0.2, 0.995, 0.004, 0.5, 2.0)
+
+_HULL_VERTICES, _MOST_HULL_VERTICES = 64, 256
+"""PhysX cuts a hull down to about the first number of vertices. We do so for hulls over the second."""
 
 _NET_FORCE = 3
 """The contact sensor's `reduce="netforce"`: one total, in the world frame."""
@@ -27,6 +46,18 @@ _NET_FORCE = 3
 def link_body_name(articulation: Articulation, name: str) -> str:
     """The model's name for a link or a joint. Two robots of one kind share their links' names."""
     return f"{articulation.name}/{name}"
+
+
+def geom_name(body: str, index: int) -> str:
+    """The model's name for the body's shape number `index`."""
+    return f"{body}/{index}"
+
+
+def step_damping(drive: Drive, timestep: float) -> float:
+    """PhysX's sub-iterations close a drive's gap as exp(-t k / d). With this damping one implicit step does too."""
+    if not drive.stiffness or not drive.damping:
+        return drive.damping
+    return timestep * drive.stiffness / math.expm1(timestep * drive.stiffness / drive.damping)
 
 
 def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
@@ -63,7 +94,7 @@ def _add_actor(spec: mujoco.MjSpec, actor: Actor) -> None:
     body.mocap = actor.kind == "kinematic"
     if actor.kind == "dynamic":
         body.add_freejoint()
-        body.gravcomp = 1 + 1 / _GRAVITY_SCALE
+        body.gravcomp = _FALLS
     _add_shapes(spec, body, actor.shapes)
 
 
@@ -75,8 +106,12 @@ def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
         body = bodies[link.name] = bodies[link.parent].add_body(name=name, pos=pose.p, quat=pose.q)
         _set_inertia(body, link)
         _add_shapes(spec, body, link.shapes)
-        for geom in body.geoms:
-            geom.solimp = _LINK_IMPEDANCE
+        body.mocap = link.parent is None and articulation.kind == "kinematic"
+        if articulation.driven:
+            for geom in body.geoms:
+                geom.solimp = _LINK_IMPEDANCE
+        else:
+            body.gravcomp = _FALLS
         if link.joint is not None:
             _add_joint(spec, body, articulation, link.joint)
     # MuJoCo skips collisions between a child and its parent, except where the parent is fixed to the world.
@@ -97,8 +132,12 @@ def _set_inertia(body: mujoco.MjsBody, link: Link) -> None:
 
 
 def _add_shapes(spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, ...]) -> None:
-    for index, shape in enumerate(shape for shape in shapes if shape.collides):
-        geom = body.add_geom(pos=shape.pose.p, quat=shape.pose.q, density=shape.density)
+    for index, shape in enumerate(shapes):
+        if not shape.collides:
+            continue
+        geom = body.add_geom(
+            name=geom_name(body.name, index), pos=shape.pose.p, quat=shape.pose.q, density=shape.density
+        )
         # PhysX averages the two surfaces' friction. An unusual surface takes priority, averaged with the usual one.
         friction = (shape.friction + DEFAULT_FRICTION) / 2
         geom.friction = (friction, friction * shape.patch_radius, 0.0)
@@ -106,10 +145,16 @@ def _add_shapes(spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, 
         geom.condim = 4 if shape.patch_radius else 3
         if isinstance(shape, Box):
             geom.type, geom.size = mujoco.mjtGeom.mjGEOM_BOX, shape.half_size
+        elif isinstance(shape, Sphere):
+            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_SPHERE, (shape.radius, 0.0, 0.0)
+        elif isinstance(shape, Cylinder):
+            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_CYLINDER, (shape.radius, shape.half_length, 0.0)
         elif isinstance(shape, Ground):
             geom.type, geom.size = mujoco.mjtGeom.mjGEOM_PLANE, (0.0, 0.0, 1.0)
         elif isinstance(shape, Mesh):
-            mesh = spec.add_mesh(name=f"{body.name}/{index}", uservert=(convex_hull(shape.path) * shape.scale).ravel())
+            hull = convex_hull(Path(shape.path)) * shape.scale
+            mesh = spec.add_mesh(name=geom.name, uservert=hull.ravel())
+            mesh.maxhullvert = _HULL_VERTICES if len(hull) > _MOST_HULL_VERTICES else -1
             geom.type, geom.meshname = mujoco.mjtGeom.mjGEOM_MESH, mesh.name
         else:
             raise TypeError(f"{type(shape).__name__} has no collision geometry.")
@@ -125,10 +170,13 @@ def _add_joint(spec: mujoco.MjSpec, body: mujoco.MjsBody, articulation: Articula
         tie = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=added.name, name2=leader)
         tie.data[:2] = (0.0, 1.0)
     if joint.drive is not None:
-        _add_drive(spec, added, joint.drive.stiffness, joint.drive.damping)
+        _add_drive(spec, added, joint.drive)
+    else:
+        added.damping[0], added.frictionloss = joint.damping, joint.friction
+        added.armature = spec.option.timestep * joint.damping  # Which makes the damping implicit.
 
 
-def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, stiffness: float, damping: float) -> None:
+def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive) -> None:
     """An implicit PD servo, written as an explicit one plus armature.
 
     Taking the force at the end of a step h gives (M + h d + h^2 k) a = k (target - q) - (d + h k) v. With the added
@@ -136,12 +184,11 @@ def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, stiffness: float, da
     there, it stays when the force saturates, so light links do not blow up.
     """
     h = spec.option.timestep
-    # PhysX's sub-iterations close the gap as exp(-t k / d). This damping makes one implicit step do the same.
-    damping = h * stiffness / math.expm1(h * stiffness / damping)
+    stiffness, damping = drive.stiffness, step_damping(drive, h)
     joint.armature = h * damping + h * h * stiffness
     actuator = spec.add_actuator(name=joint.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     actuator.biastype = mujoco.mjtBias.mjBIAS_AFFINE
-    actuator.gainprm[0] = stiffness
+    actuator.gainprm[0] = stiffness or damping
     actuator.biasprm[:3] = (0.0, -stiffness, -(damping + h * stiffness))
 
 

@@ -31,6 +31,7 @@ class MujocoCpu(Physics):
         self.qpos, self.qvel, self.ctrl, self.mocap_pos, self.mocap_quat = (
             torch.from_numpy(self._batch.bind(name)) for name in ("qpos", "qvel", "ctrl", "mocap_pos", "mocap_quat")
         )
+        self.warmstart = torch.from_numpy(self._batch.bind("qacc_warmstart"))
         self.body_poses = torch.zeros(num_envs, self._xpos.shape[1], 7, dtype=torch.float32, device="cpu")
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device="cpu")
 
@@ -55,8 +56,15 @@ class MujocoCpu(Physics):
     def update_poses(self, mask: Tensor) -> None:
         self._update_poses(np.flatnonzero(mask.numpy()))
 
-    def update_constants(self) -> None:
-        self._batch.set_const()
+    def update_constants(self, mask: Tensor) -> None:
+        self._batch.set_const(np.flatnonzero(mask.numpy()))
+
+    def overlaps(self, env: int) -> list[tuple[tuple[str, ...], float]]:
+        """The bodies of each contact in one env, and how deep it is."""
+        model, data = self._batch.get_model(env), self._batch.get_data(env)
+        mujoco.mj_forward(model, data)
+        owners = [model.geom(index).name.rpartition("/")[0] for index in range(model.ngeom)]
+        return [(tuple(sorted(owners[geom] for geom in contact.geom)), -contact.dist) for contact in data.contact]
 
     def close(self) -> None:
         vars(self).clear()

@@ -11,7 +11,7 @@ from torch import Tensor
 from manibench.envs.physics.base import Fault, Physics
 from manibench.envs.warp_runtime import start_warp, torch_stream
 
-_DERIVED_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0")
+_DERIVED_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0", "geom_rbound", "geom_aabb")
 
 
 class MujocoWarp(Physics):
@@ -46,12 +46,13 @@ class MujocoWarp(Physics):
             self._step_graph = _captured(step)
             self._clear_graph = _captured(lambda: mjw.reset_data(m, d, selected))
             self._poses_graph = _captured(lambda: mjw.kinematics(m, d))
-            self._set_const = lambda: mjw.set_const(m, d)  # It also keeps the graphs' memory alive.
+            self._constants_graph = _captured(lambda: mjw.set_const(m, d, restore=False)) if per_env else None
+            self._memory = m, d  # The graphs point into them.
             mjw.reset_data(m, d)
             wp.synchronize_device()  # From here on, everything runs on torch's stream.
 
-        self.qpos, self.qvel, self.ctrl, self.mocap_pos, self.mocap_quat = (
-            wp.to_torch(array) for array in (d.qpos, d.qvel, d.ctrl, d.mocap_pos, d.mocap_quat)
+        self.qpos, self.qvel, self.ctrl, self.warmstart, self.mocap_pos, self.mocap_quat = (
+            wp.to_torch(array) for array in (d.qpos, d.qvel, d.ctrl, d.qacc_warmstart, d.mocap_pos, d.mocap_quat)
         )
         self._xpos, self._xquat, self._overflow, self._selected = map(
             wp.to_torch, (d.xpos, d.xquat, d.overflow, selected)
@@ -86,9 +87,8 @@ class MujocoWarp(Physics):
     def update_poses(self, mask: Tensor) -> None:
         self._refresh_poses()
 
-    def update_constants(self) -> None:
-        with wp.ScopedDevice(wp.device_from_torch(self._device)), wp.ScopedStream(torch_stream(self._device)):
-            self._set_const()
+    def update_constants(self, mask: Tensor) -> None:
+        self._launch(self._constants_graph)
 
     def close(self) -> None:
         if self._device.type == "cuda":

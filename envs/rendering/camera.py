@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from manibench.envs.errors import UsageError, check_choice, check_float, check_int, check_mapping
+from manibench.envs.poses import rotate
 from manibench.envs.scene import Pose, Vec3
 
 MAX_IMAGE_SIZE = 4096
 
-_FROM_OPENCV = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
+FROM_OPENCV = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
 _FLIP_TO_OPENGL = np.diag([1, -1, -1, 1])
 
 
@@ -20,13 +23,15 @@ _FLIP_TO_OPENGL = np.diag([1, -1, -1, 1])
 class Camera:
     name: str
     pose: Pose
-    """In the world frame. The camera looks along its x axis, with z up."""
+    """In the world frame, or in that of `mount`. The camera looks along its x axis, with z up."""
     width: int
     height: int
     fov: float
     """Vertical, in radians."""
     near: float = 0.01
     far: float = 100.0
+    mount: str | None = None
+    """The actor, or the ROBOT/LINK, that carries the camera."""
 
     def __post_init__(self) -> None:
         check_int(f"{self.name}'s width", self.width, 1, MAX_IMAGE_SIZE)
@@ -41,8 +46,8 @@ class Camera:
         return self.height / 2 / math.tan(self.fov / 2)
 
     def parameters(self) -> dict[str, np.ndarray]:
-        """The entries of `obs["sensor_param"][name]`, for one env."""
-        to_world, focal = self.pose.matrix() @ _FROM_OPENCV, self.focal_length
+        """The entries of `obs["sensor_param"][name]`, for one env of a camera that has no mount."""
+        to_world, focal = self.pose.matrix() @ FROM_OPENCV, self.focal_length
         return {
             "extrinsic_cv": np.linalg.inv(to_world)[:3],
             "cam2world_gl": to_world @ _FLIP_TO_OPENGL,
@@ -50,10 +55,21 @@ class Camera:
         }
 
 
+def moving_parameters(pose: Tensor) -> dict[str, Tensor]:
+    """The entries of `Camera.parameters` that depend on the pose, for poses [num_envs, 7]."""
+    p, axes = pose[:, :3], torch.eye(3, dtype=pose.dtype, device=pose.device)
+    forward, left, up = rotate(pose[:, None, 3:], axes).unbind(1)
+    rows = torch.stack([-left, -up, forward], dim=1)
+    to_world = torch.nn.functional.pad(torch.stack([-left, up, -forward, p], dim=2), (0, 0, 0, 1))
+    to_world[:, 3, 3] = 1
+    return {"extrinsic_cv": torch.cat([rows, -(rows * p[:, None]).sum(2, keepdim=True)], 2), "cam2world_gl": to_world}
+
+
 def look_at(eye: Vec3, target: Vec3) -> Pose:
     """The pose of an upright camera at `eye` that has `target` in the middle of its image."""
     forward = np.subtract(target, eye) / math.dist(target, eye)
     left = np.cross((0.0, 0.0, 1.0), forward)
+    left = left if left.any() else np.array([0.0, 1.0, 0.0])  # Straight down or up.
     left /= np.linalg.norm(left)
     return Pose.from_matrix(eye, np.stack([forward, left, np.cross(forward, left)], axis=1))
 

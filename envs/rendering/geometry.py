@@ -1,30 +1,18 @@
 """Turns a scene's visible shapes into flat arrays of triangles, with as much detail as a camera can show."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
-from manibench.envs.meshes import visual_parts
-from manibench.envs.scene import Box, Ground, Mesh, Ring, Scene, Shape
+from manibench.envs.rendering.parts import Part, shape_parts
+from manibench.envs.scene import Actor, Box, Pose, Scene
 
 _GAMMA = 2.2
-
-
-@dataclass(frozen=True)
-class Part:
-    """Triangles of one material on one body. They face the side from which their corners run anticlockwise."""
-
-    vertices: np.ndarray
-    normals: np.ndarray
-    faces: np.ndarray
-    color: np.ndarray
-    uvs: np.ndarray | None = None
-    texture: np.ndarray | None = None
-    body: int = 0
+_CLOSE_UP = 4
+"""How much finer a mounted camera's neighbours are."""
 
 
 def edge_length_for(focal_length: float) -> float:
@@ -37,17 +25,37 @@ def edge_length_for(focal_length: float) -> float:
     return 0.03 * 2 ** (-round(math.log2(max(focal_length, 32) / 64)) / 2)
 
 
-def scene_parts(scene: Scene, edge_length: float) -> tuple[list[Part], list[Part]]:
-    """The parts that never move, and the parts that do."""
-    fixed = [link.parent is None for articulation in scene.articulations for link in articulation.links]
-    fixed += [actor.kind == "fixed" for actor in scene.actors]
+def scene_parts(scene: Scene, edge_length: float, steady: bool, mount: str | None) -> tuple[list[Part], list[Part]]:
+    """The parts that a `steady` view can draw once for all, and the parts that it cannot."""
+    fixed = [link.parent is None and each.kind == "fixed" for each in scene.articulations for link in each.links]
+    fixed += [actor.kind == "fixed" and not actor.resizable for actor in scene.actors]
     static: list[Part] = []
     moving: list[Part] = []
-    for index, body in enumerate(scene.bodies):
-        for shape in (shape for shape in body.shapes if shape.visible):
-            parts = (_placed(part, shape, index + 1) for part in _shape_parts(shape, edge_length))
-            (static if fixed[index] else moving).extend(parts)
+    boxes, close = 0, _neighbours(scene, mount)
+    for index, (name, body) in enumerate(zip(scene.body_names, scene.bodies, strict=True)):
+        for shape in body.shapes:
+            box = -1
+            if isinstance(body, Actor) and body.resizable:
+                shape = Box((1.0, 1.0, 1.0), pose=Pose(), color=shape.color, visible=shape.visible)
+                box, boxes = boxes, boxes + 1
+            parts = shape_parts(shape, edge_length / (_CLOSE_UP if name in close else 1)) if shape.visible else []
+            (static if steady and fixed[index] else moving).extend(replace(p, body=index + 1, box=box) for p in parts)
     return static, moving
+
+
+def _neighbours(scene: Scene, mount: str | None) -> set[str]:
+    """The mount's siblings and their descendants, such as the hand and fingers beside a wrist camera."""
+    links = {f"{each.name}/{link.name}": link for each in scene.articulations for link in each.links}
+    if mount is None or mount not in links:
+        return set()
+    robot, top = mount.removesuffix(links[mount].name), mount
+    while links[top].joint is None and links[top].parent is not None:
+        top = f"{robot}{links[top].parent}"
+    found = {top}
+    for name, link in links.items():
+        if name.startswith(robot) and f"{robot}{link.parent}" in found:
+            found.add(name)
+    return found - {top}
 
 
 def pack(parts: list[Part]) -> dict[str, np.ndarray]:
@@ -67,14 +75,22 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "faces": _join(
             (np.c_[p.faces + starts[i], np.full(len(p.faces), i)] for i, p in enumerate(parts)), np.int32, 4
         ),
-        "vertex_body": np.repeat([part.body for part in parts], np.diff(starts)).astype(np.int32),
+        "vertex_part": np.repeat(np.arange(len(parts), dtype=np.int32), np.diff(starts)),
         "part_start": starts.astype(np.int32),
+        "part_first_face": np.cumsum([0, *(len(part.faces) for part in parts)], dtype=np.int32),
+        "part_box": np.array([part.box for part in parts], np.int32),
+        "part_sphere": _join((_bounding_sphere(part.vertices) for part in parts), np.float32, 4),
         "part_body": np.array([part.body for part in parts], np.int32),
         "part_color": _join((255 * part.color ** (1 / _GAMMA) for part in parts), np.float32, 3),
         "part_texture": _join(textures, np.int32, 2),
         "levels": _join(((offsets[i], *level.shape[1::-1]) for i, level in enumerate(levels)), np.int32, 3),
-        "texels": _join(levels, np.uint8, 3),
+        "texels": np.pad(_join(levels, np.uint8, 3), ((0, 0), (0, 1))).view("<i4")[:, 0],
     }
+
+
+def _bounding_sphere(vertices: np.ndarray) -> np.ndarray:
+    centre = (vertices.min(axis=0) + vertices.max(axis=0)) / 2
+    return np.append(centre, 1.001 * np.linalg.norm(vertices - centre, axis=1).max())
 
 
 def _join(arrays: Iterable, dtype: type, width: int) -> np.ndarray:
@@ -88,58 +104,3 @@ def _mipmaps(texture: np.ndarray) -> Iterator[np.ndarray]:
     while min(image.size) > 1:
         image = image.reduce(2)
         yield np.asarray(image)
-
-
-def _placed(part: Part, shape: Shape, body: int) -> Part:
-    matrix = shape.pose.matrix()
-    vertices = part.vertices @ matrix[:3, :3].T + matrix[:3, 3]
-    normals = part.normals @ matrix[:3, :3].T
-    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-12)
-    return replace(part, vertices=vertices, normals=normals, body=body)
-
-
-def _shape_parts(shape: Shape, edge_length: float) -> list[Part]:
-    if isinstance(shape, Mesh):
-        parts = [Part(**arrays) for arrays in visual_parts(shape.path, edge_length / max(shape.scale))]  # type: ignore[arg-type]
-        return [replace(p, vertices=p.vertices * shape.scale, normals=p.normals / shape.scale) for p in parts]
-    if isinstance(shape, Box):
-        return [_box(shape)]
-    if isinstance(shape, Ring):
-        return [_ring(shape, edge_length)]
-    if isinstance(shape, Ground):
-        return [_ground(shape)]
-    raise TypeError(f"{type(shape).__name__} cannot be drawn.")
-
-
-_SQUARE = np.array([[-1.0, -1.0], [1.0, -1.0], [1.0, 1.0], [-1.0, 1.0]])
-_SQUARE_FACES = np.array([[0, 1, 2], [0, 2, 3]])
-
-
-def _box(box: Box) -> Part:
-    vertices, normals = [], []
-    for axis, sign in itertools.product(range(3), (1, -1)):
-        normal, u, v = np.roll(np.eye(3), -axis, axis=0)
-        vertices.append(sign * normal + _SQUARE @ np.stack([sign * u, v]))
-        normals.append(np.tile(sign * normal, (4, 1)))
-    faces = np.concatenate([_SQUARE_FACES + 4 * side for side in range(6)])
-    return Part(np.concatenate(vertices) * box.half_size, np.concatenate(normals), faces, np.array(box.color))
-
-
-def _ring(ring: Ring, edge_length: float) -> Part:
-    """Facing -x, which is up once ManiSkill's quarter turn about y has laid it on the table."""
-    sides = 24 if edge_length else 96
-    angles = np.linspace(0, 2 * np.pi, sides, endpoint=False)
-    circle = np.stack([np.zeros(sides), np.sin(angles), np.cos(angles)], axis=1)
-    this, following = np.arange(sides), np.roll(np.arange(sides), -1)
-    faces = np.concatenate([np.c_[this, following, this + sides], np.c_[following, following + sides, this + sides]])
-    vertices = np.concatenate([circle * ring.radius, circle * ring.inner_radius])
-    return Part(vertices, np.tile([-1.0, 0.0, 0.0], (2 * sides, 1)), faces, np.array(ring.color))
-
-
-def _ground(ground: Ground) -> Part:
-    corners = _SQUARE * ground.half_size
-    with Image.open(ground.texture) as image:
-        texture = np.asarray(image.convert("RGB"))
-    normals = np.tile([0.0, 0.0, 1.0], (4, 1))
-    uvs = corners / ground.tile + 0.5
-    return Part(np.c_[corners, np.zeros(4)], normals, _SQUARE_FACES, np.ones(3), uvs, texture)

@@ -4,8 +4,8 @@
 
 import warp as wp
 
-from manibench.envs.rendering import stages
-from manibench.envs.rendering.stages import Geometry, Lens, vec3ub
+from manibench.envs.rendering import stages, textures
+from manibench.envs.rendering.stages import Frame, Geometry, Lens, natural, vec3ub
 
 wp.set_module_options({"enable_backward": False})
 
@@ -34,14 +34,9 @@ class Scratch:
     points: wp.array[wp.vec4]  # for each vertex
     visible: wp.array[int]  # a list of faces
     shading: wp.array[wp.vec3]  # for each face
+    texturing: wp.array[wp.mat33]  # for each face, if any has a texture
     keys: wp.array[wp.int64]  # for each sample
     covered: wp.array[int]  # a list of samples, as y << 16 | x
-
-
-@wp.func
-def natural(index: int) -> int:
-    """Tells the compiler that an index is not negative, which spares Warp's test for Python's negative indices."""
-    return index & 0x7FFFFFFF
 
 
 @wp.func
@@ -64,13 +59,20 @@ def cover_triangle(
 
     If other threads draw the same env (`shared`), the keys are updated atomically and there is no list.
     """
-    a, b, c = corners(geometry, scratch, slot, geometry.faces[index])
+    face = geometry.faces[index]
+    a, b, c = corners(geometry, scratch, slot, face)
     box = stages.sample_bounds(lens, a, b, c)
     if box[0] >= box[2] or box[1] >= box[3]:
         return count
     at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
     plane = stages.brightness_plane(a, b, c, at, right, down, box[0], box[1])
     scratch.shading[slot * geometry.faces.shape[0] + index] = plane
+    if geometry.part_texture[natural(face[3])][1] > 0:
+        first = at - float(box[0]) * right - float(box[1]) * down
+        weights = wp.mat33(right[0], down[0], first[0], right[1], down[1], first[1], right[2], down[2], first[2])
+        inverse_depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2]))
+        planes = textures.texture_planes(geometry, face, inverse_depths, weights)
+        scratch.texturing[slot * geometry.faces.shape[0] + index] = planes
     left, beyond, slope = stages.edge_crossings(at, right, down)
     y = box[1]
     while y < box[3]:  # Warp's `range` costs more than the body of these short loops.
@@ -92,13 +94,17 @@ def cover_triangle(
 
 
 @wp.func
-def shade(geometry: Geometry, scratch: Scratch, slot: int, index: int, x: int, y: int) -> wp.vec3:
-    face = geometry.faces[index]
-    color = geometry.part_color[face[3]]
-    if geometry.part_texture[face[3]][1] > 0:
-        a, b, c = corners(geometry, scratch, slot, face)
-        color = stages.sample_texture(geometry, face, a, b, c, x, y)
-    return color * stages.brightness_at(scratch.shading[slot * geometry.faces.shape[0] + index], x, y)
+def shade(
+    geometry: Geometry, lens: Lens, frame: Frame, env: int, scratch: Scratch, slot: int, key: wp.int64, x: int, y: int
+) -> wp.vec3:
+    index = stages.key_face(key)
+    part, entry = natural(geometry.faces[index][3]), natural(slot * geometry.faces.shape[0] + index)
+    color, texture = geometry.part_color[part], geometry.part_texture[part]
+    if texture[1] > 0:
+        color = textures.sample_texture(geometry, texture, scratch.texturing[entry], x, y, lens.smooth_textures)
+    if frame.tints.shape[0] > 0:
+        color = wp.min(wp.max(color + frame.tints[env, geometry.part_body[part] - 1], wp.vec3()), wp.vec3(255.0))
+    return color * stages.brightness_at(scratch.shading[entry], x, y)
 
 
 @wp.func
@@ -113,6 +119,7 @@ def take_key(lens: Lens, scratch: Scratch, slot: int, x: int, y: int) -> wp.int6
 def resolve_sample(
     geometry: Geometry,
     lens: Lens,
+    frame: Frame,
     scratch: Scratch,
     slot: int,
     backdrop: Backdrop,
@@ -124,7 +131,7 @@ def resolve_sample(
     key = take_key(lens, scratch, slot, x, y)
     if key > backdrop.keys[sample_index(lens, 0, x, y)]:
         if images.rgb.shape[0] > 0:
-            images.rgb[env, y, x] = stages.to_bytes(shade(geometry, scratch, slot, stages.key_face(key), x, y))
+            images.rgb[env, y, x] = stages.to_bytes(shade(geometry, lens, frame, env, scratch, slot, key, x, y))
         if images.depth.shape[0] > 0:
             images.depth[env, y, x] = stages.key_depth(key)
         if images.segmentation.shape[0] > 0:
@@ -135,6 +142,7 @@ def resolve_sample(
 def resolve_four_samples(
     geometry: Geometry,
     lens: Lens,
+    frame: Frame,
     scratch: Scratch,
     slot: int,
     backdrop: Backdrop,
@@ -149,7 +157,7 @@ def resolve_four_samples(
         column, row = (x & ~1) + (i & 1), (y & ~1) + (i >> 1)
         key, behind = take_key(lens, scratch, slot, column, row), sample_index(lens, 0, column, row)
         if key > backdrop.keys[behind]:
-            total += shade(geometry, scratch, slot, stages.key_face(key), column, row)
+            total += shade(geometry, lens, frame, env, scratch, slot, key, column, row)
         else:
             total += stages.from_bytes(backdrop.colors[behind])
     images.rgb[env, y >> 1, x >> 1] = stages.to_bytes(0.25 * total)
@@ -160,7 +168,7 @@ def draw_envs(
     geometry: Geometry,
     lens: Lens,
     backdrop: Backdrop,
-    poses: wp.array3d[float],
+    frame: Frame,
     envs: wp.array[int],
     antialias: bool,
     kept_keys: wp.array[wp.int64],
@@ -169,18 +177,20 @@ def draw_envs(
 ):
     """Draw whole envs in turn, over images that already show the backdrop. Keys go to `kept_keys`, if given."""
     env = envs[wp.tid()]
-    for part in range(geometry.part_body.shape[0]):
-        matrix, offset, lights = stages.body_view(lens, poses, env, geometry.part_body[part])
-        for i in range(geometry.part_start[part], geometry.part_start[part + 1]):
-            scratch.points[i] = stages.project(matrix, offset, lights, geometry.vertices[i], geometry.normals[i])
-
-    # Most triangles face away or fall between samples. Listing the others first avoids an unpredictable branch.
     num_visible, count = int(0), int(0)
-    for index in range(geometry.faces.shape[0]):
-        a, b, c = corners(geometry, scratch, 0, geometry.faces[natural(index)])
-        box = stages.sample_bounds(lens, a, b, c)
-        scratch.visible[natural(num_visible)] = index
-        num_visible += int(box[0] < box[2]) & int(box[1] < box[3])
+    for part in range(geometry.part_body.shape[0]):
+        matrix, offset, lights, ambient = stages.part_view(geometry, lens, frame, env, part)
+        if not stages.in_sight(lens, matrix, offset, geometry.part_sphere[part]):
+            continue
+        for i in range(geometry.part_start[part], geometry.part_start[part + 1]):
+            vertex, normal = geometry.vertices[natural(i)], geometry.normals[natural(i)]
+            scratch.points[natural(i)] = stages.project(matrix, offset, lights, ambient, vertex, normal)
+        # Most triangles face away or fall between samples. Listing the others first avoids an unpredictable branch.
+        for index in range(geometry.part_first_face[part], geometry.part_first_face[part + 1]):
+            a, b, c = corners(geometry, scratch, 0, geometry.faces[natural(index)])
+            box = stages.sample_bounds(lens, a, b, c)
+            scratch.visible[natural(num_visible)] = index
+            num_visible += int(box[0] < box[2]) & int(box[1] < box[3])
     for entry in range(num_visible):
         count = cover_triangle(geometry, lens, scratch, 0, natural(scratch.visible[entry]), count, False)
 
@@ -189,6 +199,6 @@ def draw_envs(
     for entry in range(count):
         x, y = scratch.covered[entry] & 0xFFFF, scratch.covered[entry] >> 16
         if not antialias:
-            resolve_sample(geometry, lens, scratch, 0, backdrop, images, env, x, y)
+            resolve_sample(geometry, lens, frame, scratch, 0, backdrop, images, env, x, y)
         elif scratch.keys[sample_index(lens, 0, x, y)] != wp.int64(0):  # Or else its pixel is done.
-            resolve_four_samples(geometry, lens, scratch, 0, backdrop, images, env, x, y)
+            resolve_four_samples(geometry, lens, frame, scratch, 0, backdrop, images, env, x, y)

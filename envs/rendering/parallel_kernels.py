@@ -16,19 +16,20 @@ from manibench.envs.rendering.kernels import (
     resolve_four_samples,
     resolve_sample,
 )
-from manibench.envs.rendering.stages import Geometry, Lens
+from manibench.envs.rendering.stages import Frame, Geometry, Lens
 
 wp.set_module_options({"enable_backward": False})
 
 
 @wp.kernel
 def project_vertices(
-    geometry: Geometry, lens: Lens, first: int, changed: wp.array[bool], scratch: Scratch, poses: wp.array3d[float]
+    geometry: Geometry, lens: Lens, first: int, changed: wp.array[bool], scratch: Scratch, frame: Frame
 ):
     slot, vertex = wp.tid()
     if changed[first + slot]:
-        matrix, offset, lights = stages.body_view(lens, poses, first + slot, geometry.vertex_body[vertex])
-        point = stages.project(matrix, offset, lights, geometry.vertices[vertex], geometry.normals[vertex])
+        part = geometry.vertex_part[vertex]
+        matrix, offset, lights, ambient = stages.part_view(geometry, lens, frame, first + slot, part)
+        point = stages.project(matrix, offset, lights, ambient, geometry.vertices[vertex], geometry.normals[vertex])
         scratch.points[slot * geometry.vertices.shape[0] + vertex] = point
 
 
@@ -56,6 +57,7 @@ def resolve_pixels(
     first: int,
     changed: wp.array[bool],
     scratch: Scratch,
+    frame: Frame,
     backdrop: Backdrop,
     antialias: bool,
     blank: Images,
@@ -69,6 +71,6 @@ def resolve_pixels(
         return
     copy_pixel(blank, 0, images, env, x, y)
     if antialias:
-        resolve_four_samples(geometry, lens, scratch, slot, backdrop, images, env, 2 * x, 2 * y)
+        resolve_four_samples(geometry, lens, frame, scratch, slot, backdrop, images, env, 2 * x, 2 * y)
     else:
-        resolve_sample(geometry, lens, scratch, slot, backdrop, images, env, x, y)
+        resolve_sample(geometry, lens, frame, scratch, slot, backdrop, images, env, x, y)

@@ -1,15 +1,14 @@
 """Draws a camera's images on a GPU, straight into the tensors that are returned."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 import warp as wp
 from torch import Tensor
 
 from manibench.envs.rendering import kernels, parallel_kernels, stages
-from manibench.envs.rendering.view import View, to_struct
-from manibench.envs.warp_runtime import torch_stream
+from manibench.envs.rendering.view import View
+from manibench.envs.warp_runtime import launch, to_struct
 
 SCRATCH_BYTES = 512 << 20
 """The most working memory for one camera. Envs that do not fit are drawn in further rounds."""
@@ -27,10 +26,14 @@ class ParallelRasterizer:
         self._slots = 0
 
     def draw(
-        self, poses: Tensor, kinds: Collection[str], changed: Tensor | None, previous: dict[str, Tensor] | None
+        self,
+        frame: dict[str, Tensor],
+        kinds: Collection[str],
+        changed: Tensor | None,
+        previous: dict[str, Tensor] | None,
     ) -> dict[str, Tensor]:
         """As `Rasterizer.draw`. Nothing here waits for the device."""
-        view, device, count = self._view, self._device, len(poses)
+        view, device, count = self._view, self._device, len(frame["poses"])
         if self._slots < min(count, self._most_slots):
             self._slots = min(count, self._most_slots)
             self._scratch = to_struct(kernels.Scratch, view.scratch(self._slots, device), device)
@@ -38,19 +41,15 @@ class ParallelRasterizer:
             changed, previous = torch.ones(count, dtype=torch.bool, device=device), {}
         images = {k: torch.empty(count, *view.blank[k].shape, dtype=view.blank[k].dtype, device=device) for k in kinds}
         sources = [self._blank, *(to_struct(kernels.Images, each, device) for each in (previous, images))]
-        pose_array, changed_array = wp.from_torch(poses.contiguous()), wp.from_torch(changed)
+        frame_arrays, changed_array = to_struct(stages.Frame, frame, device), wp.from_torch(changed)
         for first in range(0, count, max(1, self._slots)):
             slots = min(self._slots, count - first)
-            shared = [self._geometry, view.lens, first, changed_array, self._scratch]
-            self._launch(parallel_kernels.project_vertices, (slots, len(view.moving["vertices"])), *shared, pose_array)
-            self._launch(parallel_kernels.cover_triangles, (slots, len(view.moving["faces"])), *shared)
-            self._launch(
-                parallel_kernels.resolve_pixels, (slots, *view.size), *shared, self._backdrop, view.antialias, *sources
-            )
+            shared = [device, self._geometry, view.lens, first, changed_array, self._scratch]
+            launch(parallel_kernels.project_vertices, (slots, len(view.moving["vertices"])), *shared, frame_arrays)
+            launch(parallel_kernels.cover_triangles, (slots, len(view.moving["faces"])), *shared)
+            last = [frame_arrays, self._backdrop, view.antialias, *sources]
+            launch(parallel_kernels.resolve_pixels, (slots, *view.size), *shared, *last)
         return images
 
     def close(self) -> None:
         """There are no threads to stop."""
-
-    def _launch(self, kernel: Any, shape: tuple[int, ...], *inputs: Any) -> None:
-        wp.launch(kernel, shape, inputs, device=wp.device_from_torch(self._device), stream=torch_stream(self._device))

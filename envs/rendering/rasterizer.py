@@ -13,7 +13,8 @@ import warp as wp
 from torch import Tensor
 
 from manibench.envs.rendering import kernels, stages
-from manibench.envs.rendering.view import CPU, View, to_struct
+from manibench.envs.rendering.view import CPU, View
+from manibench.envs.warp_runtime import to_struct
 
 _PIXELS_PER_JOB = 32 * 128 * 128
 """A job's images are filled with the backdrop and then drawn on, so they should fit in the CPU's cache."""
@@ -32,13 +33,18 @@ class Rasterizer:
         self._scratches: list[Any] = []
 
     def draw(
-        self, poses: Tensor, kinds: Collection[str], changed: Tensor | None, previous: dict[str, Tensor] | None
+        self,
+        frame: dict[str, Tensor],
+        kinds: Collection[str],
+        changed: Tensor | None,
+        previous: dict[str, Tensor] | None,
     ) -> dict[str, Tensor]:
-        """New images [len(poses), height, width, channels]. Envs outside the mask `changed` copy `previous`."""
+        """New images [envs, height, width, channels] of a `stages.Frame`. Envs not `changed` copy `previous`."""
+        poses = frame["poses"]
         # NumPy asks the kernel for huge pages, which makes fresh memory several times cheaper than torch's.
         images = {kind: np.empty((len(poses), *self._blank[kind].shape), self._blank[kind].dtype) for kind in kinds}
         tensors = {kind: torch.from_numpy(image) for kind, image in images.items()}
-        shared, outputs = [*self._scene, wp.from_torch(poses.contiguous())], to_struct(kernels.Images, tensors, CPU)
+        shared, outputs = [*self._scene, to_struct(stages.Frame, frame, CPU)], to_struct(kernels.Images, tensors, CPU)
         per_job = max(1, min(_PIXELS_PER_JOB // math.prod(self._view.size), len(poses) // self._num_threads))
         jobs: queue.SimpleQueue[slice] = queue.SimpleQueue()
         for start in range(0, len(poses), per_job):

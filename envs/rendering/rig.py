@@ -1,12 +1,14 @@
 """All the cameras of an env."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from manibench.envs.rendering.camera import Camera
+from manibench.envs.errors import check_choice
+from manibench.envs.poses import compose
+from manibench.envs.rendering.camera import Camera, moving_parameters
 from manibench.envs.scene import Scene
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 CameraImages = dict[str, dict[str, Tensor]]
 """Camera name, then kind of image, then [num_envs, height, width, channels]."""
+Looks = Mapping[str, Tensor]
 
 
 class CameraRig:
@@ -31,36 +34,71 @@ class CameraRig:
             name: {key: torch.from_numpy(m).to(device, torch.float32) for key, m in camera.parameters().items()}
             for name, camera in self.cameras.items()
         }
+        self._poses = {
+            c.name: torch.tensor((*c.pose.p, *c.pose.q), dtype=torch.float32, device=device) for c in cameras
+        }
+        names = scene.body_names
+        self._mounts = {
+            c.name: 1 + names.index(check_choice(f"mount of {c.name}", c.mount, names)) for c in cameras if c.mount
+        }
 
-    def parameters(self, num_envs: int) -> CameraImages:
+    def parameters(self, poses: Tensor, looks: Looks) -> CameraImages:
         """`obs["sensor_param"]`"""
-        return {name: {k: m.repeat(num_envs, 1, 1) for k, m in each.items()} for name, each in self._parameters.items()}
+        parameters = {}
+        for name, matrices in self._parameters.items():
+            parameters[name] = {key: matrix.repeat(len(poses), 1, 1) for key, matrix in matrices.items()}
+            if (pose := self._moving_pose(name, poses, looks)) is not None:
+                parameters[name] |= moving_parameters(pose)
+        return parameters
 
     def draw(
         self,
         poses: Tensor,
+        looks: Looks,
         kinds: Collection[str],
         names: Collection[str] | None = None,
         changed: Tensor | None = None,
         previous: CameraImages | None = None,
     ) -> CameraImages:
-        """Images of the envs whose `body_poses` are given, from the cameras in `names` (by default all)."""
-        return {
-            name: self._rasterizer(name, poses).draw(poses, kinds, changed, previous[name] if previous else None)
-            for name in self.cameras
-            if names is None or name in names
-        }
+        """Images of the envs whose `body_poses` are given, from the cameras in `names` (by default all).
+
+        `looks` has the same keys in every call, each with a row for each env:
+            boxes: [envs, boxes, 6], the centre and half sizes of each shape of the resizable actors.
+            tints: [envs, bodies, 3], added to each body's sRGB colour.
+            lights: [envs, 5], added to the slanting light's direction, and the relative changes in the ambient and in
+                the distant lights.
+            shifts: [envs, cameras, 7], a pose in each camera's own frame.
+        """
+        images = {}
+        for name in (name for name in self.cameras if names is None or name in names):
+            frame = {key: value for key, value in looks.items() if key != "shifts"} | {"poses": poses}
+            if (pose := self._moving_pose(name, poses, looks)) is not None:
+                frame["cameras"] = pose
+            images[name] = self._rasterizer(name, frame).draw(
+                frame, kinds, changed, previous[name] if previous else None
+            )
+        return images
 
     def close(self) -> None:
         while self._rasterizers:
             self._rasterizers.popitem()[1].close()
 
-    def _rasterizer(self, name: str, poses: Tensor) -> "Rasterizer | ParallelRasterizer":
+    def _moving_pose(self, name: str, poses: Tensor, looks: Looks) -> Tensor | None:
+        """The camera's pose [envs, 7] in the world, unless it is the same in every env."""
+        pose = self._poses[name]
+        if name in self._mounts:
+            pose = compose(poses[:, self._mounts[name]], pose)
+        if "shifts" in looks:
+            pose = compose(pose, looks["shifts"][:, list(self.cameras).index(name)])
+        return pose if pose.ndim == 2 else None
+
+    def _rasterizer(self, name: str, frame: Looks) -> "Rasterizer | ParallelRasterizer":
         if name not in self._rasterizers:
             from manibench.envs.rendering.parallel_rasterizer import ParallelRasterizer
             from manibench.envs.rendering.rasterizer import Rasterizer
             from manibench.envs.rendering.view import View
 
-            view, threads = View(self._scene, self.cameras[name], poses[:1], self._antialias), self._num_threads
+            steady, threads = frame.keys() <= {"poses", "boxes"}, self._num_threads
+            view = View(self._scene, self.cameras[name], frame["poses"][:1], self._antialias, steady)
             self._rasterizers[name] = Rasterizer(view, threads) if threads else ParallelRasterizer(view, self._device)
         return self._rasterizers[name]

@@ -22,25 +22,47 @@ class Geometry:
     vertices: wp.array[wp.vec3]
     normals: wp.array[wp.vec3]
     uvs: wp.array[wp.vec2]
-    vertex_body: wp.array[int]
+    vertex_part: wp.array[int]
     faces: wp.array[wp.vec4i]  # three vertices, then the part
     part_start: wp.array[int]  # the part's first vertex; one more entry marks the end
+    part_first_face: wp.array[int]  # likewise
     part_body: wp.array[int]
+    part_box: wp.array[int]  # which of the frame's boxes stretches the part, or -1
+    part_sphere: wp.array[wp.vec4]  # the centre and radius of a sphere around it
     part_color: wp.array[wp.vec3]  # sRGB, 0 to 255
     part_texture: wp.array[wp.vec2i]  # first mipmap level and number of levels
     levels: wp.array[wp.vec3i]  # first texel, width and height
-    texels: wp.array[vec3ub]
+    texels: wp.array[int]
+
+
+@wp.struct
+class Frame:
+    """What differs between envs. All but the poses may be empty. `CameraRig.draw` describes them."""
+
+    poses: wp.array3d[float]
+    boxes: wp.array3d[float]
+    tints: wp.array2d[wp.vec3]
+    lights: wp.array2d[float]
+    cameras: wp.array2d[float]
 
 
 @wp.struct
 class Lens:
     projection: wp.mat33  # from a world offset to (x z, y z, z)
+    intrinsics: wp.mat33  # the same, from an offset in the camera's frame
     eye: wp.vec3
     forward: wp.vec3
     width: int  # in samples
     height: int
     inverse_near: float
     inverse_far: float
+    smooth_textures: bool
+
+
+@wp.func
+def natural(index: int) -> int:
+    """Tells the compiler that an index is not negative, which spares Warp's test for Python's negative indices."""
+    return index & 0x7FFFFFFF
 
 
 @wp.func
@@ -55,21 +77,53 @@ def greater(a: float, b: float) -> float:
 
 
 @wp.func
-def body_view(lens: Lens, poses: wp.array3d[float], env: int, body: int):
-    """The body's projection matrix and offset, and the directions towards the lights in its frame."""
-    position = wp.vec3(poses[env, body, 0], poses[env, body, 1], poses[env, body, 2])
-    quaternion = wp.quat(poses[env, body, 4], poses[env, body, 5], poses[env, body, 6], poses[env, body, 3])
-    rotation = wp.quat_to_matrix(quaternion)
-    lights = wp.matrix_from_rows(TOP_LIGHT, SLANTING_LIGHT, -lens.forward) * rotation
-    return lens.projection * rotation, lens.projection * (position - lens.eye), lights
+def position_and_rotation(pose: wp.array[float]):
+    return wp.vec3(pose[0], pose[1], pose[2]), wp.quat_to_matrix(wp.quat(pose[4], pose[5], pose[6], pose[3]))
 
 
 @wp.func
-def project(matrix: wp.mat33, offset: wp.vec3, lights: wp.mat33, vertex: wp.vec3, normal: wp.vec3) -> wp.vec4:
-    """Lit by ManiSkill's ambient light and two distant lights, and by a fill from the camera that shows shape."""
+def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int):
+    """The part's projection matrix and offset, the lights' directions in its frame, and the ambient light.
+
+    ManiSkill has an ambient light and two distant ones. We add a fill from the camera, which shows shape.
+    """
+    projection, eye, forward = lens.projection, lens.eye, lens.forward
+    if frame.cameras.shape[0] > 0:
+        place, turn = position_and_rotation(frame.cameras[env])
+        projection, eye, forward = lens.intrinsics * wp.transpose(turn), place, turn * wp.vec3(1.0, 0.0, 0.0)
+    slanting, ambient, strength = wp.vec3(SLANTING_LIGHT), float(0.18), float(1.0)
+    if frame.lights.shape[0] > 0:
+        change = frame.lights[env]
+        slanting = wp.normalize(SLANTING_LIGHT + wp.vec3(change[0], change[1], change[2]))
+        ambient, strength = ambient * (1.0 + change[3]), 1.0 + change[4]
+    position, rotation = position_and_rotation(frame.poses[env, geometry.part_body[part]])
+    lights = wp.matrix_from_rows(0.34 * TOP_LIGHT, 0.34 * slanting, -0.36 * forward) * rotation * strength
+    matrix, offset = projection * rotation, projection * (position - eye)
+    if geometry.part_box[part] >= 0:
+        box = frame.boxes[env, geometry.part_box[part]]
+        offset += matrix * wp.vec3(box[0], box[1], box[2])
+        matrix = matrix * wp.diag(wp.vec3(box[3], box[4], box[5]))
+    return matrix, offset, lights, ambient
+
+
+@wp.func
+def in_sight(lens: Lens, matrix: wp.mat33, offset: wp.vec3, sphere: wp.vec4) -> bool:
+    """Whether the sphere reaches inside all four sides of the view."""
+    centre, radius = matrix * wp.vec3(sphere[0], sphere[1], sphere[2]) + offset, sphere[3]
+    width, height = float(lens.width), float(lens.height)
+    return (
+        centre[0] >= -radius * wp.length(matrix[0])
+        and centre[1] >= -radius * wp.length(matrix[1])
+        and centre[0] - width * centre[2] <= radius * wp.length(matrix[0] - width * matrix[2])
+        and centre[1] - height * centre[2] <= radius * wp.length(matrix[1] - height * matrix[2])
+    )
+
+
+@wp.func
+def project(matrix: wp.mat33, offset: wp.vec3, lights: wp.mat33, ambient: float, vertex: wp.vec3, normal: wp.vec3):
     point, lit = matrix * vertex + offset, lights * normal
     scale = 1.0 / greater(wp.abs(point[2]), 1e-6)
-    light = 0.18 + 0.34 * (greater(lit[0], 0.0) + greater(lit[1], 0.0)) + 0.36 * greater(lit[2], 0.0)
+    light = ambient + greater(lit[0], 0.0) + greater(lit[1], 0.0) + greater(lit[2], 0.0)
     brightness = wp.sqrt(light)  # The root stands in for the display's gamma.
     return wp.vec4(point[0] * scale, point[1] * scale, wp.where(point[2] < 0.0, -scale, scale), brightness)
 
@@ -180,43 +234,3 @@ def from_bytes(color: vec3ub) -> wp.vec3:
 def to_bytes(color: wp.vec3) -> vec3ub:
     red, green, blue = lesser(color[0] + 0.5, 255.0), lesser(color[1] + 0.5, 255.0), lesser(color[2] + 0.5, 255.0)
     return vec3ub(wp.uint8(red), wp.uint8(green), wp.uint8(blue))
-
-
-@wp.func
-def texel(geometry: Geometry, level: wp.vec3i, x: int, y: int) -> wp.vec3:
-    return from_bytes(geometry.texels[level[0] + (y % level[2]) * level[1] + x % level[1]])
-
-
-@wp.func
-def bilinear(geometry: Geometry, level: wp.vec3i, uv: wp.vec2) -> wp.vec3:
-    u = (greater(uv[0] - wp.floor(uv[0]), 0.0) + 1.0) * float(level[1]) - 0.5
-    v = (greater(uv[1] - wp.floor(uv[1]), 0.0) + 1.0) * float(level[2]) - 0.5
-    x, y = int(u), int(v)
-    below = wp.lerp(texel(geometry, level, x, y), texel(geometry, level, x + 1, y), u - float(x))
-    above = wp.lerp(texel(geometry, level, x, y + 1), texel(geometry, level, x + 1, y + 1), u - float(x))
-    return wp.lerp(below, above, v - float(y))
-
-
-@wp.func
-def texture_coordinates(geometry: Geometry, face: wp.vec4i, inverse_depths: wp.vec3, values: wp.vec4) -> wp.vec2:
-    share = wp.cw_mul(wp.vec3(values[0], values[1], values[2]), inverse_depths)
-    uv = share[0] * geometry.uvs[face[0]] + share[1] * geometry.uvs[face[1]] + share[2] * geometry.uvs[face[2]]
-    return uv / (share[0] + share[1] + share[2])
-
-
-@wp.func
-def sample_texture(geometry: Geometry, face: wp.vec4i, a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int) -> wp.vec3:
-    """Trilinear, from the mipmap levels whose texels cover as much of the surface as the sample does."""
-    at, right, down = triangle_planes(a, b, c, x, y)
-    inverse_depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2]))
-    uv = texture_coordinates(geometry, face, inverse_depths, at)
-    along_x = texture_coordinates(geometry, face, inverse_depths, at + right) - uv
-    along_y = texture_coordinates(geometry, face, inverse_depths, at + down) - uv
-    texture = geometry.part_texture[face[3]]
-    finest = geometry.levels[texture[0]]
-    area = wp.abs(along_x[0] * along_y[1] - along_x[1] * along_y[0]) * float(finest[1] * finest[2])
-    detail = lesser(0.5 * wp.log2(greater(area, 1.0)), float(texture[1] - 1))
-    level = texture[0] + int(detail)
-    coarser = wp.min(level + 1, texture[0] + texture[1] - 1)
-    sharp, blurred = bilinear(geometry, geometry.levels[level], uv), bilinear(geometry, geometry.levels[coarser], uv)
-    return wp.lerp(sharp, blurred, detail - wp.floor(detail))

@@ -1,4 +1,4 @@
-"""What a fixed camera needs before it can draw any env. It is prepared on the CPU, whichever device draws."""
+"""What a camera needs before it can draw any env. It is prepared on the CPU, whichever device draws."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +9,10 @@ import warp as wp
 from torch import Tensor
 
 from manibench.envs.rendering import kernels, stages
-from manibench.envs.rendering.camera import Camera
+from manibench.envs.rendering.camera import FROM_OPENCV, Camera
 from manibench.envs.rendering.geometry import edge_length_for, pack, scene_parts
 from manibench.envs.scene import Scene
-from manibench.envs.warp_runtime import start_warp
+from manibench.envs.warp_runtime import start_warp, to_struct
 
 CPU = torch.device("cpu")
 _FORMATS = {"rgb": (torch.uint8, 3), "depth": (torch.int16, 1), "segmentation": (torch.int16, 1)}
@@ -21,14 +21,18 @@ _FORMATS = {"rgb": (torch.uint8, 3), "depth": (torch.int16, 1), "segmentation": 
 class View:
     """What never moves is drawn here, once, into the `blank` images that every env's images start from."""
 
-    def __init__(self, scene: Scene, camera: Camera, poses: Tensor, antialias: bool) -> None:
-        """`poses` is any env's `body_poses` [1, nbody, 7]. Anti-aliasing takes 2 x 2 samples, and gives only rgb."""
+    def __init__(self, scene: Scene, camera: Camera, poses: Tensor, antialias: bool, steady: bool) -> None:
+        """`poses` is any env's `body_poses` [1, nbody, 7]. Anti-aliasing takes 2 x 2 samples, and gives only rgb.
+
+        Unless the camera, the lights and the colours are `steady`, everything is drawn for each env.
+        """
         start_warp()
         self.size, self.antialias = (camera.height, camera.width), antialias
         self.lens = lens = _lens(camera, 2 if antialias else 1)
+        lens.smooth_textures = steady or antialias
         static, self.moving = (
             {name: torch.from_numpy(array) for name, array in pack(parts).items()}
-            for parts in scene_parts(scene, edge_length_for(camera.focal_length))
+            for parts in scene_parts(scene, edge_length_for(camera.focal_length), steady, camera.mount)
         )
         fine = {k: torch.zeros(1, lens.height, lens.width, n, dtype=t, device=CPU) for k, (t, n) in _FORMATS.items()}
         keys = torch.zeros(lens.height * lens.width, dtype=torch.int64, device=CPU)
@@ -36,7 +40,7 @@ class View:
             to_struct(stages.Geometry, static, CPU),
             lens,
             to_struct(kernels.Backdrop, {"keys": torch.zeros_like(keys)}, CPU),
-            wp.from_torch(poses.cpu()),
+            to_struct(stages.Frame, {"poses": poses}, CPU),
             wp.zeros(1, dtype=int, device="cpu"),
             False,
             wp.from_torch(keys),
@@ -54,27 +58,16 @@ class View:
         self, slots: int, device: torch.device, geometry: Mapping[str, Tensor] | None = None, with_lists: bool = False
     ) -> dict[str, Tensor]:
         """The tensors of a `kernels.Scratch` for `slots` envs at once. Only `draw_envs` needs the lists."""
-        vertices, faces = (len((geometry or self.moving)[name]) for name in ("vertices", "faces"))
+        vertices, faces, levels = (len((geometry or self.moving)[name]) for name in ("vertices", "faces", "levels"))
         samples = self.lens.height * self.lens.width
         tensors = {
             "points": torch.empty(slots * vertices, 4, dtype=torch.float32, device=device),
             "shading": torch.empty(slots * faces, 3, dtype=torch.float32, device=device),
+            "texturing": torch.empty(slots * faces if levels else 0, 3, 3, dtype=torch.float32, device=device),
             "keys": torch.zeros(slots * samples, dtype=torch.int64, device=device),
         }
         lists = {"visible": faces, "covered": samples + 1} if with_lists else {}
         return tensors | {name: torch.empty(size, dtype=torch.int32, device=device) for name, size in lists.items()}
-
-
-def to_struct(struct: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
-    """A Warp struct whose arrays share memory with the tensors, once those are on `device`."""
-    instance = struct()
-    for name, tensor in tensors.items():
-        if tensor.numel() == 0:  # Warp refuses its strides, and an array that is never set is empty too.
-            continue
-        declared = struct.vars[name].type
-        one_channel = tensor.ndim > declared.ndim and tensor.shape[-1] == 1
-        setattr(instance, name, wp.from_torch((tensor[..., 0] if one_channel else tensor).to(device), declared.dtype))
-    return instance
 
 
 def _lens(camera: Camera, samples_per_side: int) -> Any:
@@ -82,6 +75,7 @@ def _lens(camera: Camera, samples_per_side: int) -> Any:
     rotation, scale = parameters["extrinsic_cv"][:, :3], np.diag([samples_per_side, samples_per_side, 1])
     lens = stages.Lens()
     lens.projection = wp.mat33(scale @ parameters["intrinsic_cv"] @ rotation)
+    lens.intrinsics = wp.mat33(scale @ parameters["intrinsic_cv"] @ FROM_OPENCV[:3, :3].T)
     lens.eye, lens.forward = wp.vec3(camera.pose.p), wp.vec3(rotation[2])
     lens.width, lens.height = camera.width * samples_per_side, camera.height * samples_per_side
     lens.inverse_near, lens.inverse_far = 1 / camera.near, 1 / camera.far

@@ -1,20 +1,21 @@
-"""The Franka Emika Panda, with ManiSkill's URDF, gains, friction and action ranges."""
+"""The Franka Emika Panda, with ManiSkill's URDFs, gains, friction and action ranges."""
 
 import functools
 import math
 from dataclasses import replace
 
 from manibench.envs.files import maniskill_asset
-from manibench.envs.robots.controllers import JointControl
-from manibench.envs.robots.robot import Robot
+from manibench.envs.rendering.camera import Camera
+from manibench.envs.robots.control_modes import JointControl, arm_control_modes
+from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
 from manibench.envs.robots.urdf import load_urdf
-from manibench.envs.scene import Drive, Link
+from manibench.envs.scene import Articulation, Drive, Pose
 
 ARM = tuple(f"panda_joint{number}" for number in range(1, 8))
 FINGERS = ("panda_finger_joint1", "panda_finger_joint2")
+REST = (*(k * math.pi / 8 for k in (0, 1, 0, -5, 0, 6, 2)), 0.04, 0.04)
 
-_REST = dict(zip(ARM + FINGERS, (*(k * math.pi / 8 for k in (0, 1, 0, -5, 0, 6, 2)), 0.04, 0.04), strict=True))
-
+_GRIPPER = Gripper(FINGERS, ("panda_leftfinger", "panda_rightfinger"))
 _STIFFNESS, _DAMPING, _FORCE_LIMIT = 1000.0, 100.0, 100.0
 # ManiSkill gives every joint the gains above, but PhysX solves drives and contacts one after another, and a joint that
 # moves little mass gives way to whatever is solved after it. These shares, and the fingers' torsional patch (nominally
@@ -25,25 +26,30 @@ _FINGER_PATCH_RADIUS = 0.02
 
 @functools.cache
 def panda() -> Robot:
-    urdf = load_urdf("panda", maniskill_asset("assets/robots/panda/panda_v2.urdf"))
+    return _with_gripper(_arm("panda", "panda_v2.urdf")).resting_at(REST)
+
+
+@functools.cache
+def panda_wristcam() -> Robot:
+    """With a RealSense camera on the hand, which starts a quarter turn further round."""
+    robot = _with_gripper(_arm("panda_wristcam", "panda_v3.urdf")).resting_at((*REST[:6], -REST[6], *REST[7:]))
+    return replace(robot, cameras=(Camera("hand_camera", Pose(), 128, 128, math.pi / 2, mount="camera_link"),))
+
+
+@functools.cache
+def panda_stick() -> Robot:
+    """With a rod in place of the fingers."""
+    return Robot(_arm("panda_stick", "panda_stick.urdf"), "panda_hand_tcp", arm_control_modes(ARM)).resting_at(REST[:7])
+
+
+def _arm(name: str, file: str) -> Articulation:
+    urdf = load_urdf(name, maniskill_asset(f"assets/robots/panda/{file}"))
+    shares = {joint.name: _GAIN_SHARES[joint.name] for joint in urdf.joints}
+    return with_drives(urdf, {name: Drive(s * _STIFFNESS, s * _DAMPING, _FORCE_LIMIT) for name, s in shares.items()})
+
+
+def _with_gripper(arm: Articulation) -> Robot:
     # The range reaches past closed, so that the fingers still squeeze a thin object.
-    gripper = JointControl(FINGERS, action_range=(-0.01, 0.04), shared=True)
-    return Robot(
-        articulation=replace(urdf, links=tuple(_equip(link) for link in urdf.links)),
-        tcp_link="panda_hand_tcp",
-        control_modes={
-            "pd_joint_delta_pos": (JointControl(ARM, action_range=(-0.1, 0.1), delta=True), gripper),
-            "pd_joint_pos": (JointControl(ARM), gripper),
-        },
-    )
-
-
-def _equip(link: Link) -> Link:
-    if link.joint is None:
-        return link
-    share = _GAIN_SHARES[link.joint.name]
-    drive = Drive(share * _STIFFNESS, share * _DAMPING, _FORCE_LIMIT)
-    shapes = link.shapes
-    if link.joint.name in FINGERS:
-        shapes = tuple(replace(shape, friction=2.0, patch_radius=_FINGER_PATCH_RADIUS) for shape in shapes)
-    return replace(link, joint=replace(link.joint, drive=drive, rest=_REST[link.joint.name]), shapes=shapes)
+    fingers = JointControl(FINGERS, action_range=(-0.01, 0.04), shared=True, name="gripper")
+    articulation = with_grip(arm, _GRIPPER.fingers, friction=2.0, patch_radius=_FINGER_PATCH_RADIUS)
+    return Robot(articulation, "panda_hand_tcp", arm_control_modes(ARM, fingers), _GRIPPER)

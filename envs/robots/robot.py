@@ -1,19 +1,82 @@
 """What describes a robot."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from manibench.envs.robots.controllers import JointControl
-from manibench.envs.scene import Articulation, Pose
+from manibench.envs.errors import check_choice
+from manibench.envs.rendering.camera import Camera
+from manibench.envs.robots.control_modes import ControlMode, JointControl
+from manibench.envs.scene import Articulation, Drive, Joint, Pose, Vec3
+
+
+@dataclass(frozen=True)
+class Gripper:
+    joints: tuple[str, ...]
+    """The robot's last joints."""
+    fingers: tuple[str, str]
+    """The two links that hold an object."""
+    opening_axis: Vec3 = (0.0, 1.0, 0.0)
+    """The way that a held object pushes the first finger, in that link's frame. For the second it is the opposite."""
+    max_angle: float = 85.0
+    """How many degrees a force may be off that axis, for `is_grasping`."""
 
 
 @dataclass(frozen=True)
 class Robot:
     articulation: Articulation
+    """With a drive on every joint: see `with_drives`."""
     tcp_link: str
     """The link at the tool centre point."""
-    control_modes: Mapping[str, tuple[JointControl, ...]]
-    """For each mode, the parts of the action in order. The first mode is the default."""
+    control_modes: Mapping[str, ControlMode]
+    """The first is the default."""
+    gripper: Gripper | None = None
+    cameras: tuple[Camera, ...] = ()
+    """Each `mount` is the name of a link."""
+    opposite_tip: str | None = None
+    """If given, the tool centre point is halfway between this link and `tcp_link`."""
+
+    @property
+    def uid(self) -> str:
+        """ManiSkill's key for the robot's actions and observations."""
+        return self.articulation.name.replace("-agent-", "-")
 
     def placed(self, pose: Pose) -> "Robot":
         return replace(self, articulation=replace(self.articulation, pose=pose))
+
+    def resting_at(self, qpos: Sequence[float]) -> "Robot":
+        """With these joint positions as the ones that episodes start around."""
+        pairs = zip(self.articulation.joints, qpos, strict=True)
+        return self._with_joints({joint.name: replace(joint, rest=rest) for joint, rest in pairs})
+
+    def under(self, control_mode: str) -> "Robot":
+        """With the drives that the mode needs: a joint under velocity control has no stiffness."""
+        parts = self.control_modes[control_mode]
+        names = {name for p in parts if isinstance(p, JointControl) and p.sets == "velocity" for name in p.joints}
+        freed = (joint for joint in self.articulation.joints if joint.name in names)
+        return self._with_joints({j.name: replace(j, drive=replace(j.drive, stiffness=0.0)) for j in freed if j.drive})
+
+    def _with_joints(self, joints: Mapping[str, Joint]) -> "Robot":
+        return replace(self, articulation=_with_joints(self.articulation, joints))
+
+
+def with_drives(articulation: Articulation, drives: Drive | Mapping[str, Drive]) -> Articulation:
+    """Give every joint the same drive, or each named joint its own."""
+    joints = {joint.name: joint for joint in articulation.joints}
+    chosen = dict.fromkeys(joints, drives) if isinstance(drives, Drive) else drives
+    driven = {name: replace(joints[check_choice("joint", name, joints)], drive=d) for name, d in chosen.items()}
+    return _with_joints(articulation, driven)
+
+
+def with_grip(articulation: Articulation, links: Sequence[str], friction: float, patch_radius: float) -> Articulation:
+    """Give the named links' shapes this friction and torsional patch."""
+    by_name = {link.name: link for link in articulation.links}
+    for name in links:
+        link = by_name[check_choice("link", name, by_name)]
+        shapes = tuple(replace(shape, friction=friction, patch_radius=patch_radius) for shape in link.shapes)
+        by_name[name] = replace(link, shapes=shapes)
+    return replace(articulation, links=tuple(by_name.values()))
+
+
+def _with_joints(articulation: Articulation, joints: Mapping[str, Joint]) -> Articulation:
+    links = (replace(link, joint=link.joint and joints.get(link.joint.name, link.joint)) for link in articulation.links)
+    return replace(articulation, links=tuple(links))

@@ -1,4 +1,40 @@
-"""The tasks, one in each file. ManiSkill defines their scenes, resets, rewards and success rules."""
+"""The tasks, one in each file, and what a task of your own is written with. See docs/custom_tasks.md.
 
-from manibench.envs.tasks import push_cube as push_cube
-from manibench.envs.tasks.task import TASKS as TASKS
+ManiSkill defines the scenes, resets, rewards and success rules of the tasks here.
+"""
+
+import importlib
+import pkgutil
+
+from manibench.envs import poses
+from manibench.envs.experts import moves
+from manibench.envs.experts.script import CLOSED, OPEN, Move, Progress
+from manibench.envs.rendering.camera import Camera, look_at
+from manibench.envs.robots.control_modes import JointControl, arm_control_modes
+from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
+from manibench.envs.robots.urdf import load_urdf
+from manibench.envs.scene import Actor, Articulation, Box, Cylinder, Drive, Joint, Link, Mesh, Pose, Sphere
+from manibench.envs.seeding import EpisodeRandom
+from manibench.envs.tasks.tabletop import TabletopTask, base_camera, render_camera, table_and_floor
+from manibench.envs.tasks.task import (
+    TASKS,
+    Task,
+    Terms,
+    distance,
+    nearness,
+    register_task,
+    replace_on_success,
+    replace_where,
+)
+from manibench.envs.world import World
+
+__all__ = [
+    "CLOSED", "OPEN", "TASKS", "Actor", "Articulation", "Box", "Camera", "Cylinder", "Drive", "EpisodeRandom",
+    "Gripper", "Joint", "JointControl", "Link", "Mesh", "Move", "Pose", "Progress", "Robot", "Sphere", "TabletopTask",
+    "Task", "Terms", "World", "arm_control_modes", "base_camera", "distance", "load_urdf", "look_at", "moves",
+    "nearness", "poses", "register_task", "render_camera", "replace_on_success", "replace_where", "table_and_floor",
+    "with_drives", "with_grip",
+]  # fmt: skip
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

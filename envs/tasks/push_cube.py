@@ -1,16 +1,16 @@
 """PushCube-v1."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from manibench.envs.rendering.camera import Camera, look_at
-from manibench.envs.scene import Actor, Box, Pose
+from manibench.envs.experts import moves
+from manibench.envs.experts.script import Progress, Stage
+from manibench.envs.scene import Actor
 from manibench.envs.seeding import EpisodeRandom
-from manibench.envs.tasks.tabletop import FACING_UP, TabletopTask, table_and_floor, target
-from manibench.envs.tasks.task import Terms, register_task, replace_on_success
+from manibench.envs.tasks.tabletop import BLUE, FACING_UP, TabletopTask, cube, table_and_floor, target
+from manibench.envs.tasks.task import Terms, distance, nearness, register_task, replace_on_success
 from manibench.envs.world import World
 
 HALF_SIZE = 0.02
@@ -32,16 +32,9 @@ class PushCube(TabletopTask):
 
     max_episode_steps = 50
     max_reward = 4.0
-    sensors = (Camera("base_camera", look_at((0.3, 0.0, 0.6), (-0.1, 0.0, 0.1)), 128, 128, fov=math.pi / 2),)
-    render_cameras = (Camera("render_camera", look_at((0.6, 0.7, 0.6), (0.0, 0.0, 0.35)), 512, 512, fov=1.0),)
 
     def actors(self) -> tuple[Actor, ...]:
-        cube = Box((HALF_SIZE, HALF_SIZE, HALF_SIZE), color=(12 / 255, 42 / 255, 160 / 255))
-        return (
-            *table_and_floor(),
-            Actor("cube", (cube,), pose=Pose((0.0, 0.0, HALF_SIZE))),
-            target("goal_region", GOAL_RADIUS),
-        )
+        return *table_and_floor(), cube("cube", BLUE), target("goal_region", GOAL_RADIUS)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
@@ -53,24 +46,20 @@ class PushCube(TabletopTask):
         on_table = world.actor("cube").p[:, 2] < HALF_SIZE + 5e-3
         return {"success": (_distance_to_goal(world) < GOAL_RADIUS) & on_table}
 
-    def observe(self, world: World, info: Terms) -> Terms:
-        return {"tcp_pose": world.robot.tcp.pose}
-
     def observe_state(self, world: World, info: Terms) -> Terms:
         return {"goal_pos": world.actor("goal_region").p, "obj_pose": world.actor("cube").pose}
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
-        cube = world.actor("cube").p
-        behind_cube = cube - world.constant(HALF_SIZE + 0.005, 0.0, 0.0)
-        gap = (behind_cube - world.robot.tcp.p).norm(dim=1)
-        push = _nearness(_distance_to_goal(world)) * (gap < 0.01)
-        terms = {"reach": _nearness(gap), "push": push, "on_table": push * _nearness((cube[:, 2] - HALF_SIZE).abs())}
+        centre = world.actor("cube").p
+        gap = distance(centre - world.constant(HALF_SIZE + 0.005, 0.0, 0.0), world.robot.tcp.p)
+        push = nearness(_distance_to_goal(world)) * (gap < 0.01)
+        terms = {"reach": nearness(gap), "push": push, "on_table": push * nearness((centre[:, 2] - HALF_SIZE).abs())}
         return replace_on_success(terms, info["success"], self.max_reward)
+
+    def expert(self, world: World, progress: Progress) -> list[Stage]:
+        start = progress.held("start", world.actor("cube").p)
+        return [*moves.push(world.robot, start, start + world.constant(0.15, 0.0, 0.0), HALF_SIZE)]
 
 
 def _distance_to_goal(world: World) -> Tensor:
-    return (world.actor("cube").p - world.actor("goal_region").p)[:, :2].norm(dim=1)
-
-
-def _nearness(distance: Tensor) -> Tensor:
-    return 1 - torch.tanh(5 * distance)
+    return distance(world.actor("cube").p[:, :2], world.actor("goal_region").p[:, :2])

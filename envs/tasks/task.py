@@ -1,17 +1,19 @@
 """What a task defines, and the registry of tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
+from manibench.envs.errors import UsageError, check_choice
+from manibench.envs.experts.script import Progress, Stage
 from manibench.envs.gym_ids import register_with_gymnasium
 from manibench.envs.rendering.camera import Camera
 from manibench.envs.robots.robot import Robot
-from manibench.envs.scene import Actor
+from manibench.envs.scene import Actor, Articulation, Scene
 from manibench.envs.seeding import EpisodeRandom
 from manibench.envs.world import World
 
@@ -25,29 +27,49 @@ class Task(ABC):
     version: ClassVar[int] = 1
     """Raised whenever results on the task stop being comparable."""
     max_episode_steps: ClassVar[int]
-    max_reward: ClassVar[float]
+    max_reward: ClassVar[float] = 1.0
     """What `normalized_dense` divides by."""
+    sensors: ClassVar[tuple[Camera, ...]]
+    """The robots' own cameras follow these."""
+    render_cameras: ClassVar[tuple[Camera, ...]]
+    graspable: ClassVar[tuple[str, ...]] = ()
+    """The bodies that `is_grasping` is asked about. A body's name is an actor's, or ARTICULATION/LINK."""
+    contact_pairs: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Other pairs of bodies that `World.contact_force` is asked about."""
+    variables: ClassVar[Mapping[str, int]] = {}
+    """The names and sizes of what each env remembers beside its bodies. It is saved with the state."""
+    expert_steps: ClassVar[int | None] = None
+    """The time limit that `expert` needs, if that is longer than the task's."""
     nconmax: ClassVar[int] = 48
     njmax: ClassVar[int] = 192
     """The contacts and constraint rows that `mujoco_warp` makes room for in each env."""
-    sensors: ClassVar[tuple[Camera, ...]]
-    render_cameras: ClassVar[tuple[Camera, ...]]
 
     @abstractmethod
-    def robot(self) -> Robot:
-        """The robot, placed in the scene."""
+    def robots(self) -> tuple[Robot, ...]:
+        """The robots, placed in the scene."""
 
     @abstractmethod
     def actors(self) -> tuple[Actor, ...]:
-        """Everything else, in ManiSkill's order, which sets the segmentation ids."""
+        """The rigid bodies, in ManiSkill's order, which sets the segmentation ids."""
+
+    def articulations(self) -> tuple[Articulation, ...]:
+        """Jointed objects, such as a drawer."""
+        return ()
+
+    def reconfigure(self, world: World, rng: EpisodeRandom) -> None:  # noqa: B027
+        """Draw the variables that `boxes` reads. It comes before `reset`, as often as `reconfiguration_freq` says."""
+
+    def boxes(self, world: World) -> dict[str, Tensor]:
+        """For each resizable actor, [num_envs, shapes, 6]: each box's centre, then its half sizes."""
+        return {}
 
     @abstractmethod
     def reset(self, world: World, rng: EpisodeRandom) -> None:
-        """Place the robot and the actors. Velocities start at zero."""
+        """Place the robots and the objects. Velocities start at zero. Poses read here are the last episode's."""
 
     @abstractmethod
     def evaluate(self, world: World) -> Terms:
-        """`success`, and anything else for `info`, each [num_envs]."""
+        """bool `success` [num_envs], `fail` if the task can fail, and anything else for `info`."""
 
     @abstractmethod
     def observe(self, world: World, info: Terms) -> Terms:
@@ -57,16 +79,68 @@ class Task(ABC):
     def observe_state(self, world: World, info: Terms) -> Terms:
         """The rest of `obs["extra"]`: ground truth that a policy with cameras does not get."""
 
-    @abstractmethod
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
-        """Named parts [num_envs] whose sum is the dense reward."""
+        """Named parts [num_envs] whose sum is the dense reward. A task without one leaves this out."""
+        raise NotImplementedError
+
+    def expert(self, world: World, progress: Progress) -> Sequence[Stage]:
+        """The stages of a scripted solution, worked out afresh at each step. A task without one leaves this out."""
+        raise NotImplementedError
+
+    @classmethod
+    def has_dense_reward(cls) -> bool:
+        return cls.reward_terms is not Task.reward_terms
+
+    @classmethod
+    def has_expert(cls) -> bool:
+        return cls.expert is not Task.expert
+
+
+def nearness(distance: Tensor, sharpness: float = 5.0) -> Tensor:
+    """ManiSkill's usual shaping: 1 at no distance, and towards 0 far away."""
+    return 1 - torch.tanh(sharpness * distance)
+
+
+def distance(first: Tensor, second: Tensor) -> Tensor:
+    """[num_envs], between points [num_envs, n]."""
+    return (first - second).norm(dim=1)
+
+
+def replace_where(terms: Terms, reached: Tensor, **later: Tensor | float) -> Terms:
+    """A reward in stages: where `reached`, the `later` terms take the place of all the earlier ones."""
+    earlier = {name: torch.where(reached, 0.0, term) for name, term in terms.items()}
+    return earlier | {name: torch.where(reached, term, 0.0).float() for name, term in later.items()}
 
 
 def replace_on_success(terms: Terms, success: Tensor, reward: float) -> Terms:
     """Terms that add up to exactly `reward` wherever the task is solved."""
-    return {name: torch.where(success, 0.0, term) for name, term in terms.items()} | {
-        "success": reward * success.float()
-    }
+    return replace_where(terms, success, success=reward)
+
+
+def named_robots(task: Task) -> list[Robot]:
+    """The task's robots, with ManiSkill's numbered names if there are several, and with their cameras' full names."""
+    robots, named = task.robots(), []
+    for index, robot in enumerate(robots):
+        name, prefix = robot.articulation.name, ""
+        if len(robots) > 1:
+            name, prefix = f"{name}-agent-{index}", f"{name}-{index}-"
+        cameras = tuple(replace(c, name=prefix + c.name, mount=f"{name}/{c.mount}") for c in robot.cameras)
+        named.append(replace(robot, articulation=replace(robot.articulation, name=name), cameras=cameras))
+    return named
+
+
+def all_sensors(task: Task) -> tuple[Camera, ...]:
+    return (*task.sensors, *(camera for robot in named_robots(task) for camera in robot.cameras))
+
+
+def assemble(task: Task, control_mode: str) -> tuple[Scene, list[Robot]]:
+    robots = [robot.under(control_mode) for robot in named_robots(task)]
+    scene = Scene((*(robot.articulation for robot in robots), *task.articulations()), tuple(task.actors()))
+    fingers = [f"{r.articulation.name}/{link}" for r in robots if r.gripper for link in r.gripper.fingers]
+    pairs = (*((body, finger) for body in task.graspable for finger in fingers), *task.contact_pairs)
+    for name in (*task.graspable, *(name for pair in pairs for name in pair)):
+        check_choice("body", name, scene.body_names)
+    return replace(scene, contact_sensors=pairs), robots
 
 
 TASKS: dict[str, type[Task]] = {}
@@ -78,8 +152,10 @@ def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
     """Make a task available to `make(env_id)` and to `gymnasium.make("manibench/" + env_id)`."""
 
     def register(task: TaskType) -> TaskType:
-        TASKS[env_id] = task
+        if env_id in TASKS and TASKS[env_id].__module__.startswith("manibench."):
+            raise UsageError(f"{env_id} is one of manibench's own tasks. Give {task.__name__} another id.")
         register_with_gymnasium(env_id)
+        TASKS[env_id] = task
         return task
 
     return register

@@ -1,0 +1,61 @@
+"""What an action means. docs/environments.md has the table of ManiSkill's modes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class JointControl:
+    """One part of an action, which sets the targets of some joints."""
+
+    joints: tuple[str, ...]
+    action_range: tuple[float, float] | tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """Actions are clipped to [-1, 1] and stretched to this range, for all joints or for each. With None they are
+    used as they are."""
+    delta: bool = False
+    """The target is relative to where the joint is now."""
+    shared: bool = False
+    """One number drives all the joints."""
+    from_target: bool = False
+    """A delta is relative to the previous target."""
+    sets: Literal["position", "velocity", "both"] = "position"
+    """With "both", the positions are followed by velocities of up to 1 rad/s."""
+    name: str | None = "arm"
+    """Its key in the `controller` part of states and observations."""
+
+
+@dataclass(frozen=True)
+class ToolControl:
+    """One part of an action, which moves the tool in the robot's base frame, by inverse kinematics."""
+
+    joints: tuple[str, ...]
+    """All the joints between the base and the tool."""
+    rotates: bool = True
+    """Three "XYZ" Euler angles follow the position. Without them the tool keeps its orientation."""
+    delta: bool = True
+    """Actions are clipped, and move the tool by up to 0.1 m along each axis and 0.1 rad in all."""
+    from_target: bool = False
+    name: str | None = "arm"
+
+
+ControlMode = tuple[JointControl | ToolControl, ...]
+"""The parts of an action, in order."""
+
+
+def arm_control_modes(arm: tuple[str, ...], *others: JointControl) -> dict[str, ControlMode]:
+    """The eleven modes of ManiSkill's Panda, for any arm. Each action ends with `others`, such as a gripper."""
+    step = (-0.1, 0.1)
+    parts: dict[str, JointControl | ToolControl] = {
+        "pd_joint_delta_pos": JointControl(arm, step, delta=True),
+        "pd_joint_pos": JointControl(arm),
+        "pd_ee_delta_pos": ToolControl(arm, rotates=False),
+        "pd_ee_delta_pose": ToolControl(arm),
+        "pd_ee_pose": ToolControl(arm, delta=False),
+        "pd_joint_target_delta_pos": JointControl(arm, step, delta=True, from_target=True),
+        "pd_ee_target_delta_pos": ToolControl(arm, rotates=False, from_target=True),
+        "pd_ee_target_delta_pose": ToolControl(arm, from_target=True),
+        "pd_joint_vel": JointControl(arm, (-1.0, 1.0), sets="velocity"),
+        "pd_joint_pos_vel": JointControl(arm, sets="both"),
+        "pd_joint_delta_pos_vel": JointControl(arm, step, delta=True, sets="both"),
+    }
+    return {name: (part, *others) for name, part in parts.items()}

@@ -1,0 +1,33 @@
+"""The SO-100, a small arm with five joints and one moving jaw, with ManiSkill's URDF, gains and action ranges."""
+
+import functools
+import math
+
+from manibench.envs.files import maniskill_asset
+from manibench.envs.robots.control_modes import JointControl
+from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
+from manibench.envs.robots.urdf import load_urdf
+from manibench.envs.scene import Drive
+
+_GRIPPER = Gripper(("gripper",), ("Fixed_Jaw", "Moving_Jaw"), max_angle=110.0)
+_GAIN_SHARES = (0.1, 0.1, 0.1, 0.02, 0.01, 0.005)
+"""Of ManiSkill's gains, as for the Panda. docs/physics.md has the method."""
+
+
+@functools.cache
+def so100() -> Robot:
+    urdf = load_urdf("so100", maniskill_asset("assets/robots/so100/so100.urdf"))
+    joints = tuple(joint.name for joint in urdf.joints)
+    drives = {name: Drive(1000 * share, 100 * share, 100.0) for name, share in zip(joints, _GAIN_SHARES, strict=True)}
+    steps = ((-0.05,) * 5 + (-0.2,), (0.05,) * 5 + (0.2,))
+    return Robot(
+        with_grip(with_drives(urdf, drives), _GRIPPER.fingers, friction=2.0, patch_radius=0.02),
+        tcp_link="Fixed_Jaw_tip",
+        control_modes={
+            "pd_joint_delta_pos": (JointControl(joints, steps, delta=True),),
+            "pd_joint_pos": (JointControl(joints),),
+            "pd_joint_target_delta_pos": (JointControl(joints, steps, delta=True, from_target=True, name=None),),
+        },
+        gripper=_GRIPPER,
+        opposite_tip="Moving_Jaw_tip",
+    ).resting_at((0.0, 0.0, 0.0, math.pi / 2, math.pi / 2, 0.0))

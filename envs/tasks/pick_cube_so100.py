@@ -1,0 +1,58 @@
+"""PickCubeSO100-v1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from manibench.envs import poses
+from manibench.envs.experts import moves
+from manibench.envs.experts.script import CLOSED, Move, Progress, Stage
+from manibench.envs.robots.robot import Robot
+from manibench.envs.scene import Pose
+from manibench.envs.tasks.pick_cube import PickCube
+from manibench.envs.tasks.tabletop import (
+    base_camera,
+    render_camera,
+)
+from manibench.envs.tasks.task import register_task
+from manibench.envs.world import World
+
+
+@register_task("PickCubeSO100-v1")
+@dataclass(frozen=True, kw_only=True)
+class PickCubeSO100(PickCube):
+    """PickCube for the small SO-100 arm: pick up a 2.5 cm cube and hold it at a goal.
+
+    Reset: the cube lies within 5 cm of (-0.46, 0) in x and y, at any yaw. The goal is over the same square, up to 8 cm
+    above the cube.
+
+    Success: the cube is within 1.56 cm of the goal, and no joint of the arm is faster than 0.2 rad/s.
+
+    Reward: as in PickCube.
+    """
+
+    sensors = base_camera((-0.27, 0.0, 0.4), (-0.56, 0.0, -0.25))
+    render_cameras = render_camera((-0.1, 0.3, 0.4), (-0.46, 0.0, 0.1))
+    supported_robots = ("so100",)
+    expert_steps = 200
+    half_size = 0.0125
+    spawn_corners = (-0.51, -0.05, 0.0125), (-0.41, 0.05, 0.0925)
+
+    robot_uids: str | Sequence[str] = "so100"
+
+    def robot(self) -> Robot:
+        return super().robot().placed(Pose.from_rpy((-0.725, 0.0, 0.0), yaw=math.pi / 2))
+
+    def expert(self, world: World, progress: Progress) -> list[Stage]:
+        """The tool is the fixed jaw's tip. It comes down beside the cube, and the other jaw presses the cube on it."""
+        robot, held = world.robot, world.actor("cube")
+        heading = poses.from_yaw(moves.grasp_yaw(robot, held))
+        beside = held.p + poses.rotate(heading, world.constant(self.half_size + 0.005, 0.0, -0.003))
+        grasp = poses.join(beside, poses.multiply(heading, world.constant(*Pose.from_rpy(roll=math.pi / 2).q)))
+        grasp = progress.held("grasp", grasp, since=1)
+        return [
+            Move(moves.raised(grasp, 0.035), 0.45, within=0.006),
+            Move(grasp, 0.45, within=0.002, patience=30),
+            Move(grasp, CLOSED, until=robot.is_grasping(held), wait=12, patience=25),
+            Move(moves.carrying(robot, held, world.actor("goal_site").p), CLOSED),
+        ]
