@@ -11,7 +11,12 @@ from manibench.envs.tensors import flatten
 from manibench.wrappers.flatten import flatten_rgbd
 
 Inputs = dict[str, Tensor]
-"""`state` is float32 [n, state_size] and `rgb` uint8 [n, H, W, C]. Training may add `privileged`, like `state`."""
+"""`state` is float32 [n, state_size] and `rgb` uint8 [n, H, W, C]. Training may add `privileged`, like `state`.
+
+`rgb` has three channels for each camera and then, with `include_depth`, one more for each: see `depth_as_bytes`."""
+
+_HALF_DEPTH = 400
+"""Millimetres."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,20 @@ class Agent(nn.Module):
 MakeAgent = Callable[[AgentSpec], Agent]
 
 
-def policy_inputs(observation: Any) -> Inputs:
+def policy_inputs(observation: Any, with_depth: bool = False) -> Inputs:
     """From an env's own observation, or from one that `FlattenRGBDObservationWrapper` has flattened."""
     if not isinstance(observation, Mapping):
         return {"state": observation}
     if "sensor_data" in observation:
-        return flatten_rgbd(observation, rgb=True, depth=False, state=True)
-    if "rgb" in observation:
-        return {key: observation[key] for key in ("state", "rgb") if key in observation}
-    return {"state": flatten(observation)}
+        observation = flatten_rgbd(observation, rgb=True, depth=with_depth, state=True)
+    if "rgb" not in observation:
+        return {"state": flatten(observation)}
+    inputs = {key: observation[key] for key in ("state", "rgb") if key in observation}
+    if with_depth and "depth" in observation:
+        inputs["rgb"] = torch.cat([inputs["rgb"], depth_as_bytes(observation["depth"])], dim=3)
+    return inputs
+
+
+def depth_as_bytes(depth: Tensor) -> Tensor:
+    """Inverse depth, finest near the camera: a step is 2.5 mm at 10 cm and 12 mm at 70 cm. Nothing seen is 0."""
+    return torch.where(depth > 0, 255 * _HALF_DEPTH / (depth.float() + _HALF_DEPTH), 0).to(torch.uint8)

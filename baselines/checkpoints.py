@@ -14,6 +14,7 @@ from torch import Tensor
 from manibench.baselines.agent import Agent, AgentSpec
 from manibench.envs.errors import UsageError
 from manibench.envs.files import atomic_path
+from manibench.envs.tensors import leaves
 
 FORMAT, FORMAT_VERSION = "manibench-checkpoint", 1
 
@@ -76,6 +77,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     try:
         fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
         fields["spec"] = AgentSpec(**fields["spec"])
+        if "control_mode" in fields["env_kwargs"]:  # For several robots it may be a dict of one mode for each.
+            fields["env_kwargs"]["control_mode"] = next(leaves(fields["env_kwargs"]["control_mode"]))
         return Checkpoint(**fields)
     except (KeyError, TypeError) as error:
         raise UsageError(f"The checkpoint {path} is damaged: {error!r}.") from error

@@ -83,6 +83,10 @@ class Config:
     """Width and height of the policy's cameras. None keeps the task's."""
     include_state: bool = True
     """Give an RGB policy the robot's joints and tool pose too."""
+    include_depth: bool = False
+    """Give an RGB policy each camera's depth too."""
+    randomize: bool = False
+    """Vary masses, friction, colours, lighting and camera poses. --env_kwargs randomization.mass=0.5 sets one."""
     num_envs: int = 512
     """Parallel training envs, on all ranks together."""
     partial_reset: bool = True
@@ -163,6 +167,8 @@ class Config:
     def _check_combinations(self) -> None:
         if self.evaluate and self.checkpoint is None:
             raise UsageError("--evaluate needs --checkpoint, such as runs/NAME/final_ckpt.pt.")
+        if self.include_depth and self.obs_mode != "rgb":
+            raise UsageError("--include_depth applies only to ppo_rgb.py.")
         if self.privileged and (self.preset, self.obs_mode) != ("tuned", "rgb"):
             raise UsageError("--privileged applies only to RGB policies under --preset tuned.")
         for name in self.env_kwargs.keys() & _SET_BY_FLAGS:

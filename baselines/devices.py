@@ -1,29 +1,32 @@
 """Where a run simulates and learns, and torch's settings while it does."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.config import Config
-from manibench.envs.backends import Backend, automatic_backend, choose_backend, parse_device
+from manibench.envs.backends import Backend, automatic_backend, choose_backend, is_ported, parse_device
 from manibench.envs.errors import UsageError
 from manibench.envs.machine import usable_cores
-from manibench.envs.tasks import TASKS
 
 
-def place(env_id: str, sim_backend: str, cuda: bool, device: str | None) -> tuple[Backend, torch.device]:
+def place(
+    env_id: str, sim_backend: str, cuda: bool, device: str | None, env_kwargs: Mapping[str, Any]
+) -> tuple[Backend, torch.device]:
     """The simulator, and the learner's device. Under `torchrun` each rank on a machine takes its own GPU."""
     if not cuda and device not in (None, "cpu"):
         raise UsageError(f"--no_cuda contradicts --device {device}.")
     named = device if cuda else "cpu"
     wanted = named or ("cuda" if torch.cuda.is_available() else "cpu")
     learner = parse_device(f"cuda:{ranks.index_on_machine()}" if wanted == "cuda" and ranks.count() > 1 else wanted)
-    if sim_backend == "auto" and env_id in TASKS:
+    robots = env_kwargs.get("robot_uids")
+    if sim_backend == "auto" and is_ported(env_id, robots):
         return automatic_backend(learner), learner
     follows_learner = not sim_backend.endswith("cpu") and (named is not None or learner.type == "cuda")
-    return choose_backend(env_id, sim_backend, learner if follows_learner else None), learner
+    return choose_backend(env_id, sim_backend, learner if follows_learner else None, robots), learner
 
 
 def cpu_threads(config: Config) -> int:

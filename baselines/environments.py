@@ -16,6 +16,7 @@ from manibench.baselines.devices import cpu_threads, smaller_flags
 from manibench.envs import BatchedEnv, UsageError, make
 from manibench.envs.backends import Backend
 from manibench.envs.machine import available_memory
+from manibench.envs.randomization import DEFAULT_AMOUNTS
 from manibench.envs.seeding import SEED_STRIDE
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
 from manibench.wrappers.base import BatchedObservationWrapper
@@ -26,11 +27,12 @@ class AgentInputs(BatchedObservationWrapper):
 
     def __init__(self, env: gymnasium.Env, config: Config) -> None:
         super().__init__(env)
-        self._privileged = config.privileged
+        self._privileged, self._with_depth = config.privileged, config.include_depth
         self._derive_spaces()
 
     def observation(self, observation: Any) -> Inputs:
-        return policy_inputs(observation) | ({"privileged": self.base_env.get_state_obs()} if self._privileged else {})
+        inputs = policy_inputs(observation, self._with_depth)
+        return inputs | ({"privileged": self.base_env.get_state_obs()} if self._privileged else {})
 
 
 def make_env(config: Config, backend: Backend, num_envs: int, reconfiguration_freq: int | None) -> AgentInputs:
@@ -42,10 +44,12 @@ def make_env(config: Config, backend: Backend, num_envs: int, reconfiguration_fr
     ):
         size = {"width": config.image_size, "height": config.image_size}
         kwargs["sensor_configs"] = size | kwargs.get("sensor_configs", {})
+    if config.randomize and isinstance(amounts := kwargs.get("randomization", {}), dict):
+        kwargs["randomization"] = DEFAULT_AMOUNTS | amounts
     env = make(
         config.env_id,
         num_envs=num_envs,
-        obs_mode=config.obs_mode,
+        obs_mode=config.obs_mode + "+depth" * config.include_depth,
         control_mode=config.control_mode,
         render_mode=config.render_mode,
         sim_backend=backend.name,
@@ -55,6 +59,11 @@ def make_env(config: Config, backend: Backend, num_envs: int, reconfiguration_fr
         **kwargs,
     )
     try:
+        if env.reward_mode == "none" and "reward_mode" not in kwargs and not config.evaluate:
+            raise UsageError(
+                f"{config.env_id} has no dense reward, in ManiSkill or here. To train on success alone, which PPO "
+                "rarely finds by chance, add --env_kwargs reward_mode=sparse."
+            )
         return AgentInputs(env, config)
     except BaseException:
         env.close()

@@ -29,7 +29,7 @@ class Policy(nn.Module):
     @torch.no_grad()
     def forward(self, observation: Any) -> Tensor:
         spec, device = self.agent.spec, self.action_bounds.device
-        inputs = policy_inputs(tree_map(torch.as_tensor, observation))
+        inputs = policy_inputs(tree_map(torch.as_tensor, observation), "depth" in self.env_kwargs.get("obs_mode", ""))
         wanted: dict[str, tuple[int, ...]] = {"state": (spec.state_size,)} if spec.include_state else {}
         if spec.image_shape is not None:
             wanted["rgb"] = spec.image_shape

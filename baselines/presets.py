@@ -9,6 +9,7 @@ from manibench.baselines.devices import place
 from manibench.envs import import_tasks
 from manibench.envs.backends import Backend
 from manibench.envs.errors import UsageError, check_choice
+from manibench.envs.tensors import merged
 
 PRESET_VERSIONS = {"tuned": 1, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
@@ -48,7 +49,13 @@ def configure(**flags: Any) -> Config:
     if flags.get("import_module") is not None:
         import_tasks(flags["import_module"])
     env_id = flags["env_id"] = str(flags.get("env_id", Config.env_id)).removeprefix("manibench/")
-    backend, _ = place(env_id, flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device"))
+    backend, _ = place(
+        env_id,
+        flags.get("sim_backend", "auto"),
+        flags.get("cuda", True),
+        flags.get("device"),
+        flags.get("env_kwargs", {}),
+    )
     visual = flags.get("obs_mode") == "rgb"
     if flags.get("preset") == "maniskill":
         return Config(**_MANISKILL[visual] | flags)
@@ -75,6 +82,10 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
         name: env_kwargs.pop(name) for name in ("env_id", "obs_mode", "control_mode") if name in env_kwargs
     }
     fixed["preset"] = checkpoint.spec.preset
+    if fixed["obs_mode"] == "rgb+depth":
+        fixed |= {"obs_mode": "rgb", "include_depth": True}
+    elif fixed["obs_mode"] == "rgb" and checkpoint.describes_env:
+        fixed["include_depth"] = False
     if fixed["obs_mode"] == "rgb":
         fixed |= {"include_state": checkpoint.spec.include_state, "privileged": checkpoint.spec.privileged_size > 0}
     if checkpoint.spec.image_shape is not None and flags.get("image_size") is not None:
@@ -84,4 +95,4 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
             advice = "Use the other PPO script." if name == "obs_mode" else f"Leave out --{name}."
             raise UsageError(f"{flags['checkpoint']} was trained with {name} {value!r}, not {flags[name]!r}. {advice}")
     env_kwargs.pop("reconfiguration_freq", None)
-    return {"image_size": None} | fixed | flags | {"env_kwargs": env_kwargs | flags.get("env_kwargs", {})}
+    return {"image_size": None} | fixed | flags | {"env_kwargs": merged(env_kwargs, flags.get("env_kwargs", {}))}

@@ -15,7 +15,7 @@ from manibench.baselines.agent import AgentSpec
 from manibench.baselines.config import Config
 from manibench.baselines.presets import PRESET_VERSIONS
 from manibench.envs import BatchedEnv, UsageError
-from manibench.envs.tasks import TASKS
+from manibench.envs.randomization import check_randomization
 
 RUN_FORMAT_VERSION = 1
 """Of config.json and metrics.jsonl together."""
@@ -95,7 +95,7 @@ def introduction(config: Config, env: BatchedEnv, spec: AgentSpec, device: torch
         "  " + " ".join(f"{name}={getattr(config, name)}" for name in shown),
         f"  {config.num_iterations:,} iterations, batch {config.batch_size:,}, minibatch {config.minibatch_size:,}",
     ]
-    if env.env_kwargs["env_id"] not in TASKS and config.sim_backend == "auto":
+    if env.sim_backend.startswith("physx") and config.sim_backend == "auto":
         lines.append(f"manibench has not ported {config.env_id}, so ManiSkill simulates it.")
     differences = []
     if not env.sim_backend.startswith("physx"):
@@ -107,6 +107,8 @@ def introduction(config: Config, env: BatchedEnv, spec: AgentSpec, device: torch
         differences.append(f"images: {width}x{height} (--image_size None restores the task's cameras)")
     if config.privileged:
         differences.append("critic and auxiliary loss: they read simulator state in training (--no_privileged)")
+    if env.env_kwargs.get("randomization"):
+        differences.append(f"domain randomisation: {check_randomization(env.env_kwargs['randomization'])}")
     if config.stagger_episodes:
         differences.append("first episodes: cut short to stagger the envs (--no_stagger_episodes)")
     lines += ["Differences from ManiSkill's baseline:", *(f"  {difference}" for difference in differences or ["none"])]

@@ -49,7 +49,7 @@ def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: 
     leads = ranks.index() == 0
     if leads and not config.evaluate:
         runs.check_run_name(config)
-    backend, device = devices.place(config.env_id, config.sim_backend, config.cuda, config.device)
+    backend, device = devices.place(config.env_id, config.sim_backend, config.cuda, config.device, config.env_kwargs)
     if config.cudagraphs and device.type != "cuda":
         raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
     with contextlib.ExitStack() as stack:

@@ -11,6 +11,8 @@ __all__ = ["main"]
 _COMMANDS = {
     "ppo": ("manibench.baselines.ppo", "train PPO from state observations"),
     "ppo-rgb": ("manibench.baselines.ppo_rgb", "train PPO from camera images"),
+    "list": ("manibench.cli.listing", "list the tasks, or describe one"),
+    "view": ("manibench.cli.view", "watch a policy or a scripted expert, in a window or a video"),
     "doctor": ("manibench.cli.doctor", "check this machine, and say how to fix what is missing"),
     "parity": ("manibench.cli.parity", "compare a task with ManiSkill's own"),
     "export": ("manibench.cli.export", "convert a checkpoint for another program"),

@@ -20,6 +20,7 @@ SIM_BACKENDS = ("auto", "mujoco_cpu", "mujoco_warp", "physx_cpu", "physx_cuda")
 _OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
 _CPU = torch.device("cpu")
 _SELF_TEST_SECONDS = 1200
+_MANISKILL_ROBOTS = ("fetch", "widowxai", "widowxai_wristcam", "xarm6_robotiq", "xarm6_robotiq_wristcam")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,15 @@ def parse_device(device: str | torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_backend(env_id: str, sim_backend: str, device: str | torch.device | None = None) -> Backend:
+def is_ported(env_id: str, robot_uids: object = None) -> bool:
+    """Whether `auto` means MuJoCo. ManiSkill runs its tasks with robots that we do not have, such as the Fetch."""
+    uids = robot_uids if isinstance(robot_uids, list | tuple) else [robot_uids]
+    return env_id in TASKS and not any(isinstance(uid, str) and uid in _MANISKILL_ROBOTS for uid in uids)
+
+
+def choose_backend(
+    env_id: str, sim_backend: str, device: str | torch.device | None = None, robot_uids: object = None
+) -> Backend:
     """What `make` would use. A backend or a device that was named is never replaced by another."""
     name = check_choice("sim_backend", _OLDER_NAMES.get(str(sim_backend), sim_backend), SIM_BACKENDS)
     if env_id not in TASKS:
@@ -59,7 +68,7 @@ def choose_backend(env_id: str, sim_backend: str, device: str | torch.device | N
     on_gpu = torch.cuda.is_available() and not name.endswith("cpu")
     chosen = parse_device(device if device is not None else "cuda" if on_gpu else "cpu")
     if name == "auto":
-        if env_id not in TASKS:
+        if not is_ported(env_id, robot_uids):
             return Backend(f"physx_{chosen.type}", chosen)
         return automatic_backend(chosen) if device is None or chosen == _CPU else Backend("mujoco_warp", chosen)
     if name != "mujoco_warp" and not name.endswith(chosen.type):

@@ -13,7 +13,7 @@ from manibench.envs.base import BatchedEnv
 from manibench.envs.errors import UsageError, check_choice, check_int
 from manibench.envs.machine import available_memory, usable_cores
 from manibench.envs.maniskill.env import ManiSkillEnv
-from manibench.envs.maniskill.hosts import LocalHost, ProcessHost, backend_arguments
+from manibench.envs.maniskill.hosts import Host, LocalHost, ProcessHost, backend_arguments
 from manibench.envs.maniskill.registry import modules_for
 from manibench.envs.modes import RENDER_MODES, ObsMode
 from manibench.envs.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
@@ -48,7 +48,7 @@ def make(
             own arguments; and our `randomization`. None means the task's default.
     """
     env_id = str(env_id).removeprefix("manibench/")
-    backend = choose_backend(env_id, sim_backend, device)
+    backend = choose_backend(env_id, sim_backend, device, kwargs.get("robot_uids"))
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     num_threads = usable_cores() if num_threads is None else check_int("num_threads", num_threads, 1, 1024)
     if render_mode is not None:
@@ -58,7 +58,8 @@ def make(
     env: BatchedEnv
     if backend.name.startswith("physx"):
         if sim_backend == "auto":
-            print(f"manibench has not ported {env_id}, so ManiSkill simulates it, on {backend.name}.", file=sys.stderr)
+            what = f"{env_id} with {arguments['robot_uids']}" if env_id in TASKS else env_id
+            print(f"manibench has not ported {what}, so ManiSkill simulates it, on {backend.name}.", file=sys.stderr)
         env = _make_maniskill(env_id, backend, num_envs, num_threads, render_mode, arguments)
     else:
         task, settings = resolve(TASKS[env_id], arguments, backend, num_envs, num_threads, render_mode)
@@ -81,7 +82,7 @@ def _make_maniskill(
     if isinstance(kwargs.get("robot_uids"), list):
         kwargs["robot_uids"] = tuple(kwargs["robot_uids"])
     if backend.device.type == "cuda":
-        host: LocalHost | ProcessHost = LocalHost(env_id, kwargs, num_envs)
+        host: Host = LocalHost(env_id, kwargs, num_envs)
     else:
         host = ProcessHost(env_id, modules_for(env_id), kwargs, num_envs, workers)
     try:

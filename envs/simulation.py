@@ -35,6 +35,8 @@ class Simulation:
         scene, robots = assemble(task, settings.control_mode)
         try:
             spec = build_spec(scene, 1 / settings.sim_freq)
+        except UsageError:
+            raise
         except ValueError as error:
             cause = " ".join(str(error).removeprefix("Error: ").split())
             raise UsageError(f"MuJoCo cannot build the scene of {type(task).__name__}: {cause}") from error

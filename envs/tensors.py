@@ -44,3 +44,9 @@ def space_of(observation: Any) -> spaces.Space:
 def owned(tree: Any) -> Any:
     """Contiguous copies, which no later step overwrites."""
     return tree_map(lambda view: view.clone(memory_format=torch.contiguous_format), tree)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts, in which `changes` wins entry by entry."""
+    nested = (key for key in changes if isinstance(changes[key], Mapping) and isinstance(base.get(key), Mapping))
+    return {**base, **changes} | {key: merged(base[key], changes[key]) for key in nested}

@@ -2,31 +2,31 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from manibench.cli.parity.episodes import Episodes
 from manibench.envs import BatchedEnv
 from manibench.envs.files import atomic_path
-from manibench.envs.tensors import tree_map
 from manibench.wrappers import RenderGrid
 from manibench.wrappers.video import VideoWriter
 
 
-def write_side_by_side(path: Path, ours: BatchedEnv, theirs: BatchedEnv, episodes: Episodes) -> None:
-    """Replay the first episode's actions in each simulator, ours on the left."""
-    grids, count = [RenderGrid(env, env_idx=[0], captions=True) for env in (ours, theirs)], ours.num_envs
+def write_side_by_side(
+    path: Path, ours: BatchedEnv, theirs: BatchedEnv, start: dict[str, Any], actions: list[Tensor]
+) -> None:
+    """Replay the actions in each simulator, ours on the left."""
+    grids = [RenderGrid(env, env_idx=[0], captions=True) for env in (ours, theirs)]
     for grid in grids:
-        grid.reset(
-            options={"reset_to_env_states": {"env_states": tree_map(lambda leaf: leaf[:count], episodes.states[0])}}
-        )
+        grid.reset(options={"reset_to_env_states": {"env_states": start}})
     frame = torch.cat([grid.render() for grid in grids], dim=1)
     with (
         atomic_path(path) as scratch,
         contextlib.closing(VideoWriter(scratch, len(frame), frame.shape[1], ours.control_freq)) as video,
     ):
         video.write(frame.numpy())
-        for action in episodes.actions:
+        for action in actions:
             for grid in grids:
-                grid.step(action[:count])
+                grid.step(action)
             video.write(torch.cat([grid.render() for grid in grids], dim=1).numpy())

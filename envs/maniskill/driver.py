@@ -5,7 +5,7 @@ import importlib
 import inspect
 import io
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,6 +108,18 @@ class Driver:
 
     def get_state_dict(self, rows: Any) -> dict[str, Any]:
         return self._env.get_state_dict()
+
+    def get_hidden_state(self, rows: Any, variables: Mapping[str, int], pairs: Sequence[tuple[str, str]]) -> Any:
+        """What our states hold and ManiSkill's do not: attributes of the task, and forces between pairs of bodies."""
+        env, state = self._env, dict[str, Any]()
+        for name, size in variables.items():
+            value = getattr(env, name)
+            state.setdefault("task", {})[name] = getattr(value, "p", value).reshape(-1, size).float()
+        links = {f"{name}/{link.name}": link for name, each in env.scene.articulations.items() for link in each.links}
+        bodies = links | env.scene.state_dict_registry.actors
+        if forces := [env.scene.get_pairwise_contact_forces(bodies[on], bodies[by]) for by, on in pairs]:
+            state["contacts"] = {"forces": torch.cat(forces, dim=1).float()}
+        return state
 
     def set_state_dict(self, rows: dict[str, Any]) -> None:
         if (mask := rows["mask"]).any():

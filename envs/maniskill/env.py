@@ -12,7 +12,7 @@ from torch import Tensor
 from manibench.envs.backends import Backend
 from manibench.envs.base import DEFAULT_SEED, BatchedEnv
 from manibench.envs.errors import UsageError, check_int
-from manibench.envs.maniskill.hosts import LocalHost, ProcessHost
+from manibench.envs.maniskill.hosts import Host, LocalHost
 from manibench.envs.rendering.rig import CameraImages
 from manibench.envs.seeding import EpisodeRandom, Seed
 from manibench.envs.states import merged_state
@@ -22,11 +22,9 @@ from manibench.envs.tensors import tree_map
 class ManiSkillEnv(BatchedEnv):
     """ManiSkill simulates and renders. The episode clocks and the seeds are kept here, one for each env."""
 
-    def __init__(
-        self, host: LocalHost | ProcessHost, backend: Backend, num_envs: int, render_mode: str | None, limit: int | None
-    ) -> None:
+    def __init__(self, host: Host, backend: Backend, num_envs: int, render_mode: str | None, limit: int | None) -> None:
         super().__init__(num_envs, backend.device, render_mode)
-        self._host: LocalHost | ProcessHost | None = host
+        self._host: Host | None = host
         self._description = described = host.description
         self.sim_backend, self.task_version = backend.name, f"mani-skill {importlib.metadata.version('mani-skill')}"
         self.obs_mode, self.reward_mode = described["obs_mode"], described["reward_mode"]
@@ -52,7 +50,7 @@ class ManiSkillEnv(BatchedEnv):
             )
         rows["mask"] = self._start_episodes(index, seed)
         # A batched ManiSkill env has one generator for all its scenes, so it is seeded only when the user asks.
-        if seed is not None or isinstance(self._host, ProcessHost):
+        if seed is not None or not isinstance(self._host, LocalHost):
             rows["seeds"] = self._maniskill_seeds()
         result = self._call("reset", rows, options)
         reconfigured = bool(options.get("reconfigure")) or self.reconfiguration_freq == 1

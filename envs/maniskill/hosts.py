@@ -1,7 +1,8 @@
-"""Where drivers run. Either host takes and returns whole batches."""
+"""Where drivers run. Every host takes and returns whole batches."""
 
 import contextlib
 import functools
+import logging
 import os
 import signal
 import sys
@@ -42,6 +43,21 @@ class LocalHost:
 
     def close(self) -> None:
         self._driver.close(None)
+
+
+class SerialHost:
+    """Single ManiSkill envs in this process, one after another. A native crash in SAPIEN takes the process down."""
+
+    def __init__(self, env_id: str, kwargs: dict[str, Any], num_envs: int) -> None:
+        self._worker = _Worker(list(range(num_envs)))
+        self.description = self._worker.build(env_id, [], kwargs)
+
+    def call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:
+        result = self._worker.operate(method, tree_map(torch.Tensor.numpy, rows or {}), arguments)
+        return _joined([result], torch.from_numpy)
+
+    def close(self) -> None:
+        self.call("close")
 
 
 class ProcessHost:
@@ -97,6 +113,9 @@ class ProcessHost:
         return results
 
 
+Host = LocalHost | SerialHost | ProcessHost
+
+
 class _Worker(gymnasium.Env):
     """Gymnasium's vector env supplies the processes and pipes. It also builds one of these in the parent, so
     ManiSkill is not touched before `start`."""
@@ -120,6 +139,10 @@ class _Worker(gymnasium.Env):
         warnings.simplefilter("ignore")
         os.environ.setdefault("LP_NUM_THREADS", "0")  # Each core has a worker, so lavapipe needs no threads of its own.
         torch.set_num_threads(1)
+        return self.build(env_id, modules, kwargs)
+
+    def build(self, env_id: str, modules: list[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+        logging.getLogger("mani_skill ").addFilter(_is_not_about_initial_poses)  # The space is in its name.
         self._drivers = {index: Driver(env_id, modules, kwargs) for index in self._envs}
         return self._drivers[self._envs[0]].describe(None)
 
@@ -130,6 +153,11 @@ class _Worker(gymnasium.Env):
             result = getattr(driver, method)(tree_map(lambda a, i=index: torch.tensor(a[i : i + 1]), rows), *arguments)
             results.append(result if result is None else tree_map(lambda tensor: tensor.cpu().numpy(), result))
         return _joined(results, np.ascontiguousarray)
+
+
+def _is_not_about_initial_poses(record: logging.LogRecord) -> bool:
+    """Some of ManiSkill's own tasks earn this warning, once for each body of each env."""
+    return not record.getMessage().startswith("No initial pose set")
 
 
 def _joined(results: Any, convert: Any) -> Any:

@@ -34,7 +34,8 @@ _FALLS = 1 + 1 / _GRAVITY_SCALE
 # that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
 # apart; a link's gentler onset keeps that from kicking an object ahead of it.
 _CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
-_LINK_IMPEDANCE = (0.2, 0.995, 0.004, 0.5, 2.0)
+_LINK_IMPEDANCE = (0.5, 0.999, 0.002, 0.5, 2.0)
+_LINK_DAMPING_RATIO = 2.0
 
 _HULL_VERTICES, _MOST_HULL_VERTICES = 64, 256
 """PhysX cuts a hull down to about the first number of vertices. We do so for hulls over the second."""
@@ -68,6 +69,7 @@ def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
     spec.option.timestep = timestep
     spec.option.gravity = (0.0, 0.0, GRAVITY * _GRAVITY_SCALE)
     spec.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
+    spec.option.impratio = 20  # Friction is this much stiffer than the push, or a held object would creep.
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_EULER  # `_add_drive` makes the drives implicit.
     spec.option.disableflags = mujoco.mjtDisableBit.mjDSBL_EULERDAMP
     spec.option.tolerance = 1e-6
@@ -109,7 +111,7 @@ def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
         body.mocap = link.parent is None and articulation.kind == "kinematic"
         if articulation.driven:
             for geom in body.geoms:
-                geom.solimp = _LINK_IMPEDANCE
+                geom.solimp, geom.solref[1] = _LINK_IMPEDANCE, _LINK_DAMPING_RATIO
         else:
             body.gravcomp = _FALLS
         if link.joint is not None:

@@ -59,10 +59,13 @@ class MujocoCpu(Physics):
     def update_constants(self, mask: Tensor) -> None:
         self._batch.set_const(np.flatnonzero(mask.numpy()))
 
-    def overlaps(self, env: int) -> list[tuple[tuple[str, ...], float]]:
-        """The bodies of each contact in one env, and how deep it is."""
+    def overlaps(self, env: int, margin: float = 0.0) -> list[tuple[tuple[str, ...], float]]:
+        """The bodies of each contact in one env, and how deep it is. Shapes up to `margin` apart count too."""
         model, data = self._batch.get_model(env), self._batch.get_data(env)
-        mujoco.mj_forward(model, data)
+        if margin:
+            model.geom_margin = margin / 2
+            mujoco.mj_setConst(model, mujoco.MjData(model))
+        mujoco.mj_fwdPosition(model, data)
         owners = [model.geom(index).name.rpartition("/")[0] for index in range(model.ngeom)]
         return [(tuple(sorted(owners[geom] for geom in contact.geom)), -contact.dist) for contact in data.contact]
 

@@ -99,7 +99,8 @@ def shade(
 ) -> wp.vec3:
     index = stages.key_face(key)
     part, entry = natural(geometry.faces[index][3]), natural(slot * geometry.faces.shape[0] + index)
-    color, texture = geometry.part_color[part], geometry.part_texture[part]
+    color = geometry.part_color[part]
+    texture = geometry.part_texture[part]
     if texture[1] > 0:
         color = textures.sample_texture(geometry, texture, scratch.texturing[entry], x, y, lens.smooth_textures)
     if frame.tints.shape[0] > 0:

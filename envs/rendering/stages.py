@@ -87,10 +87,14 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
 
     ManiSkill has an ambient light and two distant ones. We add a fill from the camera, which shows shape.
     """
-    projection, eye, forward = lens.projection, lens.eye, lens.forward
+    projection = lens.projection
+    eye = lens.eye
+    forward = lens.forward
     if frame.cameras.shape[0] > 0:
         place, turn = position_and_rotation(frame.cameras[env])
-        projection, eye, forward = lens.intrinsics * wp.transpose(turn), place, turn * wp.vec3(1.0, 0.0, 0.0)
+        projection = lens.intrinsics * wp.transpose(turn)
+        eye = place
+        forward = turn * wp.vec3(1.0, 0.0, 0.0)
     slanting, ambient, strength = wp.vec3(SLANTING_LIGHT), float(0.18), float(1.0)
     if frame.lights.shape[0] > 0:
         change = frame.lights[env]

@@ -70,13 +70,13 @@ class LiftPegUpright(TabletopTask):
         return replace_on_success(terms, info["success"], self.max_reward)
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
-        """It takes the near end, leaning forwards, so that it leans back by as much once the peg stands."""
+        """It takes the near end, leaning forwards, so that it need not lean too far back once the peg stands."""
         robot, bar = world.robot, world.actor("peg")
         start = progress.held("start", bar.p)
         end = start + world.constant(0.02 - HALF_LENGTH, 0.0, 0.005)
-        grasp = moves.tilted(moves.pointing_down(end, torch.zeros_like(end[:, 0])), 0.8)
+        grasp = moves.tilted(moves.pointing_down(end, torch.zeros_like(end[:, 0])), 0.55)
         standing = poses.multiply(world.constant(*FACING_UP), world.constant(*_LYING))
-        spot = start * world.constant(0.0, 1.0, 0.0) + world.constant(-0.15, 0.0, HALF_LENGTH + 0.001)
+        spot = start * world.constant(0.0, 1.0, 0.0) + world.constant(-0.2, 0.0, HALF_LENGTH + 0.001)
         return [
             *moves.pick(grasp),
             Move(moves.raised(grasp, 0.12), CLOSED, within=0.03),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from manibench.envs import poses
 from manibench.envs.experts import moves
-from manibench.envs.experts.script import CLOSED, Move, Progress, Stage
+from manibench.envs.experts.script import Move, Progress, Stage
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene import Pose
 from manibench.envs.tasks.pick_cube import PickCube
@@ -16,6 +16,9 @@ from manibench.envs.tasks.tabletop import (
 )
 from manibench.envs.tasks.task import register_task
 from manibench.envs.world import World
+
+_GENTLE_GRIP = 0.1
+"""Just past closed on the cube. In PhysX a full squeeze sinks the jaw into it and spits it out."""
 
 
 @register_task("PickCubeSO100-v1")
@@ -53,6 +56,6 @@ class PickCubeSO100(PickCube):
         return [
             Move(moves.raised(grasp, 0.035), 0.45, within=0.006),
             Move(grasp, 0.45, within=0.002, patience=30),
-            Move(grasp, CLOSED, until=robot.is_grasping(held), wait=12, patience=25),
-            Move(moves.carrying(robot, held, world.actor("goal_site").p), CLOSED),
+            Move(grasp, _GENTLE_GRIP, until=robot.is_grasping(held), wait=12, patience=25),
+            Move(moves.carrying(robot, held, world.actor("goal_site").p), _GENTLE_GRIP),
         ]

@@ -1,0 +1,102 @@
+"""`manibench list`"""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tyro
+from PIL import Image
+
+from manibench.cli.table import print_table
+from manibench.envs import Expert, import_tasks, make
+from manibench.envs.errors import check_choice
+from manibench.envs.maniskill.registry import known_ids
+from manibench.envs.tasks import TASKS
+from manibench.envs.tasks.task import all_sensors
+
+
+@dataclass(frozen=True)
+class Options:
+    """List the tasks, or describe one."""
+
+    task: tyro.conf.Positional[str | None] = None
+    """The task to describe."""
+    import_module: str | None = None
+    """A module, or a .py file, that registers your own task."""
+    maniskill: bool = False
+    """Also list the ids that only ManiSkill's backends run."""
+    gallery: Path | None = None
+    """Write this Markdown page, with a picture of each task in a folder of the same name beside it."""
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
+    if options.import_module is not None:
+        import_tasks(options.import_module)
+    if options.gallery is not None:
+        folder = options.gallery.with_suffix("")
+        folder.mkdir(parents=True, exist_ok=True)
+        for env_id in TASKS:
+            Image.fromarray(picture(env_id)).save(folder / _picture_name(env_id), quality=85)
+        options.gallery.write_text(gallery_page(folder.name), encoding="utf-8")
+        print(f"Wrote {options.gallery}")
+    elif options.task is not None:
+        print(describe(check_choice("task", options.task, TASKS)))
+    else:
+        print_table(
+            "Tasks", [{"id": name, **_facts(name), "goal": _text(name).partition("\n")[0]} for name in sorted(TASKS)]
+        )
+        if options.maniskill:
+            print("\nOn physx_cpu and physx_cuda only:", ", ".join(name for name in known_ids() if name not in TASKS))
+
+
+def describe(env_id: str) -> str:
+    facts = " ".join(f"{name.capitalize()}: {value}." for name, value in _facts(env_id).items())
+    cameras = ", ".join(f"`{camera.name}`" for camera in all_sensors(TASKS[env_id]()))
+    return f"{_text(env_id)}\n\n{facts}\nCameras: {cameras}."
+
+
+def gallery_page(folder: str) -> str:
+    head = (
+        "# Tasks\n\n`manibench list --gallery docs/tasks.md` writes this page from the tasks' docstrings. ManiSkill "
+        "defines the tasks.\nEach picture shows the scripted expert at work, with the policy's cameras on the right.\n"
+    )
+    sections = (
+        f"\n## {name}\n\n![{name}]({folder}/{_picture_name(name)})\n\n{describe(name)}\n" for name in sorted(TASKS)
+    )
+    return head + "".join(sections)
+
+
+def picture(env_id: str) -> np.ndarray:
+    """Two thirds of the way to the expert's success, or just after a reset if there is no expert."""
+    views = {"width": 480, "height": 384}
+    with make(
+        env_id, obs_mode="rgb", render_mode="all", human_render_camera_configs=views, sim_backend="mujoco_cpu"
+    ) as env:
+        states = [env.get_state_dict()]
+        if (task := TASKS[env_id]).has_expert():
+            expert = Expert(env)
+            while len(states) < (task.expert_steps or task.max_episode_steps) and not env.step(expert())[4]["success"]:
+                states.append(env.get_state_dict())
+        env.set_state_dict(states[2 * len(states) // 3])
+        return env.render()[0].numpy()
+
+
+def _facts(env_id: str) -> dict[str, str | int]:
+    task = TASKS[env_id]()
+    return {
+        "robot": " + ".join(robot.articulation.name for robot in task.robots()),
+        "steps": task.max_episode_steps,
+        "reward": "dense" if task.has_dense_reward() else "sparse",
+        "expert": f"{task.expert_steps or task.max_episode_steps} steps" if task.has_expert() else "none",
+    }
+
+
+def _text(env_id: str) -> str:
+    return inspect.cleandoc(TASKS[env_id].__doc__ or "")
+
+
+def _picture_name(env_id: str) -> str:
+    return f"{env_id.replace('/', '-')}.jpg"

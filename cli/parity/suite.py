@@ -1,0 +1,98 @@
+"""Runs every comparison on one task."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from manibench.baselines import Policy
+from manibench.cli.parity import definition, dynamics
+from manibench.cli.parity.check import Check
+from manibench.cli.parity.episodes import Episodes, play, play_expert
+from manibench.cli.parity.reference import Reference
+from manibench.cli.parity.video import write_side_by_side
+from manibench.envs import make
+from manibench.envs.task_env import TaskEnv
+from manibench.envs.tasks import TASKS
+from manibench.envs.tensors import tree_map
+
+
+@dataclass(frozen=True)
+class Effort:
+    envs: int
+    """Each has a geometry of its own, and plays one episode in each round."""
+    expert_rounds: int
+    random_rounds: int
+    resets: int
+    """A tenth as many where each one rebuilds the scene."""
+    frames: int
+
+
+FULL, QUICK = Effort(5, 4, 4, 2000, 16), Effort(2, 1, 1, 200, 4)
+_POLICY_EPISODES = 100
+
+
+class Suite:
+    def __init__(self, env_id: str, effort: Effort, policy: Policy | None = None) -> None:
+        self._env_id, self._effort, self._policy = env_id, effort, policy
+        self._task = TASKS[env_id]()
+
+    def run(self, video: Path | None = None) -> list[Check]:
+        effort, varies = self._effort, any(actor.resizable for actor in self._task.actors())
+        with self._pair(effort.envs) as (ours, theirs):
+            there = [play_expert(theirs, ours, seed=seed) for seed in range(effort.expert_rounds)]
+            here = [play_expert(ours, ours, start=episodes.states[0]) for episodes in there]
+            results = [
+                *definition.same_state(there, ours),
+                *dynamics.free_space(ours, theirs, effort.random_rounds),
+                *(dynamics.contact_forces(ours, there) if ours.world.scene.contact_sensors else ()),
+                *dynamics.expert_drift(ours, there),
+                *dynamics.transfer("expert", here, there, most_lost=None),
+            ]
+            with make(self._env_id, num_envs=1000, sim_backend="mujoco_cpu") as many:
+                results += definition.reset_distribution(many, theirs, effort.resets // (10 if varies else 1), varies)
+        return results + self._cameras(there, video) + (self._transfer(self._policy) if self._policy else [])
+
+    def control_modes(self) -> list[Check]:
+        results: list[Check] = []
+        for mode in self._task.robots()[0].control_modes:
+            with self._pair(1, control_mode=mode) as pair:
+                results += dynamics.control_mode(*pair)
+        return results
+
+    def _cameras(self, recorded: list[Episodes], video: Path | None) -> list[Check]:
+        """In the first env, which has the same geometry in every pair."""
+        states = [tree_map(lambda rows: rows[:1], state) for episodes in recorded for state in episodes.states]
+        with self._pair(1, obs_mode="rgb+depth+segmentation", render_mode="rgb_array") as (ours, theirs):
+            results = list(definition.same_camera(ours, theirs, states[:: max(1, len(states) // self._effort.frames)]))
+            if video is not None:
+                write_side_by_side(video, ours, theirs, states[0], [action[:1] for action in recorded[0].actions])
+        return results
+
+    def _transfer(self, policy: Policy) -> list[Check]:
+        unshared = ("env_id", "obs_mode", "max_episode_steps", "randomization", "robot_init_qpos_noise")
+        arguments = {name: value for name, value in policy.env_kwargs.items() if name not in unshared}
+        with self._pair(5, **arguments) as (ours, theirs):
+            there = [play(theirs, policy, seed=seed) for seed in range(_POLICY_EPISODES // 5)]
+            here = [play(ours, policy, start=episodes.states[0]) for episodes in there]
+            return [
+                *dynamics.policy_drift(ours, theirs, there[:8]),
+                *dynamics.transfer("transfer", here, there, most_lost=10 if self._task.graspable else 5),
+            ]
+
+    @contextlib.contextmanager
+    def _pair(self, num_envs: int, render_mode: str | None = None, **given: Any) -> Iterator[tuple[TaskEnv, Reference]]:
+        arguments: dict[str, Any] = {
+            "env_id": self._env_id,
+            "obs_mode": "state_dict",
+            "reconfiguration_freq": 0,
+        } | given
+        with make(
+            **arguments, num_envs=num_envs, num_threads=1, render_mode=render_mode, sim_backend="mujoco_cpu"
+        ) as env:
+            ours = cast(TaskEnv, env)
+            with Reference(ours, **arguments) as theirs:
+                if ours.world.scene.resizable:
+                    theirs.reset(seed=0, options={"reconfigure": True})
+                yield ours, theirs
