@@ -4,6 +4,7 @@ import dataclasses
 import io
 import os
 import warnings
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from torch import Tensor
 from manibench.baselines.agent import Agent, AgentSpec
 from manibench.envs.errors import UsageError
 from manibench.envs.files import atomic_path
-from manibench.envs.tensors import leaves
+from manibench.envs.tensors import leaves, tree_map
 
-FORMAT, FORMAT_VERSION = "manibench-checkpoint", 1
+FORMAT, FORMAT_VERSION = "manibench-checkpoint", 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Checkpoint:
     step: int
     provenance: dict[str, Any]
     """The backend, and the versions of the package, the task and the preset."""
+    training: dict[str, Any] | None = None
+    """What `--resume` needs: the `optimizer`, and each of the `ranks`' generators and envs."""
 
     @property
     def describes_env(self) -> bool:
@@ -40,9 +43,18 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """The file appears whole or not at all."""
-    weights = {name: tensor.detach().cpu() for name, tensor in checkpoint.weights.items()}
-    fields = vars(checkpoint) | {"weights": weights, "spec": dataclasses.asdict(checkpoint.spec)}
+    fields = on_cpu(vars(checkpoint)) | {"spec": dataclasses.asdict(checkpoint.spec)}
     _save({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, path)
+
+
+def on_cpu(tree: Any) -> Any:
+    return tree_map(lambda leaf: leaf.detach().cpu() if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def numbered_checkpoints(folder: Path) -> list[Path]:
+    """A run's ckpt_N.pt, oldest first."""
+    numbered = (path for path in folder.glob("ckpt_*.pt") if path.stem[5:].isdecimal())
+    return sorted(numbered, key=lambda path: int(path.stem[5:]))
 
 
 def _save(content: dict[str, Any], path: Path) -> None:
@@ -60,6 +72,9 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         raise UsageError(f"The checkpoint {path} {cause}.")
     try:
         with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):
+            if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch does not check the sums.
+                raise ValueError("wrong checksum")
+            file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
     except PermissionError:
         raise
@@ -69,18 +84,19 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         return _from_maniskill(content)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UsageError(f"{path} is not a manibench checkpoint.")
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in (1, FORMAT_VERSION):
         raise UsageError(
             f"The checkpoint {path} has format version {content.get('format_version')!r}, and this manibench reads "
-            f"version {FORMAT_VERSION}. Upgrade manibench."
+            f"up to version {FORMAT_VERSION}. Upgrade manibench."
         )
     try:
+        content.setdefault("training", None)  # Version 1 has none.
         fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
         fields["spec"] = AgentSpec(**fields["spec"])
         if "control_mode" in fields["env_kwargs"]:  # For several robots it may be a dict of one mode for each.
             fields["env_kwargs"]["control_mode"] = next(leaves(fields["env_kwargs"]["control_mode"]))
         return Checkpoint(**fields)
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, StopIteration) as error:
         raise UsageError(f"The checkpoint {path} is damaged: {error!r}.") from error
 
 

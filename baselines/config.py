@@ -45,7 +45,13 @@ class Config:
     torch_threads: int | None = None
     """CPU threads for the networks. By default, as --num_threads."""
     save_model: bool = True
-    """Write a checkpoint at each evaluation."""
+    """Write checkpoints: at each evaluation, by the clock, and when the run is interrupted."""
+    checkpoint_minutes: float = 5.0
+    """The longest time between checkpoints."""
+    keep_checkpoints: int = 5
+    """How many of the latest to keep, beside best_ckpt.pt and final_ckpt.pt."""
+    resume: str | None = None
+    """A run's folder, to carry on exactly where it stopped; or `auto`, to start this command's run or carry it on."""
     evaluate: bool = False
     """Only evaluate --checkpoint, and write test_videos/ beside it."""
     checkpoint: str | None = None
@@ -204,11 +210,12 @@ _INT_RANGES: dict[str, tuple[int, float]] = dict.fromkeys(_COUNTS, (1, math.inf)
     "num_threads": (1, 1024),
     "torch_threads": (1, 1024),
     "num_video_envs": (1, 64),
+    "keep_checkpoints": (3, math.inf),
     "image_size": (1, MAX_IMAGE_SIZE),
     "reconfiguration_freq": (0, math.inf),
     "eval_reconfiguration_freq": (0, math.inf),
 }
-_POSITIVE = ("learning_rate", "clip_coef", "max_grad_norm", "target_kl", "reward_scale")
+_POSITIVE = ("learning_rate", "clip_coef", "max_grad_norm", "target_kl", "reward_scale", "checkpoint_minutes")
 _FLOAT_RANGES = {"gamma": (0, 1), "gae_lambda": (0, 1), "ent_coef": (0, math.inf), "vf_coef": (0, math.inf)}
 
 

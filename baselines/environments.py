@@ -78,19 +78,27 @@ def record(env: AgentInputs, config: Config, folder: Path, **options: Any) -> Re
     )
 
 
-def start_training_env(env: AgentInputs, config: Config, folder: Path | None) -> tuple[ManiSkillVectorEnv, Inputs]:
+def start_training_env(
+    env: AgentInputs, config: Config, folder: Path, first_iteration: int
+) -> tuple[ManiSkillVectorEnv, Inputs]:
     """The env with auto-reset and, if asked for, training videos; and its first observation."""
     wrapped: gymnasium.Env = env
-    if folder is not None and config.capture_video and (every := config.save_train_video_freq):
+    if ranks.index() == 0 and config.capture_video and (every := config.save_train_video_freq):
         wrapped = record(
             env,
             config,
             folder / "train_videos",
-            save_video_trigger=lambda step: step // config.num_steps % every == 0,
+            save_video_trigger=lambda step: (first_iteration + step // config.num_steps) % every == 0,
             max_steps_per_video=config.num_steps,
             save_on_reset=False,
         )
-    vector = ManiSkillVectorEnv(wrapped, ignore_terminations=not config.partial_reset, record_metrics=True)
+    vector = ManiSkillVectorEnv(
+        wrapped,
+        ignore_terminations=not config.partial_reset,
+        record_metrics=True,
+        recover=True,
+        dump_dir=folder / "diverged",
+    )
     # Each rank takes its slice of the envs that one process would have.
     first, base = ranks.index() * env.num_envs, env.base_env
     observation, _ = vector.reset(seed=config.seed + first * SEED_STRIDE)

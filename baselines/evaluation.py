@@ -9,7 +9,8 @@ from manibench.baselines.environments import AgentInputs, record
 from manibench.baselines.policy import Policy
 from manibench.baselines.rollout import EpisodeTotals, to_numbers
 from manibench.envs.seeding import SEED_STRIDE
-from manibench.wrappers import ManiSkillVectorEnv
+from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
+from manibench.wrappers.trajectories.writer import free_trajectory_path
 
 FIRST_EVALUATION_ENV = 2**30
 """Evaluation uses the seeds that envs from this index on would get, far beyond any batch of training envs."""
@@ -19,9 +20,15 @@ class Evaluator:
     """Every call starts from the same seeds and takes the mean action, so that checkpoints can be compared."""
 
     def __init__(self, env: AgentInputs, config: Config, video_folder: Path) -> None:
+        """With `config.evaluate`, it also records a trajectory, as ManiSkill's scripts do."""
+        if config.evaluate and config.capture_video:
+            name = free_trajectory_path(video_folder, "trajectory").stem
+            env.env = RecordEpisode(env.env, video_folder, save_trajectory=True, trajectory_name=name, save_video=False)
         self._recorder = record(env, config, video_folder, save_on_reset=False) if config.capture_video else None
         whole = not config.eval_partial_reset
-        self._env = ManiSkillVectorEnv(self._recorder or env, ignore_terminations=whole, record_metrics=True)
+        self._env = ManiSkillVectorEnv(
+            self._recorder or env, ignore_terminations=whole, record_metrics=True, recover=True
+        )
         self._seed = config.seed + FIRST_EVALUATION_ENV * SEED_STRIDE
         self._num_steps = config.num_eval_steps or env.base_env.max_episode_steps
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -72,6 +73,6 @@ def plain_errors() -> Iterator[None]:
     except (UsageError, SimulationError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(128 + getattr(interrupt, "signal", signal.SIGINT))

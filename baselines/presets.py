@@ -1,11 +1,13 @@
 """Presets: the value of every flag that the user did not give."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from manibench.baselines.checkpoints import read_checkpoint
 from manibench.baselines.config import Config, check_range
 from manibench.baselines.devices import place
+from manibench.baselines.resuming import resumed_flags
 from manibench.envs import import_tasks
 from manibench.envs.backends import Backend
 from manibench.envs.errors import UsageError, check_choice
@@ -40,14 +42,21 @@ _MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
 
 
 def configure(**flags: Any) -> Config:
-    """A run's settings: the given flags, by their names in `Config`, then the checkpoint's, then the preset's."""
+    """A run's settings: the given flags, by their names in `Config`, then the checkpoint's, then the preset's.
+
+    With `resume`, they are the run's own.
+    """
     names = [field.name for field in dataclasses.fields(Config)]
     for name, value in flags.items():
         check_range(check_choice("setting", name, names), value)
-    if flags.get("checkpoint") is not None:
+    if flags.get("resume") is not None:
+        flags = resumed_flags(flags | {"resume": str(flags["resume"])})
+    if flags.get("checkpoint") is not None and flags.get("resume") in (None, "auto"):
         flags = _with_checkpoint(flags | {"checkpoint": str(flags["checkpoint"])})
     if flags.get("import_module") is not None:
         import_tasks(flags["import_module"])
+        if str(flags["import_module"]).endswith(".py"):  # So that --resume finds it from any folder.
+            flags["import_module"] = str(Path(flags["import_module"]).absolute())
     env_id = flags["env_id"] = str(flags.get("env_id", Config.env_id)).removeprefix("manibench/")
     backend, _ = place(
         env_id,

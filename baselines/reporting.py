@@ -1,41 +1,53 @@
 """What a run reports as it goes: evaluations, checkpoints, metrics and the progress bar."""
 
 import contextlib
+import shlex
 import statistics
 import sys
 import time
+import uuid
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
 
-from manibench.baselines import ranks, runs
-from manibench.baselines.checkpoints import Checkpoint, write_checkpoint
+from manibench.baselines import ranks, run_files, runs
 from manibench.baselines.config import Config
 from manibench.baselines.environments import AgentInputs
 from manibench.baselines.evaluation import Evaluator
 from manibench.baselines.policy import Policy
 from manibench.baselines.rollout import Rollout, to_numbers
+from manibench.baselines.saving import Saver
 from manibench.baselines.tracking import Tracker
 
 
 class Reporter(contextlib.ExitStack):
-    """Claims the run's folder and opens its logs. Leaving the context closes them."""
+    """Opens the run's logs, from `first_iteration` on. Leaving the context closes them, and saves on an interrupt."""
 
-    def __init__(self, config: Config, eval_env: AgentInputs, policy: Policy) -> None:
+    def __init__(
+        self, config: Config, folder: Path, eval_env: AgentInputs, policy: Policy, first_iteration: int
+    ) -> None:
         super().__init__()
-        task, device = eval_env.base_env, policy.action_bounds.device
-        description = runs.describe(config, task, device)
-        self.folder = runs.claim_folder(config, description)
-        print(runs.introduction(config, task, policy.agent.spec, device, self.folder), flush=True)
-        self._config, self._policy, self._provenance = config, policy, runs.provenance(config, task)
-        self._evaluator = self.enter_context(contextlib.closing(Evaluator(eval_env, config, self.folder / "videos")))
-        self._tracker, self._started = (
-            self.enter_context(Tracker(config, self.folder, description)),
-            time.perf_counter(),
-        )
+        task, device, step = eval_env.base_env, policy.action_bounds.device, first_iteration * config.batch_size
+        resumed = config.resume not in (None, "auto")
+        earlier = run_files.read_description(folder) if resumed else {}
+        kept = run_files.rewind(folder, config, step) if resumed else []
+        description = runs.describe(config, task, device) | {"run_id": earlier.get("run_id", uuid.uuid4().hex[:12])}
+        run_files.write_description(folder, description)
+        print(runs.introduction(config, task, policy.agent.spec, device, folder), flush=True)
+        if resumed:
+            print(f"Resuming at step {step:,}.", flush=True)
+        self._config, self._policy, self._first_iteration = config, policy, first_iteration
+        self._last_row = kept[-1] if kept else {}
+        self._saver = Saver(config, folder, policy, runs.provenance(config, task))
+        self._evaluator = self.enter_context(contextlib.closing(Evaluator(eval_env, config, folder / "videos")))
+        self._tracker = self.enter_context(Tracker(config, folder, description, kept))
+        self._started = time.perf_counter()
         self._success: dict[str, str] = {}
+        self.push(self._save_if_interrupted)
         self.progress = tqdm(
+            initial=step,
             total=config.num_iterations * config.batch_size,
             unit=" steps",
             unit_scale=True,
@@ -45,20 +57,21 @@ class Reporter(contextlib.ExitStack):
         )
         self.callback(self.progress.close)
 
-    def evaluate(self, iterations_done: int) -> dict[str, float]:
-        """Checkpoints are numbered as in ManiSkill, by the iteration that they come before."""
-        config, policy, step = self._config, self._policy, iterations_done * self._config.batch_size
-        if config.save_model:
-            agent, kind = policy.agent, type(policy.agent).__name__
-            bounds = policy.action_bounds.cpu()
-            checkpoint = Checkpoint(
-                agent.state_dict(), agent.spec, kind, policy.env_kwargs, bounds, step, self._provenance
-            )
-            write_checkpoint(self.folder / f"ckpt_{iterations_done + 1}.pt", checkpoint)
-            if iterations_done == config.num_iterations:
-                write_checkpoint(self.folder / "final_ckpt.pt", checkpoint)
+    def between_iterations(self, done: int, training: dict[str, Any]) -> dict[str, float]:
+        """Save and evaluate, if it is time to. Returns the evaluation's metrics, if there was one."""
+        config, step = self._config, done * self._config.batch_size
+        evaluates = done % config.eval_freq == 0 or done == config.num_iterations
+        self._saver.hold(done, training)
+        if evaluates or self._saver.due:
+            self._tracker.sync()
+            self._saver.save()
+        if self._last_row.get("step") == step and "eval/episodes" in self._last_row:  # Before the run was resumed.
+            return {tag[5:]: value for tag, value in self._last_row.items() if tag.startswith("eval/")}
+        if not evaluates:
+            return {}
         started = time.perf_counter()
-        metrics, video = self._evaluator(policy)
+        metrics, video = self._evaluator(self._policy)
+        self._saver.save_if_best(metrics)
         self._tracker.log(step, _tagged("eval", metrics) | {"time/eval_time": time.perf_counter() - started}, video)
         self._show_success("eval", metrics.get("success_once"))
         self.progress.write(f"step {step:,}: {summary(metrics)}")
@@ -68,11 +81,20 @@ class Reporter(contextlib.ExitStack):
         self, iteration: int, metrics: dict[str, float], rate: float, rollout_time: float, update_time: float
     ) -> None:
         samples = self._config.batch_size
-        charts = {"learning_rate": rate, "SPS": iteration * samples / (time.perf_counter() - self._started)}
+        charts = {
+            "learning_rate": rate,
+            "SPS": (iteration - self._first_iteration) * samples / (time.perf_counter() - self._started),
+        }
         times = {"rollout_time": rollout_time, "update_time": update_time, "rollout_fps": samples / rollout_time}
         self._tracker.log(iteration * samples, metrics | _tagged("charts", charts) | _tagged("time", times))
         self._show_success("train", metrics.get("train/success_once"))
         self.progress.update(samples)
+
+    def _save_if_interrupted(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None and issubclass(error_type, KeyboardInterrupt):
+            self._tracker.sync()
+            if path := self._saver.save():
+                print(f"Saved {path}. Carry on with: --resume {shlex.quote(str(path.parent))}", file=sys.stderr)
 
     def _show_success(self, source: str, rate: float | None) -> None:
         if rate is not None:
@@ -84,10 +106,12 @@ def iteration_metrics(rollout: Rollout, losses: dict[str, Tensor]) -> dict[str, 
     """The `train/` and `losses/` tags, over all ranks. Only here do an iteration's metrics leave the device."""
     totals = _tagged("totals", rollout.episodes.totals())
     means = _tagged("train", rollout.reward_terms) | _tagged("losses", losses)
-    gathered = ranks.gather((rollout.episodes.count, to_numbers(totals | means)))
+    diverged = {"train/diverged": rollout.num_diverged}
+    gathered = ranks.gather((rollout.episodes.count, to_numbers(totals | means) | diverged))
     metrics = {tag: statistics.fmean(numbers[tag] for _, numbers in gathered) for tag in means}
+    metrics |= {tag: sum(numbers[tag] for _, numbers in gathered) for tag in diverged}
     if episodes := sum(count for count, _ in gathered):
-        for tag in next(numbers for count, numbers in gathered if count).keys() - means.keys():
+        for tag in next(numbers for count, numbers in gathered if count).keys() - metrics.keys():
             metrics[tag.replace("totals", "train", 1)] = sum(numbers.get(tag, 0) for _, numbers in gathered) / episodes
         metrics["train/episodes"] = episodes
     return dict(sorted(metrics.items()))

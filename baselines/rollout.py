@@ -1,7 +1,8 @@
 """Collects experience."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,9 @@ class Rollout:
     """Of the episodes that ended."""
     reward_terms: dict[str, Tensor]
     """The mean of each named term."""
+    diverged: Tensor | None = None
+    """bool: the steps in which an env diverged, if there were any. They are not learned from."""
+    num_diverged: int = 0
 
 
 class Collector:
@@ -38,31 +42,40 @@ class Collector:
     def __init__(
         self, env: ManiSkillVectorEnv, agent: Agent, observation: Inputs, generator: torch.Generator | None
     ) -> None:
-        self._env, self._agent, self._observation, self._generator = env, agent, observation, generator
+        self.env, self._agent, self._observation, self._generator = env, agent, observation, generator
         self._device = agent.actor_logstd.device
         self._low, self._high = action_bounds(env.base_env).to(self._device)
         self._inputs: Inputs = {}
 
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """From `env.snapshot()`."""
+        self._observation = self.env.restore(snapshot)
+
     @torch.no_grad()
     def collect(self, num_steps: int) -> Rollout:
         agent, steps, episodes, terms = self._agent.eval(), [], EpisodeTotals(), defaultdict(list)
+        failures: list[tuple[int, Tensor]] = []
         for t in range(num_steps):
             inputs = self._prepare(self._observation, update_statistics=True)
             self._store(inputs, t, num_steps)
             prediction = agent(inputs)
-            _check_prediction(prediction.mean, prediction.value, self._env.num_envs, len(self._low))
+            _check_prediction(prediction.mean, prediction.value, self.env.num_envs, len(self._low))
             noise = torch.randn(prediction.mean.shape, generator=self._generator, device=self._device)
             action = prediction.mean + noise * agent.actor_logstd.exp()
-            self._observation, reward, terminated, truncated, info = self._env.step(action.clamp(self._low, self._high))
+            self._observation, reward, terminated, truncated, info = self.env.step(action.clamp(self._low, self._high))
 
             final_value = torch.zeros_like(prediction.value)
             if "final_info" in info:
-                ended = self._env.base_env.indices(self._env.ended)
+                ended, diverged = self.env.ended, self.env.base_env.diverged
+                if len(diverged):
+                    failures.append((t, diverged))
+                    ended = ended[~torch.isin(ended, diverged)]
+                ended = self.env.base_env.indices(ended)
                 final = self._prepare({key: value[ended] for key, value in info["final_observation"].items()})
                 final_value.index_copy_(0, ended.to(self._device), agent.value(final))
                 episodes.add(info["final_info"]["episode"], ended)
             for name, term in info.get("final_info", info).get("reward_terms", {}).items():
-                terms[f"reward_{name}"].append(term.mean())
+                terms[f"reward_{name}"].append(term.nan_to_num(0, 0, 0).mean())
             log_p = log_probability(action, prediction.mean, agent.actor_logstd)
             step = (action, log_p, prediction.value, final_value, reward, terminated | truncated)
             steps.append([value.to(self._device) for value in step])
@@ -71,7 +84,8 @@ class Collector:
         following = torch.cat([values[1:], agent.value(self._prepare(self._observation))[None]])
         term_means = {name: torch.stack(means).mean() for name, means in terms.items()}
         next_values = torch.where(dones, final_values, following)
-        return Rollout(self._inputs, actions, log_ps, values, next_values, rewards, dones, episodes, term_means)
+        rollout = Rollout(self._inputs, actions, log_ps, values, next_values, rewards, dones, episodes, term_means)
+        return _without(rollout, failures) if failures else rollout
 
     def _prepare(self, observation: Inputs, update_statistics: bool = False) -> Inputs:
         return self._agent.prepare(
@@ -83,6 +97,15 @@ class Collector:
             if key not in self._inputs or len(self._inputs[key]) != num_steps:
                 self._inputs[key] = value.new_empty(num_steps, *value.shape)
             self._inputs[key][t] = value
+
+
+def _without(rollout: Rollout, failures: list[tuple[int, Tensor]]) -> Rollout:
+    """Mark these steps' envs, and end their episodes a step sooner, so that no advantage looks into the failure."""
+    diverged = torch.zeros_like(rollout.dones)
+    for t, envs in failures:
+        diverged[t, envs] = True
+    rollout.dones[:-1] |= diverged[1:]
+    return replace(rollout, diverged=diverged, num_diverged=sum(len(envs) for _, envs in failures))
 
 
 class EpisodeTotals:

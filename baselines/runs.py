@@ -1,10 +1,7 @@
-"""A run's folder, and what it says about itself."""
+"""What a run says about itself."""
 
 import dataclasses
 import importlib.metadata
-import itertools
-import json
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,42 +11,9 @@ from manibench.baselines import ranks
 from manibench.baselines.agent import AgentSpec
 from manibench.baselines.config import Config
 from manibench.baselines.presets import PRESET_VERSIONS
-from manibench.envs import BatchedEnv, UsageError
+from manibench.baselines.run_files import RUN_FORMAT_VERSION
+from manibench.envs import BatchedEnv
 from manibench.envs.randomization import check_randomization
-
-RUN_FORMAT_VERSION = 1
-"""Of config.json and metrics.jsonl together."""
-
-_RUN_FILES = ("config.json", "metrics.jsonl", "*ckpt*.pt", "events.out.*", "videos", "train_videos")
-
-
-def check_run_name(config: Config) -> None:
-    """Raise if `--exp_name` leaves the runs folder, or names a folder that already holds a run."""
-    if config.exp_name is None:
-        return
-    name, root = config.exp_name, Path(config.run_dir)
-    if not name.strip() or not name.isprintable() or root.resolve() not in (root / name).resolve().parents:
-        raise UsageError(f"--exp_name {name!r} must name a folder inside {root}. To write elsewhere, use --run_dir.")
-    if any(any((root / name).glob(pattern)) for pattern in _RUN_FILES):
-        raise UsageError(f"{root / name} already holds a run. Choose another --exp_name, or move that folder away.")
-
-
-def claim_folder(config: Config, description: dict[str, Any]) -> Path:
-    """Make the run's folder. Creating config.json is the claim, so two runs that start together cannot share one."""
-    default = f"{config.env_id.replace('/', '-')}__ppo_{config.obs_mode}__{config.seed}__{int(time.time())}"
-    for attempt in itertools.count(1):
-        folder = Path(config.run_dir) / (config.exp_name or (default if attempt == 1 else f"{default}-{attempt}"))
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"Cannot create {folder} ({error.strerror}). Check --run_dir and --exp_name.") from error
-        try:
-            with (folder / "config.json").open("x", encoding="utf-8") as file:
-                json.dump(description, file, indent=2, default=str)
-            break
-        except FileExistsError:
-            check_run_name(config)
-    return folder
 
 
 def package_versions() -> dict[str, str]:

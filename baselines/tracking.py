@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,17 @@ def seconds_since_process_start() -> float:
 class Tracker(contextlib.ExitStack):
     """A context manager: leaving it flushes and closes every log."""
 
-    def __init__(self, config: Config, folder: Path, description: dict[str, Any]) -> None:
+    def __init__(self, config: Config, folder: Path, description: dict[str, Any], kept: list[dict[str, Any]]) -> None:
+        """`kept` are the rows that a resumed run already has. Its clock goes on from the last of them."""
         from torch.utils.tensorboard import SummaryWriter
 
         super().__init__()
-        self._start = time.monotonic() - seconds_since_process_start()
+        self._start = time.monotonic() - seconds_since_process_start() - (kept[-1]["wall_time"] if kept else 0)
         with contextlib.ExitStack() as opened:
-            self._file = opened.enter_context((folder / "metrics.jsonl").open("x", encoding="utf-8", buffering=1))
-            self._board = opened.enter_context(SummaryWriter(str(folder.absolute())))
+            self._file = opened.enter_context((folder / "metrics.jsonl").open("a", encoding="utf-8", buffering=1))
+            self._board = opened.enter_context(
+                SummaryWriter(str(folder.absolute()), purge_step=kept[-1]["step"] + 1 if kept else None)
+            )
             self._wandb = None
             if config.track:
                 from manibench.baselines.wandb_log import WandbLog
@@ -47,3 +51,7 @@ class Tracker(contextlib.ExitStack):
             self._board.add_scalar(tag, value, step)
         if self._wandb is not None:
             self._wandb.log(step, metrics, video)
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that even after a power cut no row is missing from before it."""
+        os.fsync(self._file.fileno())

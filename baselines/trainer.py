@@ -1,15 +1,17 @@
 """PPO, from top to bottom."""
 
 import contextlib
+import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from manibench.baselines import devices, ranks, runs
+from manibench.baselines import devices, ranks, run_files, runs
 from manibench.baselines.agent import MakeAgent
-from manibench.baselines.checkpoints import load_weights, read_checkpoint
+from manibench.baselines.checkpoints import Checkpoint, load_weights, read_checkpoint
 from manibench.baselines.config import Config
 from manibench.baselines.environments import (
     AgentInputs,
@@ -20,13 +22,16 @@ from manibench.baselines.environments import (
     start_training_env,
 )
 from manibench.baselines.evaluation import Evaluator
+from manibench.baselines.interrupts import interruptible
 from manibench.baselines.networks import default_agent
 from manibench.baselines.objective import advantages
 from manibench.baselines.policy import Policy
 from manibench.baselines.reporting import Reporter, iteration_metrics, summary
+from manibench.baselines.resuming import check_same_experiment, checkpoint_to_resume
 from manibench.baselines.rollout import Collector
+from manibench.baselines.training_state import TrainingState
 from manibench.baselines.update import ExtraLoss, Learner
-from manibench.envs import UsageError
+from manibench.envs import SimulationError, UsageError
 
 
 @dataclass(frozen=True)
@@ -48,42 +53,54 @@ def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: 
     """
     leads = ranks.index() == 0
     if leads and not config.evaluate:
-        runs.check_run_name(config)
+        run_files.check_run_name(config)
+    resumed = checkpoint_to_resume(config)
     backend, device = devices.place(config.env_id, config.sim_backend, config.cuda, config.device, config.env_kwargs)
     if config.cudagraphs and device.type != "cuda":
         raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
     with contextlib.ExitStack() as stack:
+        check_signals = stack.enter_context(interruptible())
         for context in (devices.memory_advice(config), devices.torch_settings(config, device), ranks.joined(device)):
             stack.enter_context(context)
         num_eval_envs = config.num_eval_envs if leads else 1  # Other ranks only read its spaces.
         eval_env = stack.enter_context(make_env(config, backend, num_eval_envs, config.eval_reconfiguration_freq))
-        policy = _initial_policy(config, eval_env, make_agent, device)
+        policy = _initial_policy(config, eval_env, make_agent, device, resumed)
         if config.evaluate:
             return _evaluate_checkpoint(config, eval_env, policy)
 
         check_memory(policy.agent.spec, config, device)
-        num_envs = config.num_envs // ranks.count()
+        num_envs, first = config.num_envs // ranks.count(), resumed[1].step // config.batch_size if resumed else 0
         env = stack.enter_context(make_env(config, backend, num_envs, config.reconfiguration_freq))
-        reporter = stack.enter_context(Reporter(config, eval_env, policy)) if leads else None
-        vector_env, observation = start_training_env(env, config, reporter.folder if reporter else None)
+        folder = ranks.gather(stack.enter_context(run_files.claimed_folder(config)) if leads else Path())[0]
+        vector_env, observation = start_training_env(env, config, folder, first)
         stack.callback(vector_env.close)
         generator = torch.Generator(device).manual_seed(config.seed + 1_000_003 * ranks.index())
         collector = Collector(vector_env, policy.agent, observation, generator)
-        _learn(config, collector, Learner(policy.agent, config, generator, extra_loss), reporter)
-        outcome = ranks.gather((reporter.folder, reporter.evaluate(config.num_iterations)) if reporter else None)[0]
-    assert outcome is not None
-    return Result(outcome[0], policy, outcome[1])
+        state = TrainingState(collector, Learner(policy.agent, config, generator, extra_loss), generator)
+        if resumed:
+            state.restore(*resumed)
+        reporter = stack.enter_context(Reporter(config, folder, eval_env, policy, first)) if leads else None
+        metrics = ranks.gather(_learn(config, first, state, reporter, check_signals))[0]
+    return Result(folder, policy, metrics)
 
 
-def _learn(config: Config, collector: Collector, learner: Learner, reporter: Reporter | None) -> None:
-    for done in range(config.num_iterations):
-        if reporter and done % config.eval_freq == 0:
-            reporter.evaluate(done)
+def _learn(
+    config: Config, first: int, state: TrainingState, reporter: Reporter | None, check_signals: Callable[[], None]
+) -> dict[str, float]:
+    """Returns the final evaluation's metrics."""
+
+    def between_iterations(done: int) -> dict[str, float]:
+        snapshot = state.snapshot()
+        check_signals()
+        return reporter.between_iterations(done, snapshot) if reporter else {}
+
+    for done in range(first, config.num_iterations):
+        between_iterations(done)
         rate = config.learning_rate * (1 - done / config.num_iterations if config.anneal_lr else 1)
-        learner.optimizer.param_groups[0]["lr"] = rate
+        state.learner.optimizer.param_groups[0]["lr"] = rate
 
         started = time.perf_counter()
-        rollout = collector.collect(config.num_steps)
+        rollout = state.collector.collect(config.num_steps)
         collected = time.perf_counter()
         estimates = advantages(
             rollout.rewards * config.reward_scale,
@@ -94,14 +111,35 @@ def _learn(config: Config, collector: Collector, learner: Learner, reporter: Rep
             config.gae_lambda,
             config.finite_horizon_gae,
         )
-        metrics = iteration_metrics(rollout, learner.update(rollout, estimates))
+        metrics = iteration_metrics(rollout, state.learner.update(rollout, estimates))
+        _check_finite(metrics, done + 1)
         if reporter:
             reporter.log_iteration(done + 1, metrics, rate, collected - started, time.perf_counter() - collected)
+    return between_iterations(config.num_iterations)
 
 
-def _initial_policy(config: Config, env: AgentInputs, make_agent: MakeAgent, device: torch.device) -> Policy:
+def _check_finite(metrics: dict[str, float], iteration: int) -> None:
+    losses = (tag for tag in metrics if tag.startswith("losses/") and tag != "losses/explained_variance")
+    if bad := [tag for tag in losses if not math.isfinite(metrics[tag])]:
+        raise SimulationError(
+            f"Training stopped in iteration {iteration}, as {', '.join(bad)} stopped being finite. The checkpoints are "
+            "from before that. Check your own network or loss, if any, or lower --learning_rate."
+        )
+
+
+def _initial_policy(
+    config: Config,
+    env: AgentInputs,
+    make_agent: MakeAgent,
+    device: torch.device,
+    resumed: tuple[Path, Checkpoint] | None,
+) -> Policy:
     agent = make_agent(agent_spec(env, config)).to(device)
-    if config.checkpoint is not None:
+    if resumed is not None:
+        path, checkpoint = resumed
+        check_same_experiment(path, checkpoint.provenance, runs.provenance(config, env.base_env))
+        load_weights(agent, checkpoint, path)
+    elif config.checkpoint is not None:
         load_weights(agent, read_checkpoint(config.checkpoint), config.checkpoint)
     ranks.copy_from_first(agent)
     env_kwargs = {name: value for name, value in env.base_env.env_kwargs.items() if name != "reconfiguration_freq"}

@@ -12,6 +12,7 @@ from manibench.baselines import objective, ranks
 from manibench.baselines.agent import Agent, Inputs, Prediction
 from manibench.baselines.config import Config
 from manibench.baselines.rollout import Rollout
+from manibench.envs import SimulationError
 
 
 @dataclass(frozen=True)
@@ -71,16 +72,21 @@ class Learner:
         weights = torch.stack(counted)
         means = dict(zip(metrics, weights @ torch.stack(rows) / weights.sum(), strict=True))
         unexplained = advantages.var(correction=0) / (advantages + rollout.values).var(correction=0)
-        return means | {"explained_variance": 1 - unexplained}
+        weight_norm = torch.nn.utils.get_total_norm([parameter.detach() for parameter in parameters])
+        return means | {"explained_variance": 1 - unexplained, "weight_norm": weight_norm}
 
 
 def minibatches(
     rollout: Rollout, advantages: Tensor, config: Config, generator: torch.Generator | None
 ) -> Iterator[Minibatch]:
-    """Every sample once in each epoch, in a new order."""
+    """Every sample once in each epoch, in a new order. Another one stands in for a step that diverged."""
     columns = (rollout.actions, rollout.log_probabilities, rollout.values, advantages, advantages + rollout.values)
     for _ in range(config.update_epochs):
         order = torch.randperm(advantages.numel(), generator=generator, device=advantages.device)
+        if rollout.diverged is not None:
+            if not len(sound := order[~rollout.diverged.flatten()[order]]):
+                raise SimulationError("Every step of a rollout diverged. The run's diverged/ folder has examples.")
+            order = sound[torch.arange(len(order), device=order.device) % len(sound)]
         for rows in order.tensor_split(config.num_minibatches):
             inputs = {key: value.flatten(0, 1).index_select(0, rows) for key, value in rollout.inputs.items()}
             yield Minibatch(inputs, *(column.flatten(0, 1).index_select(0, rows) for column in columns))

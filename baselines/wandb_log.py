@@ -23,6 +23,8 @@ class WandbLog:
                 entity=config.wandb_entity,
                 group=config.wandb_group,
                 name=folder.name,
+                id=description["run_id"],
+                resume="allow" if config.resume and mode is None and wandb.setup().settings.mode == "online" else None,
                 config=description["config"] | {key: value for key, value in description.items() if key != "config"},
                 dir=folder,
                 mode=mode,

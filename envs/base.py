@@ -17,8 +17,8 @@ from manibench.envs.modes import RENDER_MODES
 from manibench.envs.physics.base import Fault, raise_faults
 from manibench.envs.rendering.mosaic import as_picture, mosaic
 from manibench.envs.rendering.rig import CameraImages
-from manibench.envs.seeding import Seed, expand_seed
-from manibench.envs.tensors import flatten, leaves, space_of, tree_map
+from manibench.envs.seeding import EpisodeRandom, Seed, expand_seed
+from manibench.envs.tensors import flatten, leaves, owned, space_of, tree_map
 
 DEFAULT_SEED = 2022
 """The seed of an env that was never given one."""
@@ -57,6 +57,9 @@ class BatchedEnv(gymnasium.Env, ABC):
         self.elapsed_steps = torch.zeros(num_envs, dtype=torch.int32, device=device)
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
         """`Fault` flags of the steps since they were last read."""
+        self.recovers = False
+        """If set, an env that diverges is no error: `check_faults` lists it in `diverged`, for the caller to reset."""
+        self.diverged = torch.empty(0, dtype=torch.int64, device="cpu")
         self._seeds = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._episodes = torch.zeros_like(self._seeds)
 
@@ -104,8 +107,29 @@ class BatchedEnv(gymnasium.Env, ABC):
         """
         faults, mask = torch.stack([self.faults, self.faults if mask is None else mask]).cpu()
         self.faults.zero_()
+        if self.recovers:
+            self.diverged = (faults & int(Fault.DIVERGED)).nonzero()[:, 0]
+            faults = faults.index_fill(0, self.diverged, 0)  # Diverging also fills buffers.
         raise_faults(faults)
         return mask.nonzero()[:, 0]
+
+    def episode_seeds(self) -> Tensor:
+        """int64 [num_envs, 3]: each env's seed, its episode since that seed, and a 32-bit seed for ManiSkill.
+
+        A seed that fits is ManiSkill's own for the first episode. The rest are hashed.
+        """
+        hashed = EpisodeRandom(self._seeds, self._episodes).integers(2**31)
+        short = torch.where((self._episodes == 0) & (self._seeds < 2**32), self._seeds, hashed)
+        return torch.stack([self._seeds, self._episodes, short], dim=1)
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that `restore` needs to carry on from here. On `mujoco_cpu` it carries on bit for bit."""
+        return owned({"counters": self._counters(), "simulator": self._simulator_snapshot()})
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """`snapshot` must come from an env that was made with the same arguments."""
+        tree_map(Tensor.copy_, self._counters(), snapshot["counters"])
+        self._restore_simulator(snapshot["simulator"])
 
     def get_state(self) -> Tensor:
         """The state dict as one tensor [num_envs, n]."""
@@ -157,6 +181,15 @@ class BatchedEnv(gymnasium.Env, ABC):
     def action_space(self) -> spaces.Space:  # type: ignore[override]
         """Batched, except that with one env it is that env's space, as in ManiSkill."""
         return self.single_action_space if self.num_envs == 1 else batch_space(self.single_action_space, self.num_envs)
+
+    def _counters(self) -> dict[str, Tensor]:
+        return {"seeds": self._seeds, "episodes": self._episodes, "elapsed_steps": self.elapsed_steps}
+
+    def _simulator_snapshot(self) -> dict[str, Any]:
+        return self.get_state_dict()
+
+    def _restore_simulator(self, snapshot: Mapping[str, Any]) -> None:
+        self.set_state_dict(snapshot)
 
     def _mask(self, index: Tensor) -> Tensor:
         return torch.zeros(self.num_envs, dtype=torch.bool, device=self.device).index_fill_(0, index, True)

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import importlib.util
 import os
+import signal
+import threading
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
@@ -14,6 +16,8 @@ import numpy as np
 import platformdirs
 
 from manibench.envs.errors import UsageError
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 def maniskill_asset(relative: str) -> Path:
@@ -38,9 +42,32 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with scratch.open("r+b") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(scratch)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error  # The name that the user knows.
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Python's handlers of Ctrl-C and the like until the block ends."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    handlers = {number: handler for number in STOP_SIGNALS if callable(handler := signal.getsignal(number))}
+    for number in handlers:
+        signal.signal(number, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])
 
 
 def cached_arrays(source: Path, recipe: str, compute: Callable[[], dict[str, Any]]) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from manibench.envs import randomization
 from manibench.envs.bodies import ActorView, ArticulationView
 from manibench.envs.errors import UsageError
-from manibench.envs.physics.base import Physics
+from manibench.envs.physics.base import Fault, Physics
 from manibench.envs.physics.model import build_spec
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.physics.parameters import Parameters, per_env_fields
@@ -20,7 +20,7 @@ from manibench.envs.seeding import EpisodeRandom
 from manibench.envs.settings import EnvSettings
 from manibench.envs.states import merged_state
 from manibench.envs.tasks.task import Task, assemble
-from manibench.envs.tensors import owned, tree_map
+from manibench.envs.tensors import leaves, owned, tree_map
 from manibench.envs.world import World
 
 StateDict = dict[str, Any]
@@ -66,6 +66,20 @@ class Simulation:
             tree_map(world.write, self._randomized, drawn)
             self._task.reset(world, EpisodeRandom(seeds, episodes))
             self._settle(mask)
+
+    def step(self, action: Tensor | None, undo_divergence: bool) -> None:
+        """With `undo_divergence`, an env that diverges is put back as it was before the step. Its fault stays."""
+        physics, before = self.physics, owned(self.tensors()) if undo_divergence else None
+        if action is not None:
+            self.act(action)
+        physics.step()
+        if before is None:
+            return
+        diverged = (physics.faults & int(Fault.DIVERGED)) != 0
+        if diverged.device.type != "cpu" or diverged.any():  # A GPU is not asked, as that would wait for it.
+            for now, earlier in zip(leaves(self.tensors()), leaves(before), strict=True):
+                now.copy_(torch.where(diverged.view(-1, *[1] * (now.ndim - 1)), earlier, now))
+            physics.update_poses(diverged)
 
     def act(self, action: Tensor) -> None:
         """`action` is [num_envs, size], with the robots' parts side by side."""

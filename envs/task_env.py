@@ -97,9 +97,8 @@ class TaskEnv(BatchedEnv):
         simulation = self.simulation
         if action is not None:
             action = self._checked_action(action, self.single_action_space)
-            simulation.act(action)
-        simulation.physics.step()
-        if self.device.type == "cpu":
+        simulation.step(action, undo_divergence=self.recovers)
+        if self.device.type == "cpu" and not self.recovers:
             self.check_faults()
         self.elapsed_steps += 1
 
@@ -149,6 +148,14 @@ class TaskEnv(BatchedEnv):
                 if part is not None:
                     part.close()
         self._simulation = self._last_images = self._window = None
+
+    def _simulator_snapshot(self) -> dict[str, Any]:
+        return self.simulation.tensors()
+
+    def _restore_simulator(self, snapshot: Mapping[str, Any]) -> None:
+        tree_map(Tensor.copy_, self.simulation.tensors(), snapshot)
+        self.simulation.refresh(self._mask(self.indices(None)))
+        self._last_images = None
 
     def _camera_names(self) -> tuple[list[str], list[str]]:
         return list(self._viewers.cameras), list(self._sensors.cameras)

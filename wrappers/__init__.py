@@ -6,6 +6,7 @@ from manibench.wrappers.record import RecordEpisode
 from manibench.wrappers.render import RenderGrid
 from manibench.wrappers.single import CPUGymWrapper
 from manibench.wrappers.temporal import ActionRepeatWrapper, FrameStack
+from manibench.wrappers.trajectories.dataset import TrajectoryDataset
 from manibench.wrappers.vector import ManiSkillVectorEnv
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "ManiSkillVectorEnv",
     "RecordEpisode",
     "RenderGrid",
+    "TrajectoryDataset",
     "gym_utils",
 ]

@@ -71,3 +71,10 @@ def current_observation(env: gymnasium.Env) -> Any:
         return env.get_obs()
     inner = current_observation(cast(gymnasium.Wrapper, env).env)
     return env.observation(inner) if isinstance(env, gymnasium.ObservationWrapper) else inner
+
+
+def find_wrapper(env: gymnasium.Env, kind: type) -> Any:
+    """The outermost wrapper of that kind, or None."""
+    if isinstance(env, kind):
+        return env
+    return find_wrapper(env.env, kind) if isinstance(env, gymnasium.Wrapper) else None

@@ -16,16 +16,16 @@ class EpisodeMetrics:
             "return": torch.float32,
             "episode_len": torch.int32,
         }
-        self._totals = {name: torch.zeros(num_envs, dtype=dtype, device=device) for name, dtype in dtypes.items()}
+        self.totals = {name: torch.zeros(num_envs, dtype=dtype, device=device) for name, dtype in dtypes.items()}
         self._whole_episodes = whole_episodes
 
     def reset(self, env_idx: Tensor) -> None:
-        for total in self._totals.values():
+        for total in self.totals.values():
             total.index_fill_(0, env_idx, 0)
 
     def record(self, reward: Tensor, info: dict[str, Any]) -> dict[str, Tensor]:
         """Add one step, and return `info["episode"]`."""
-        totals, episode = self._totals, {}
+        totals, episode = self.totals, {}
         totals["return"] += reward
         totals["episode_len"] += 1
         for outcome in ("success", "fail"):

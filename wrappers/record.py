@@ -1,32 +1,45 @@
-"""Records videos of an env."""
+"""Records videos and trajectories of an env."""
 
+import contextlib
+import functools
 import os
-import uuid
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
+import numpy as np
+import torch
 
-from manibench.envs.errors import UsageError, check_float, check_int
-from manibench.wrappers.base import BatchedWrapper
+from manibench.envs.errors import UsageError, check_choice, check_float, check_int
+from manibench.wrappers.base import BatchedWrapper, find_wrapper
+from manibench.wrappers.film import Film
 from manibench.wrappers.render import RenderGrid
-from manibench.wrappers.video import VideoWriter
+
+if TYPE_CHECKING:
+    from manibench.wrappers.trajectories.buffer import EpisodeBuffer
 
 
 class RecordEpisode(BatchedWrapper):
-    """Writes `0.mp4`, `1.mp4`, ... in `output_dir`: the frame before the first step, then one after each step.
+    """Writes videos `0.mp4`, `1.mp4`, ... and a trajectory `NAME.h5` with `NAME.json`, in `output_dir`.
 
-    Frames stream to the encoder, and a file gets its name only once it is complete. The arguments are ManiSkill's,
-    but `save_trajectory` and `render_substeps` are refused, and the other trajectory arguments have no effect.
+    A video has the frame before the first step, then one after each step. A trajectory's episode has T actions, and
+    T + 1 observations and states; it goes to disk as it ends. The arguments are ManiSkill's, but `save_trajectory` is
+    off by default and `render_substeps` is refused.
 
     Args:
+        trajectory_name: by default, the date and time. A file that exists is never overwritten.
         info_on_video: caption each env with its step, reward and success.
-        save_on_reset: start a new video at a reset of all envs. With several envs, `max_steps_per_video` overrides it.
+        save_on_reset: save an env's episode when it is reset, and start a new video at a reset of all envs. With
+            several envs, `max_steps_per_video` overrides the latter.
         save_video_trigger: given the number of steps so far, says whether to record the next one.
         max_steps_per_video: start a new video after this many recorded steps.
         avoid_overwriting_video: skip numbers that are taken.
-        env_idx, cameras: what to show, as in `RenderGrid`. If `env` already has a `RenderGrid`, that one is used.
+        env_idx, cameras: what videos show, as in `RenderGrid`. If `env` already has a `RenderGrid`, that one is used.
+        video_per: "env" writes `0_env3.mp4`, ... for each episode of each env shown; "camera" writes
+            `0_base_camera.mp4`, ... for each camera.
+        successes_only: keep only the episodes whose last step is a success, in the trajectory and in one env's videos.
     """
 
     def __init__(
@@ -51,49 +64,85 @@ class RecordEpisode(BatchedWrapper):
         *,
         env_idx: Sequence[int] | None = None,
         cameras: Sequence[str] | None = None,
+        video_per: Literal["env", "camera"] | None = None,
+        successes_only: bool = False,
     ) -> None:
-        for name, wanted in (("save_trajectory", save_trajectory), ("render_substeps", render_substeps)):
-            if wanted:
-                raise UsageError(f"RecordEpisode does not support {name}=True.")
+        if render_substeps:
+            raise UsageError("RecordEpisode does not support render_substeps=True.")
         if max_steps_per_video is not None:
             check_int("max_steps_per_video", max_steps_per_video)
+        if video_per is not None:
+            check_choice("video_per", video_per, ("env", "camera"))
+        if not {"/", "\\", "\0"}.isdisjoint(trajectory_name or ""):
+            raise UsageError(f"trajectory_name cannot hold a path, got {trajectory_name!r}. Use output_dir.")
         self._uncaptioned = env
-        if save_video and not _has_grid(env):
+        if save_video and find_wrapper(env, RenderGrid) is None:
             env = RenderGrid(env, env_idx, cameras, captions=info_on_video)
         elif save_video and (env_idx is not None or cameras is not None or info_on_video):
             raise UsageError("This env already has a RenderGrid: choose the envs, cameras and captions there.")
         super().__init__(env)
         self.output_dir, self.video_fps = Path(output_dir), check_float("video_fps", video_fps, 0.0, open_=True)
-        self.save_video, self.save_video_trigger = save_video, save_video_trigger
-        self.max_steps_per_video, self._avoid_overwriting = max_steps_per_video, avoid_overwriting_video
-        self._cut_on_reset = save_on_reset and (self.num_envs == 1 or max_steps_per_video is None)
-        self._writer: VideoWriter | None = None
-        self._steps = self._steps_in_video = self._next_number = 0
+        self.save_video, self.save_video_trigger, self.save_trajectory = save_video, save_video_trigger, save_trajectory
+        self.max_steps_per_video, self.save_on_reset = max_steps_per_video, save_on_reset
+        self.record_reward, self.record_env_state = record_reward, record_env_state
+        self._successes_only, self._steps = successes_only, 0
+        self._succeeded = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
+        self._films = self._make_films(video_per, avoid_overwriting_video) if save_video else []
+        self._episodes = self._make_buffer(trajectory_name, source_type, source_desc) if save_trajectory else None
         if save_video:
             self.output_dir.mkdir(parents=True, exist_ok=True)
+
+    @property
+    def trajectory_path(self) -> Path | None:
+        return self._episodes and self._episodes.writer.path
 
     def reset(
         self, seed: Any = None, options: dict[str, Any] | None = None, save: bool = True
     ) -> tuple[Any, dict[str, Any]]:
-        if self._cut_on_reset and (self.num_envs == 1 or (options or {}).get("env_idx") is None):
-            self.flush_video(save=save)
-        return super().reset(seed, options)
+        chosen = (options or {}).get("env_idx")
+        if self.save_on_reset:
+            envs = self.base_env.indices(chosen).tolist() if any(env is not None for _, env in self._films) else []
+            whole = chosen is None and self.max_steps_per_video is None
+            for film, env in self._films:
+                if whole if env is None else env in envs:
+                    self._cut(film, env, save=save)
+        self.flush_trajectory(env_idxs_to_flush=chosen, save=save and self.save_on_reset)
+        observation, info = super().reset(seed, options)
+        if self._episodes is not None:
+            self._episodes.note_reset(observation)
+        return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        recording = self.save_video and (self.save_video_trigger is None or self.save_video_trigger(self._steps))
-        if recording and self._writer is None:
-            self._write_frame()
-        result = super().step(action)
+        filming = self.save_video and (self.save_video_trigger is None or self.save_video_trigger(self._steps))
+        films = self._films if filming else []
+        for film, _ in films:
+            if not film.frames:
+                film.add_frame()
+        result = (self._episodes or self.env).step(action)
         self._steps += 1
-        if recording:
-            self._write_frame()
-            self._steps_in_video += 1
-            if self._steps_in_video == self.max_steps_per_video:
-                self.flush_video()
+        if self._successes_only:
+            self._succeeded[:] = torch.as_tensor(result[4].get("success", False))
+        for film, env in films:
+            film.add_frame()
+            if film.frames - 1 == self.max_steps_per_video:
+                self._cut(film, env)
         return result
 
     def render(self) -> Any:
         return self._uncaptioned.render()
+
+    def flush_trajectory(
+        self,
+        verbose: bool = False,
+        ignore_empty_transition: bool = True,
+        env_idxs_to_flush: Any = None,
+        save: bool = True,
+    ) -> None:
+        """End the episodes of these envs (by default all). With `save=False` they are thrown away."""
+        if self._episodes is not None:
+            self._episodes.finish(self.base_env.indices(env_idxs_to_flush).cpu().numpy(), save)
+            if verbose:
+                print(f"{self._episodes.writer.count} episodes saved to {self.trajectory_path}")
 
     def flush_video(
         self,
@@ -103,49 +152,47 @@ class RecordEpisode(BatchedWrapper):
         ignore_empty_transition: bool = True,
         save: bool = True,
     ) -> Path | None:
-        """End the current video, and return its path if there was one. With `save=False` it is thrown away."""
-        if not {"/", "\\", "\0"}.isdisjoint(f"{name}{suffix}"):
-            raise UsageError(f"A video's name and suffix cannot hold a path, got {name!r} and {suffix!r}.")
-        writer, steps = self._writer, self._steps_in_video
-        if writer is None:
-            return None
-        self._writer, self._steps_in_video = None, 0
-        try:
-            writer.close()
-            if not save or (ignore_empty_transition and steps == 0):
-                return None
-            path = writer.path.replace(self._claim_path(name, suffix))
-        finally:
-            writer.path.unlink(missing_ok=True)
-        if verbose:
-            print(f"Video saved to {path}")
-        return path
+        """End the current videos, and return the first one's path, if any. With `save=False` they are thrown away."""
+        cut = (self._cut(film, env, name, suffix, save, 1 + ignore_empty_transition) for film, env in self._films)
+        paths = [path for path in cut if path is not None]
+        if verbose and paths:
+            print("Video saved to", *paths)
+        return paths[0] if paths else None
 
     def close(self) -> None:
-        try:
-            self.flush_video()
-        finally:
-            super().close()
+        with contextlib.ExitStack() as stack:  # Each step happens, in reverse order, even if another fails.
+            stack.callback(super().close)
+            stack.callback(self.flush_video)
+            episodes, self._episodes = self._episodes, None
+            if episodes is not None:
+                stack.callback(episodes.writer.close)
+                episodes.finish(np.arange(self.num_envs), self.save_on_reset)
 
-    def _write_frame(self) -> None:
-        grid: Any = self.env.render()
-        if self._writer is None:
-            scratch = self.output_dir / f".{uuid.uuid4().hex}.tmp"
-            self._writer = VideoWriter(scratch, grid.shape[0], grid.shape[1], self.video_fps)
-        self._writer.write(grid.numpy())
+    def _cut(
+        self, film: Film, env: int | None, name: str | None = None, suffix: str = "", save: bool = True, fewest: int = 2
+    ) -> Path | None:
+        wanted = env is None or not self._successes_only or bool(self._succeeded[env])
+        return film.cut(name, suffix, save and wanted and film.frames >= fewest)
 
-    def _claim_path(self, name: str | None, suffix: str) -> Path:
-        if name is not None:
-            return self.output_dir / f"{name}.mp4"
-        while True:
-            path = self.output_dir / f"{self._next_number}{'_' + suffix if suffix else ''}.mp4"
-            self._next_number += 1
-            try:
-                path.touch(exist_ok=not self._avoid_overwriting)
-            except FileExistsError:
-                continue
-            return path
+    def _make_films(self, video_per: str | None, avoid_overwriting: bool) -> list[tuple[Film, int | None]]:
+        """Each with the env that it shows, if that is only one."""
+        grid, only = find_wrapper(self.env, RenderGrid), 0 if self.num_envs == 1 else None
+        streams: list[tuple[str, Callable[[], Any], int | None]] = [("", self.env.render, only)]
+        if video_per == "env":
+            streams = [(f"env{i}", functools.partial(grid.draw, [i]), i) for i in dict.fromkeys(grid.env_idx.tolist())]
+        elif video_per == "camera":
+            names = grid.cameras or self.base_env.camera_names(str(self.render_mode))
+            streams = [(name, functools.partial(grid.draw, grid.env_idx, [name]), only) for name in names]
+        return [
+            (Film(self.output_dir, draw, self.video_fps, label, avoid_overwriting), i) for label, draw, i in streams
+        ]
 
+    def _make_buffer(self, name: str | None, source_type: str | None, source_desc: str | None) -> "EpisodeBuffer":
+        from manibench.wrappers.trajectories.buffer import EpisodeBuffer
+        from manibench.wrappers.trajectories.writer import TrajectoryWriter, free_trajectory_path
 
-def _has_grid(env: gymnasium.Env) -> bool:
-    return isinstance(env, RenderGrid) or (isinstance(env, gymnasium.Wrapper) and _has_grid(env.env))
+        folder = self.output_dir
+        path = folder / f"{name}.h5" if name else free_trajectory_path(folder, time.strftime("%Y%m%d_%H%M%S"))
+        writer = TrajectoryWriter(path, self.base_env, source_type=source_type, source_desc=source_desc)
+        left_out = ["rewards"] * (not self.record_reward) + ["env_states"] * (not self.record_env_state)
+        return EpisodeBuffer(self.env, writer, self._successes_only, left_out)

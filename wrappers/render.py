@@ -62,25 +62,30 @@ class RenderGrid(BatchedWrapper):
 
     def render(self) -> Any:
         # Going through the inner wrappers keeps whatever they draw, but they can only render every env.
-        tiles: Any = (
-            self.env.render() if self._shows_everything else self.base_env.render_envs(self.env_idx, self.cameras)
-        )
+        return self._arrange(self.env.render(), self.env_idx) if self._shows_everything else self.draw(self.env_idx)
+
+    def draw(self, env_idx: Sequence[int] | Tensor, cameras: Sequence[str] | None = None) -> Tensor:
+        """As `render`, for other envs or cameras."""
+        return self._arrange(self.base_env.render_envs(env_idx, cameras or self.cameras), env_idx)
+
+    def _arrange(self, tiles: Any, env_idx: Sequence[int] | Tensor) -> Tensor:
         tiles = torch.as_tensor(tiles).cpu().numpy()
         tiles = tiles.reshape(-1, *tiles.shape[-3:])  # `CPUGymWrapper` drops the batch axis.
         count, height, width, _ = tiles.shape
-        grid = np.zeros((math.ceil(count / self.columns) * height, self.columns * width, 3), np.uint8)
-        captions = self._caption_texts() if self.captions else []
+        columns = self.columns if count == len(self.env_idx) else min(count, self.columns)
+        grid = np.zeros((math.ceil(count / columns) * height, columns * width, 3), np.uint8)
+        captions = self._caption_texts(env_idx) if self.captions else []
         for position, tile in enumerate(tiles):
-            row, column = divmod(position, self.columns)
+            row, column = divmod(position, columns)
             cell = grid[row * height : (row + 1) * height, column * width : (column + 1) * width]
             cell[:] = tile
             if captions:
                 _write_caption(cell, *captions[position])
         return torch.from_numpy(grid)
 
-    def _caption_texts(self) -> list[tuple[str, bool]]:
+    def _caption_texts(self, env_idx: Any) -> list[tuple[str, bool]]:
         success = self.base_env.evaluate().get("success", torch.zeros_like(self._rewards, dtype=torch.bool))
-        columns = [values[self.env_idx].tolist() for values in (self.base_env.elapsed_steps, self._rewards, success)]
+        columns = [values[env_idx].tolist() for values in (self.base_env.elapsed_steps, self._rewards, success)]
         return [
             (f"step {step}   reward {reward:.2f}" + ("   success" if solved else ""), solved)
             for step, reward, solved in zip(*columns, strict=True)

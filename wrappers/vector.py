@@ -1,5 +1,7 @@
 """Auto-reset and episode metrics."""
 
+import os
+from pathlib import Path
 from typing import Any, cast
 
 import gymnasium
@@ -7,6 +9,9 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from manibench.envs import BatchedEnv, make
+from manibench.envs.tensors import owned, tree_map
+from manibench.wrappers.base import current_observation
+from manibench.wrappers.divergence import flag_divergence, save_dumps
 from manibench.wrappers.metrics import EpisodeMetrics
 
 
@@ -22,6 +27,9 @@ class ManiSkillVectorEnv(VectorEnv):
         ignore_terminations: let episodes run to the time limit even after success.
         record_metrics: put `success_once`, `return`, `episode_len` and `reward` (the mean) in `info["episode"]`, and
             with `ignore_terminations` also `success_at_end`. A task that can fail has `fail_*` as well.
+        recover: let an env whose simulation diverges, or whose reward or observation is not finite, be truncated with
+            a reward of 0, in place of a `SimulationError`. `info["diverged"]` marks it.
+        dump_dir: with `recover`, where the first few such steps are saved, as trajectories that can be replayed.
     """
 
     def __init__(
@@ -31,6 +39,9 @@ class ManiSkillVectorEnv(VectorEnv):
         auto_reset: bool = True,
         ignore_terminations: bool = False,
         record_metrics: bool = False,
+        *,
+        recover: bool = False,
+        dump_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         self._env = make(env, num_envs=num_envs, **kwargs) if isinstance(env, str) else env
@@ -43,6 +54,7 @@ class ManiSkillVectorEnv(VectorEnv):
         self.single_action_space = self._env.get_wrapper_attr("single_action_space")
         self.ended = torch.empty(0, dtype=torch.int64, device="cpu")
         """The indices, on the CPU, of the envs whose episodes ended in the last step."""
+        self.base_env.recovers, self._dump_dir = recover, dump_dir
         self._metrics = EpisodeMetrics(self.num_envs, self.device, ignore_terminations)
 
     @property
@@ -68,17 +80,36 @@ class ManiSkillVectorEnv(VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observation, reward, terminated, truncated, info = cast(Any, self._env.step(actions))
+        if self.base_env.recovers:
+            info["diverged"] = diverged = flag_divergence(self.base_env, observation, reward)
+            reward, terminated, truncated = (
+                reward.masked_fill(diverged, 0),
+                terminated & ~diverged,
+                truncated | diverged,
+            )
         if self.record_metrics:
             info["episode"] = self._metrics.record(reward, info)
         if self.ignore_terminations:
             terminated = torch.zeros_like(terminated)
         done = terminated | truncated
         self.ended = self.base_env.check_faults(done)  # The one place in a step that waits for a GPU.
+        if self._dump_dir is not None and len(self.base_env.diverged):
+            save_dumps(self.base_env, actions, Path(self._dump_dir))
         if self.auto_reset and len(self.ended):
             final = {"final_observation": observation, "final_info": info}
             observation, info = self.reset(options={"env_idx": self.ended, "reuse_images": True})
             info |= final | dict.fromkeys(("_final_observation", "_final_info", "_elapsed_steps"), done)
         return observation, reward, terminated, truncated, info
+
+    def snapshot(self) -> dict[str, Any]:
+        """The env's `snapshot`, and the metrics of the episodes under way."""
+        return {"env": self.base_env.snapshot(), "metrics": owned(self._metrics.totals)}
+
+    def restore(self, snapshot: dict[str, Any]) -> Any:
+        """Returns the observation."""
+        self.base_env.restore(snapshot["env"])
+        tree_map(torch.Tensor.copy_, self._metrics.totals, snapshot["metrics"])
+        return current_observation(self._env)
 
     def render(self) -> Any:
         return self._env.render()

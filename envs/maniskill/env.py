@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from gymnasium import spaces
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from manibench.envs.base import DEFAULT_SEED, BatchedEnv
 from manibench.envs.errors import UsageError, check_int
 from manibench.envs.maniskill.hosts import Host, LocalHost
 from manibench.envs.rendering.rig import CameraImages
-from manibench.envs.seeding import EpisodeRandom, Seed
+from manibench.envs.seeding import Seed
 from manibench.envs.states import merged_state
 from manibench.envs.tensors import tree_map
 
@@ -51,7 +50,7 @@ class ManiSkillEnv(BatchedEnv):
         rows["mask"] = self._start_episodes(index, seed)
         # A batched ManiSkill env has one generator for all its scenes, so it is seeded only when the user asks.
         if seed is not None or not isinstance(self._host, LocalHost):
-            rows["seeds"] = self._maniskill_seeds()
+            rows["seeds"] = self.episode_seeds()[:, 2]
         result = self._call("reset", rows, options)
         reconfigured = bool(options.get("reconfigure")) or self.reconfiguration_freq == 1
         return result["observation"], self._info(result) | {"reconfigure": reconfigured}
@@ -114,8 +113,3 @@ class ManiSkillEnv(BatchedEnv):
     def _all_rows(self, state: Mapping[str, Any], index: Tensor) -> dict[str, Any]:
         """The current state of every env, with the given rows in place of the envs `index`."""
         return merged_state(self.get_state_dict(), state, index)
-
-    def _maniskill_seeds(self) -> Tensor:
-        """ManiSkill's seeds have 32 bits. A seed that fits starts ManiSkill's own episode; the rest are hashed."""
-        hashed = EpisodeRandom(self._seeds, self._episodes).integers(2**31)
-        return torch.where((self._episodes == 0) & (self._seeds < 2**32), self._seeds, hashed)

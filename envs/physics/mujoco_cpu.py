@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manibench.envs.errors import SimulationError
 from manibench.envs.physics.base import Fault, Physics
 
 _STAGE = mujoco.mjtStage
@@ -38,14 +37,17 @@ class MujocoCpu(Physics):
     def advance(self) -> None:
         try:
             self._batch.step(nstep=self._substeps)
-        except mujoco.batch.SimulationError as error:
-            raise SimulationError(str(error)) from error
+        except mujoco.batch.SimulationError as error:  # Such as a solver's matrix that is no longer positive.
+            self.faults[error.ids] |= int(Fault.DIVERGED)
 
     def step(self) -> None:
         self.advance()
         # MuJoCo resets a simulation that diverges, and says so only in its warning counters.
         if (warnings := self._batch.warning[..., 1]).any():
             self.faults |= torch.from_numpy(warnings.any(axis=1)) * int(Fault.DIVERGED)
+        # It looks only at the start of a substep.
+        if not abs(qvel := self.qvel.numpy()).max(initial=0) < mujoco.mjMAXVAL:
+            self.faults |= torch.from_numpy(~(abs(qvel).max(axis=1) < mujoco.mjMAXVAL)) * int(Fault.DIVERGED)
         self.contact_forces.numpy()[:] = self._sensors
         self._update_poses(None)
 

@@ -1,0 +1,1 @@
+"""Trajectories in ManiSkill's format: NAME.h5 and NAME.json. docs/formats.md describes it."""
