@@ -33,6 +33,9 @@ class AgentSpec:
     """Whether the actor may read `state`."""
     privileged_size: int = 0
     """The size of the full state observation, if training may read it. Its first `state_size` columns are `state`."""
+    gripper_velocities: tuple[int, ...] = ()
+    """The columns of `state` that hold them. The tuned networks ignore these: during a grasp PhysX reports up to
+    0.3 m/s for fingers that are at rest, so a policy that reads them does not transfer."""
 
 
 @dataclass(frozen=True)

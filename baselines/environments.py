@@ -18,6 +18,8 @@ from manibench.envs.backends import Backend
 from manibench.envs.machine import available_memory
 from manibench.envs.randomization import DEFAULT_AMOUNTS
 from manibench.envs.seeding import SEED_STRIDE
+from manibench.envs.task_env import TaskEnv
+from manibench.envs.tensors import leaves
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
 from manibench.wrappers.base import BatchedObservationWrapper
 
@@ -116,7 +118,21 @@ def agent_spec(env: AgentInputs, config: Config) -> AgentSpec:
         image_shape=spaces["rgb"].shape if config.obs_mode == "rgb" else None,
         include_state=config.include_state or config.obs_mode == "state",
         privileged_size=spaces["privileged"].shape[0] if config.privileged else 0,
+        gripper_velocities=_gripper_velocities(env.base_env),
     )
+
+
+def _gripper_velocities(env: BatchedEnv) -> tuple[int, ...]:
+    """An observation begins with each robot's joint positions, velocities, and remembered targets."""
+    if not isinstance(env, TaskEnv):
+        return ()
+    columns: list[int] = []
+    start = 0
+    for robot, controller in zip(env.world.robots, env.simulation.controllers.values(), strict=True):
+        dof = len(robot.joints)
+        columns += range(start + dof + robot.arm_dof, start + 2 * dof)
+        start += 2 * dof + sum(target.shape[1] for target in leaves(controller.state))
+    return tuple(columns)
 
 
 def action_bounds(env: BatchedEnv) -> Tensor:

@@ -26,10 +26,14 @@ class Policy(nn.Module):
         """`make(**policy.env_kwargs)` builds the task that the policy was trained on."""
         self.register_buffer("action_bounds", action_bounds.to(agent.actor_logstd.device))
 
+    @property
+    def sees_depth(self) -> bool:
+        return "depth" in self.env_kwargs.get("obs_mode", "")
+
     @torch.no_grad()
     def forward(self, observation: Any) -> Tensor:
         spec, device = self.agent.spec, self.action_bounds.device
-        inputs = policy_inputs(tree_map(torch.as_tensor, observation), "depth" in self.env_kwargs.get("obs_mode", ""))
+        inputs = policy_inputs(tree_map(torch.as_tensor, observation), self.sees_depth)
         wanted: dict[str, tuple[int, ...]] = {"state": (spec.state_size,)} if spec.include_state else {}
         if spec.image_shape is not None:
             wanted["rgb"] = spec.image_shape

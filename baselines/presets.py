@@ -13,7 +13,7 @@ from manibench.envs.backends import Backend
 from manibench.envs.errors import UsageError, check_choice
 from manibench.envs.tensors import merged
 
-PRESET_VERSIONS = {"tuned": 1, "maniskill": 1}
+PRESET_VERSIONS = {"tuned": 2, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
 
 _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -134,13 +134,16 @@ def _initial_policy(
     device: torch.device,
     resumed: tuple[Path, Checkpoint] | None,
 ) -> Policy:
-    agent = make_agent(agent_spec(env, config)).to(device)
+    spec, start = agent_spec(env, config), resumed
     if resumed is not None:
-        path, checkpoint = resumed
-        check_same_experiment(path, checkpoint.provenance, runs.provenance(config, env.base_env))
-        load_weights(agent, checkpoint, path)
+        check_same_experiment(resumed[0], resumed[1].provenance, runs.provenance(config, env.base_env))
     elif config.checkpoint is not None:
-        load_weights(agent, read_checkpoint(config.checkpoint), config.checkpoint)
+        start = Path(config.checkpoint), read_checkpoint(config.checkpoint)
+    if start is not None:
+        spec = replace(spec, gripper_velocities=start[1].spec.gripper_velocities)
+    agent = make_agent(spec).to(device)
+    if start is not None:
+        load_weights(agent, start[1], start[0])
     ranks.copy_from_first(agent)
     env_kwargs = {name: value for name, value in env.base_env.env_kwargs.items() if name != "reconfiguration_freq"}
     return Policy(agent, action_bounds(env.base_env), env_kwargs)

@@ -15,6 +15,9 @@ _COMMANDS = {
     "view": ("manibench.cli.view", "watch a policy or a scripted expert, in a window or a video"),
     "doctor": ("manibench.cli.doctor", "check this machine, and say how to fix what is missing"),
     "parity": ("manibench.cli.parity", "compare a task with ManiSkill's own"),
+    "evaluate": ("manibench.cli.evaluate", "measure a checkpoint by the benchmark's protocol"),
+    "demos": ("manibench.cli.demos", "record successful episodes of a scripted expert or a checkpoint"),
+    "replay": ("manibench.cli.replay", "replay trajectories, to other observations or actions, or to video"),
     "export": ("manibench.cli.export", "convert a checkpoint for another program"),
     "bench": ("manibench.cli.bench", "measure the speed of simulation and of learning"),
 }

@@ -7,7 +7,11 @@ from typing import Literal
 
 import tyro
 
+from manibench.baselines import load_policy
 from manibench.baselines.checkpoints import export_for_maniskill
+from manibench.baselines.onnx_export import export_onnx
+from manibench.envs import UsageError
+from manibench.envs.files import check_writable
 
 
 @dataclass(frozen=True)
@@ -16,14 +20,24 @@ class Options:
 
     checkpoint: tyro.conf.Positional[Path]
     """Such as runs/NAME/final_ckpt.pt."""
-    format: Literal["maniskill"]
-    """maniskill: the bare state dict of ManiSkill's PPO scripts, from a run with --preset maniskill."""
+    format: Literal["maniskill", "onnx"]
+    """maniskill: the bare state dict of ManiSkill's PPO scripts, from a run with --preset maniskill. onnx: the whole
+    policy, from raw observations to actions in bounds."""
     output: Path | None = None
-    """By default, NAME.maniskill.pt beside the checkpoint."""
+    """By default, NAME.maniskill.pt or NAME.onnx beside the checkpoint."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    output = options.output or options.checkpoint.parent / f"{options.checkpoint.stem}.maniskill.pt"
-    export_for_maniskill(options.checkpoint, output)
+    ending = ".onnx" if options.format == "onnx" else ".maniskill.pt"
+    output = options.output or options.checkpoint.parent / f"{options.checkpoint.stem}{ending}"
+    if options.format == "maniskill":
+        export_for_maniskill(options.checkpoint, output)
+    else:
+        policy = load_policy(options.checkpoint)
+        if output.exists():
+            raise UsageError(f"{output} already exists. Choose another --output.")
+        check_writable(output)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        print(f"onnxruntime agrees with the policy to {export_onnx(policy, output):.1g}.")
     print(f"Wrote {output}")

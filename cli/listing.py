@@ -81,7 +81,8 @@ def picture(env_id: str) -> np.ndarray:
             while len(states) < (task.expert_steps or task.max_episode_steps) and not env.step(expert())[4]["success"]:
                 states.append(env.get_state_dict())
         env.set_state_dict(states[2 * len(states) // 3])
-        return env.render()[0].numpy()
+        frames = env.render()
+    return frames[0].numpy()
 
 
 def _facts(env_id: str) -> dict[str, str | int]:

@@ -1,6 +1,5 @@
 """`manibench view`"""
 
-import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ import tyro
 from manibench.cli.actors import Act, choose_actor
 from manibench.envs import BatchedEnv, import_tasks, make
 from manibench.envs.errors import check_int
-from manibench.envs.files import atomic_path
 from manibench.envs.tasks import TASKS
 from manibench.envs.viewer import check_display
-from manibench.wrappers.video import VideoWriter
+from manibench.wrappers.video import write_video
 
 _STEPS_AFTER_SUCCESS = 15
 
@@ -53,7 +51,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         if options.video is None:
             _show(env, moments)
         else:
-            _record(env, moments, options.video)
+            write_video(options.video, (env.render()[0] for _ in moments), env.control_freq)
+            print(f"Wrote {options.video}")
 
 
 def _play(env: BatchedEnv, act: Act | None, seed: int, episodes: int) -> Iterator[None]:
@@ -77,15 +76,3 @@ def _show(env: BatchedEnv, moments: Iterator[None]) -> None:
             return
         due = max(due + 1 / env.control_freq, time.monotonic())
         time.sleep(max(0, due - time.monotonic()))
-
-
-def _record(env: BatchedEnv, moments: Iterator[None], path: Path) -> None:
-    _, height, width, _ = env.render().shape
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        atomic_path(path) as scratch,
-        contextlib.closing(VideoWriter(scratch, height, width, env.control_freq)) as video,
-    ):
-        for _ in moments:
-            video.write(env.render()[0].numpy())
-    print(f"Wrote {path}")

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import os
 import signal
+import tempfile
 import threading
 import uuid
 import zipfile
@@ -49,6 +50,17 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def check_writable(path: Path) -> None:
+    """Raise if a file could not be written there, before the work that it is to hold. Nothing is changed."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ class Pose:
         return Pose.from_arrays(p, q)
 
     @staticmethod
-    def from_matrix(p: Vec3, rotation: np.ndarray) -> "Pose":
+    def from_matrix(p: Iterable[float], rotation: np.ndarray) -> "Pose":
         q = np.empty(4)
         mujoco.mju_mat2Quat(q, np.ravel(rotation))
         return Pose.from_arrays(p, q)
@@ -121,6 +121,8 @@ class Actor:
     kind: Literal["dynamic", "kinematic", "fixed"] = "dynamic"
     pose: Pose = Pose()
     in_state_dict: bool = True
+    gravity_scale: float = 1.0
+    """Multiplies its weight, but not its mass."""
     hidden: bool = False
     """Videos show it, but sensors do not."""
     resizable: bool = False

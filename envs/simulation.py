@@ -46,7 +46,7 @@ class Simulation:
             view.description.uid: Controller(world, view, view.description.control_modes[settings.control_mode])
             for view in world.robots
         }
-        boxes = {uid: controller.action_space for uid, controller in self.controllers.items()}
+        boxes: dict[str, spaces.Space] = {uid: controller.action_space for uid, controller in self.controllers.items()}
         self.action_space: spaces.Space = spaces.Dict(boxes) if len(boxes) > 1 else next(iter(boxes.values()))
         self._parameters = Parameters(scene, self.physics)
         zeros = torch.zeros(world.num_envs, dtype=torch.int64, device=world.device)

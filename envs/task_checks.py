@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -128,8 +127,8 @@ def _check_terms(task: Task, simulation: Simulation) -> None:
                 raise UsageError(f"the reward term {name!r} must be float [num_envs], got {term.dtype} {_shape(term)}.")
 
 
-def _checked(method: str, terms: Any) -> Mapping[str, Tensor]:
-    if not isinstance(terms, Mapping):
+def _checked(method: str, terms: Any) -> dict[str, Tensor]:
+    if not isinstance(terms, dict):
         raise UsageError(f"{method} must return a dict of named tensors, got a {type(terms).__name__}.")
     for name, value in terms.items():
         if not isinstance(value, Tensor) or value.shape[:1] != (_ENVS,):

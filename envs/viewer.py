@@ -66,7 +66,7 @@ def check_display() -> None:
 
 def _display_model(scene: Scene) -> tuple[mujoco.MjModel, list[int]]:
     """And the geoms that stand for the resizable boxes."""
-    spec, boxes = mujoco.MjSpec(), []
+    spec, boxes = mujoco.MjSpec(), list[str]()
     spec.modelname = "manibench"
     spec.default.geom.contype = spec.default.geom.conaffinity = 0
     spec.visual.headlight.ambient = (0.35, 0.35, 0.35)

@@ -94,7 +94,7 @@ class RecordEpisode(BatchedWrapper):
 
     @property
     def trajectory_path(self) -> Path | None:
-        return self._episodes and self._episodes.writer.path
+        return None if self._episodes is None else self._episodes.writer.path
 
     def reset(
         self, seed: Any = None, options: dict[str, Any] | None = None, save: bool = True

@@ -3,12 +3,15 @@
 import contextlib
 import subprocess
 import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import imageio_ffmpeg
 import numpy as np
 
-from manibench.envs.errors import UsageError
+from manibench.envs import BatchedEnv, UsageError
+from manibench.envs.files import atomic_path
 
 MAX_VIDEO_SIZE = 8192
 
@@ -54,3 +57,26 @@ class VideoWriter:
             if self._process.wait():
                 self._log.seek(0)
                 raise OSError(f"ffmpeg could not write {self.path}: {self._log.read().strip()}")
+
+
+def write_video(path: Path, frames: Iterable[Any], fps: float) -> None:
+    """`frames` are uint8 [height, width, 3]. The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as scratch, contextlib.ExitStack() as stack:
+        video = None
+        for frame in map(np.asarray, frames):
+            video = video or stack.enter_context(
+                contextlib.closing(VideoWriter(scratch, len(frame), frame.shape[1], fps))
+            )
+            video.write(frame)
+
+
+def write_states(path: Path, env: BatchedEnv, states: Iterable[Mapping[str, Any]], index: int = 0) -> None:
+    """A video of one env, put in each of these states in turn."""
+
+    def frames() -> Iterator[Any]:
+        for state in states:
+            env.set_state_dict(state, [index])
+            yield env.render_envs([index])[0].cpu()
+
+    write_video(path, frames(), env.control_freq)

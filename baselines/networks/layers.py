@@ -62,12 +62,15 @@ class Normalizer(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    kept: Tensor
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, ignored: Sequence[int] = ()) -> None:
+        """The `ignored` columns come out as 0."""
         super().__init__()
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("kept", torch.tensor([float(i not in ignored) for i in range(size)]), persistent=False)
 
     def forward(self, values: Tensor, update: bool = False) -> Tensor:
         if update:
@@ -78,4 +81,4 @@ class Normalizer(nn.Module):
             self.variance.lerp_(batch_variance, share).add_(share * (1 - share) * shift.square())
             self.mean.add_(share * shift)
         # The floor keeps a column that hardly varies, such as the height of a resting cube, from magnifying its noise.
-        return ((values - self.mean) * (self.variance + 1e-4).rsqrt()).clamp_(-10, 10)
+        return ((values - self.mean) * ((self.variance + 1e-4).rsqrt() * self.kept)).clamp_(-10, 10)

@@ -76,7 +76,13 @@ def same_camera(ours: BatchedEnv, theirs: BatchedEnv, states: Sequence[dict[str,
             env.set_state_dict(state)
             seen.append(env.get_obs())
     here, there = (tree_map(lambda *frames: torch.cat(frames), *seen) for seen in views)
-    yield Check("camera: differing names, order or shapes", _layout(here) != _layout(there), at_most=0)
+    # ManiSkill's order of a camera's images is not the same in every process.
+    layouts = [
+        {camera: sorted(_layout(images)) for camera, images in obs["sensor_data"].items()} for obs in (here, there)
+    ]
+    yield Check(
+        "camera: differing names or shapes", int(list(layouts[0].items()) != list(layouts[1].items())), at_most=0
+    )
     error = largest_difference(here["sensor_param"], there["sensor_param"])
     yield Check("camera: largest matrix error", error, at_most=1e-5)
 

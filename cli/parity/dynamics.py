@@ -101,12 +101,12 @@ def _joints(state: dict[str, Any]) -> Tensor:
 
 
 def _is_clear(ours: TaskEnv, state: dict[str, Any]) -> Tensor:
-    """No robot is within 1 cm of anything but itself."""
+    """No robot is within 5 mm of anything but itself."""
     ours.set_state_dict(state)
     physics = ours.world.physics
     assert isinstance(physics, MujocoCpu)
     owners = [
-        [{name.partition("/")[0] for name in pair} for pair, _ in physics.overlaps(env, 0.01)]
+        [{name.partition("/")[0] for name in pair} for pair, _ in physics.overlaps(env, 0.005)]
         for env in range(ours.num_envs)
     ]
     return torch.tensor(

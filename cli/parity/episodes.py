@@ -38,8 +38,8 @@ def play(
     """Run for `steps` or to the time limit, from the env's own reset or from the state `start`."""
     observation, _ = env.reset(seed=seed, options={"reset_to_env_states": {"env_states": start}} if start else None)
     info = env.evaluate()
-    reward = env.get_reward(observation, None, info)
-    record = Episodes([env.get_state_dict()], [observation], [reward], [info], [])
+    rewards = [env.get_reward(observation, None, info)]
+    record = Episodes([env.get_state_dict()], [observation], rewards, [info], [])
     solved = torch.zeros_like(info["success"])
     for _ in range(steps or env.max_episode_steps):
         record.actions.append(act(observation))

@@ -13,6 +13,7 @@ from manibench.cli.parity.episodes import Episodes, play, play_expert
 from manibench.cli.parity.reference import Reference
 from manibench.cli.parity.video import write_side_by_side
 from manibench.envs import make
+from manibench.envs.maniskill.arguments import for_maniskill
 from manibench.envs.task_env import TaskEnv
 from manibench.envs.tasks import TASKS
 from manibench.envs.tensors import tree_map
@@ -71,11 +72,11 @@ class Suite:
         return results
 
     def _transfer(self, policy: Policy) -> list[Check]:
-        unshared = ("env_id", "obs_mode", "max_episode_steps", "randomization", "robot_init_qpos_noise")
-        arguments = {name: value for name, value in policy.env_kwargs.items() if name not in unshared}
+        arguments: dict[str, Any] = for_maniskill(policy.env_kwargs) | {"obs_mode": "state_dict"}
+        steps = arguments.pop("max_episode_steps", None)
         with self._pair(5, **arguments) as (ours, theirs):
-            there = [play(theirs, policy, seed=seed) for seed in range(_POLICY_EPISODES // 5)]
-            here = [play(ours, policy, start=episodes.states[0]) for episodes in there]
+            there = [play(theirs, policy, seed=seed, steps=steps) for seed in range(_POLICY_EPISODES // 5)]
+            here = [play(ours, policy, start=episodes.states[0], steps=steps) for episodes in there]
             return [
                 *dynamics.policy_drift(ours, theirs, there[:8]),
                 *dynamics.transfer("transfer", here, there, most_lost=10 if self._task.graspable else 5),

@@ -1,6 +1,6 @@
 """Both simulators in one video."""
 
-import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from manibench.envs import BatchedEnv
-from manibench.envs.files import atomic_path
 from manibench.wrappers import RenderGrid
-from manibench.wrappers.video import VideoWriter
+from manibench.wrappers.video import write_video
 
 
 def write_side_by_side(
@@ -18,15 +17,14 @@ def write_side_by_side(
 ) -> None:
     """Replay the actions in each simulator, ours on the left."""
     grids = [RenderGrid(env, env_idx=[0], captions=True) for env in (ours, theirs)]
-    for grid in grids:
-        grid.reset(options={"reset_to_env_states": {"env_states": start}})
-    frame = torch.cat([grid.render() for grid in grids], dim=1)
-    with (
-        atomic_path(path) as scratch,
-        contextlib.closing(VideoWriter(scratch, len(frame), frame.shape[1], ours.control_freq)) as video,
-    ):
-        video.write(frame.numpy())
-        for action in actions:
+
+    def frames() -> Iterator[Tensor]:
+        for action in (None, *actions):
             for grid in grids:
-                grid.step(action)
-            video.write(torch.cat([grid.render() for grid in grids], dim=1).numpy())
+                if action is None:
+                    grid.reset(options={"reset_to_env_states": {"env_states": start}})
+                else:
+                    grid.step(action)
+            yield torch.cat([grid.render() for grid in grids], dim=1)
+
+    write_video(path, frames(), ours.control_freq)

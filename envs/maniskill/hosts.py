@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import signal
@@ -50,6 +51,7 @@ class SerialHost:
 
     def __init__(self, env_id: str, kwargs: dict[str, Any], num_envs: int) -> None:
         self._worker = _Worker(list(range(num_envs)))
+        gc.freeze()  # ManiSkill collects garbage whenever it builds a scene, and going through torch's takes longest.
         self.description = self._worker.build(env_id, [], kwargs)
 
     def call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:

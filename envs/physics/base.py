@@ -81,7 +81,7 @@ class Physics(ABC):
 
     @abstractmethod
     def update_constants(self, mask: Tensor) -> None:
-        """Recompute what MuJoCo derives from masses and sizes, after the `fields` of the envs in `mask` were written."""
+        """Recompute what MuJoCo derives from masses and sizes, after the envs in `mask` got new `fields`."""
 
     @abstractmethod
     def close(self) -> None:

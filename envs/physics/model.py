@@ -28,7 +28,6 @@ GRAVITY = 9.81
 # Robots feel no gravity. Compensating it costs a Jacobian for each body, and links outnumber objects, so the world
 # gets a negligible upward gravity and the objects "compensate" it by the factor that gives them their weight.
 _GRAVITY_SCALE = 2.0**-30
-_FALLS = 1 + 1 / _GRAVITY_SCALE
 
 # MuJoCo's contacts are soft in proportion to the lighter body's mass. These impedances stiffen within millimetres, so
 # that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
@@ -96,7 +95,7 @@ def _add_actor(spec: mujoco.MjSpec, actor: Actor) -> None:
     body.mocap = actor.kind == "kinematic"
     if actor.kind == "dynamic":
         body.add_freejoint()
-        body.gravcomp = _FALLS
+        body.gravcomp = 1 + actor.gravity_scale / _GRAVITY_SCALE
     _add_shapes(spec, body, actor.shapes)
 
 
@@ -107,13 +106,10 @@ def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
         name = link_body_name(articulation, link.name)
         body = bodies[link.name] = bodies[link.parent].add_body(name=name, pos=pose.p, quat=pose.q)
         _set_inertia(body, link)
-        _add_shapes(spec, body, link.shapes)
+        _add_shapes(spec, body, link.shapes, on_robot=articulation.driven)
         body.mocap = link.parent is None and articulation.kind == "kinematic"
-        if articulation.driven:
-            for geom in body.geoms:
-                geom.solimp, geom.solref[1] = _LINK_IMPEDANCE, _LINK_DAMPING_RATIO
-        else:
-            body.gravcomp = _FALLS
+        if not articulation.driven:
+            body.gravcomp = 1 + 1 / _GRAVITY_SCALE
         if link.joint is not None:
             _add_joint(spec, body, articulation, link.joint)
     # MuJoCo skips collisions between a child and its parent, except where the parent is fixed to the world.
@@ -133,7 +129,7 @@ def _set_inertia(body: mujoco.MjsBody, link: Link) -> None:
     body.fullinertia = inertia[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
 
 
-def _add_shapes(spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, ...]) -> None:
+def _add_shapes(spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, ...], on_robot: bool = False) -> None:
     for index, shape in enumerate(shapes):
         if not shape.collides:
             continue
@@ -144,6 +140,8 @@ def _add_shapes(spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, 
         friction = (shape.friction + DEFAULT_FRICTION) / 2
         geom.friction = (friction, friction * shape.patch_radius, 0.0)
         geom.priority = int(shape.friction != DEFAULT_FRICTION)
+        if on_robot or geom.priority:  # With priority it also decides how a link's touch begins.
+            geom.solimp, geom.solref[1] = _LINK_IMPEDANCE, _LINK_DAMPING_RATIO
         geom.condim = 4 if shape.patch_radius else 3
         if isinstance(shape, Box):
             geom.type, geom.size = mujoco.mjtGeom.mjGEOM_BOX, shape.half_size
@@ -197,7 +195,7 @@ def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive) -> Non
 def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene) -> None:
     """Raise each force limit by the share that the armature takes, so that a saturated joint accelerates as it should.
 
-    The share depends on the joint's inertia, which is taken in the robot's rest pose.
+    The share depends on the joint's apparent inertia, which is taken in the robot's rest pose.
     """
     model = spec.compile()
     data = mujoco.MjData(model)
@@ -207,8 +205,8 @@ def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene) -> None:
     mujoco.mj_forward(model, data)
     inertia = np.empty((model.nv, model.nv))
     mujoco.mj_fullM(model, data, inertia)
+    ratios = np.linalg.inv(inertia - np.diag(model.dof_armature)).diagonal() / np.linalg.inv(inertia).diagonal()
     for name, joint in joints.items():
         if joint.drive is not None and math.isfinite(joint.drive.force_limit):
-            (dof,) = model.joint(name).dofadr
-            limit = joint.drive.force_limit * inertia[dof, dof] / (inertia[dof, dof] - model.dof_armature[dof])
+            limit = joint.drive.force_limit * ratios[model.joint(name).dofadr[0]]
             spec.actuator(name).forcerange = (-limit, limit)

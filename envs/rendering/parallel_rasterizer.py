@@ -1,6 +1,7 @@
 """Draws a camera's images on a GPU, straight into the tensors that are returned."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 import warp as wp
@@ -44,7 +45,7 @@ class ParallelRasterizer:
         frame_arrays, changed_array = to_struct(stages.Frame, frame, device), wp.from_torch(changed)
         for first in range(0, count, max(1, self._slots)):
             slots = min(self._slots, count - first)
-            shared = [device, self._geometry, view.lens, first, changed_array, self._scratch]
+            shared: list[Any] = [device, self._geometry, view.lens, first, changed_array, self._scratch]
             launch(parallel_kernels.project_vertices, (slots, len(view.moving["vertices"])), *shared, frame_arrays)
             launch(parallel_kernels.cover_triangles, (slots, len(view.moving["faces"])), *shared)
             last = [frame_arrays, self._backdrop, view.antialias, *sources]

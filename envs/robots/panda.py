@@ -21,7 +21,7 @@ _STIFFNESS, _DAMPING, _FORCE_LIMIT = 1000.0, 100.0, 100.0
 # moves little mass gives way to whatever is solved after it. These shares, and the fingers' torsional patch (nominally
 # 0.1 m), are fitted to ManiSkill's steps. docs/physics.md has the method.
 _GAIN_SHARES = dict(zip(ARM + FINGERS, (0.5, 1.0, 1.0, 1.0, 0.6, 0.55, 0.12, 1.0, 1.0), strict=True))
-_FINGER_PATCH_RADIUS = 0.04
+_FINGER_PATCH_RADIUS = 0.02
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from manibench.envs.robots.urdf import load_urdf
 from manibench.envs.scene import Drive
 
 _GRIPPER = Gripper(("gripper",), ("Fixed_Jaw", "Moving_Jaw"), max_angle=110.0)
-_GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.02)
+_GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.04)
 """Of ManiSkill's gains, as for the Panda. docs/physics.md has the method."""
 
 

@@ -1,14 +1,16 @@
 """PegInsertionSide-v1."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from manibench.envs import poses
+from manibench.envs.errors import UsageError
 from manibench.envs.experts import moves
 from manibench.envs.experts.script import CLOSED, Move, Progress, Stage
 from manibench.envs.scene import Actor, Box, Pose
@@ -67,6 +69,14 @@ class PegInsertionSide(TabletopTask):
     def reconfigure(self, world: World, rng: EpisodeRandom) -> None:
         for name, value in _geometry(rng.uniform(4)).items():
             world.set_variable(name, value)
+
+    def variables_in_maniskill(self, start: Mapping[str, Any], seeds: Sequence[int]) -> Terms:
+        """ManiSkill draws the geometry from the seed of the episode that reconfigures the scene."""
+        draws = np.stack([np.random.RandomState(seed).random_sample(4) for seed in seeds])
+        variables = _geometry(torch.from_numpy(draws).float())
+        if not torch.allclose(variables["peg_half_sizes"][:, 0], start["actors"]["box_with_hole"][:, 2], atol=1e-5):
+            raise UsageError("it does not say where the holes are. Record it with one env and reconfiguration_freq=1.")
+        return variables
 
     def boxes(self, world: World) -> dict[str, Tensor]:
         size, hole = world.variable("peg_half_sizes"), world.variable("box_hole_offsets")

@@ -57,5 +57,7 @@ class PickCubeSO100(PickCube):
             Move(moves.raised(grasp, 0.035), 0.45, within=0.006),
             Move(grasp, 0.45, within=0.002, patience=30),
             Move(grasp, _GENTLE_GRIP, until=robot.is_grasping(held), wait=12, patience=25),
-            Move(moves.carrying(robot, held, world.actor("goal_site").p), _GENTLE_GRIP),
+            Move(
+                poses.join(moves.carrying(robot, held, world.actor("goal_site").p)[:, :3], grasp[:, 3:]), _GENTLE_GRIP
+            ),
         ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -74,11 +74,10 @@ class PushT(TabletopTask):
         return super().robot().resting_at((0.662, 0.212, 0.086, -2.685, -0.115, 2.898, 1.673))
 
     def actors(self) -> tuple[Actor, ...]:
-        block = (Box((*size, 0.02), pose=Pose((*at, 0.0)), color=TARGET_RED, friction=3.0) for at, size in _BLOCKS)
         goal = (Box((*size, 1e-4), pose=Pose((*at, 0.0)), color=_GREY, collides=False) for at, size in _BLOCKS)
         return (
             *table_and_floor(color=(0.8, 0.8, 0.8)),
-            Actor("Tee", tuple(block)),
+            _tee(),
             Actor("goal_Tee", tuple(goal), "kinematic", Pose.from_rpy((*GOAL, 1e-3), yaw=GOAL_YAW)),
             Actor("goal_ee", (Ring(0.02, color=_GREY),), "kinematic", Pose((-0.321, 0.284, 1e-3), FACING_UP)),
         )
@@ -133,9 +132,33 @@ class PushT(TabletopTask):
             ),
             Move(rod_at(-0.02, 0.055), within=0.008),
             Move(rod_at(-0.016, 0.015), within=0.008, patience=12),
-            Move(rod_at(0.5 * gain.clamp(0, 0.04) - 0.004, 0.012), until=spent, patience=40, speed=0.25),
+            Move(
+                rod_at(0.5 * gain.clamp(0, 0.04) + 0.0006 * progress.steps - 0.005, 0.012),
+                until=spent,
+                patience=40,
+                speed=0.25,
+            ),
             Move(rod_at(-0.02, 0.025), within=0.008, patience=3, then=0),
         ]
+
+
+def _tee() -> Actor:
+    """ManiSkill's has friction 3, which makes 1.65 against the table and the rod.
+
+    Sliding on that much, a body climbs in MuJoCo. So its top and bottom have a third of the friction, and it has
+    three times the weight, which takes the same force to push. Its sides keep the full friction.
+    """
+    shapes = []
+    for (x, y), (length, width) in _BLOCKS:
+        whole = Box((length, width, 0.02), pose=Pose((x, y, 0.0)), color=TARGET_RED, collides=False)
+        solid = replace(whole, visible=False, collides=True)
+        sides = replace(solid, half_size=(length, width, 0.018), friction=3.0, density=1000 * 0.02 / 0.018)
+        shapes += [
+            whole,
+            sides,
+            replace(solid, half_size=(length - 0.002, width - 0.002, 0.02), friction=0.8, density=0.0),
+        ]
+    return Actor("Tee", tuple(shapes), gravity_scale=3.0)
 
 
 def _yaw(q: Tensor) -> Tensor:

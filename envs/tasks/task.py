@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -86,6 +86,10 @@ class Task(ABC):
     def expert(self, world: World, progress: Progress) -> Sequence[Stage]:
         """The stages of a scripted solution, worked out afresh at each step. A task without one leaves this out."""
         raise NotImplementedError
+
+    def variables_in_maniskill(self, start: Mapping[str, Any], seeds: Sequence[int]) -> Terms:
+        """The `variables` of episodes that ManiSkill recorded without them, from their first states and their seeds."""
+        return {name: torch.zeros(len(seeds), size) for name, size in self.variables.items()}
 
     @classmethod
     def has_dense_reward(cls) -> bool:

@@ -1,8 +1,9 @@
 """TwoRobotPickCube-v1."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -58,6 +59,9 @@ class TwoRobotPickCube(TwoArmTask):
         world.set_variable("left_init_qpos", world.robots[0].qpos)
         world.actor("cube").set_pose(rng.in_box((-0.05, -0.2, 0.02), (0.05, -0.1, 0.02)), rng.yaw())
         world.actor("goal_site").set_pose(rng.in_box((-0.05, 0.1, 0.02), (0.05, 0.2, 0.32)))
+
+    def variables_in_maniskill(self, start: Mapping[str, Any], seeds: Sequence[int]) -> Terms:
+        return {"left_init_qpos": start["articulations"][f"{self.robot_uids[0]}-agent-0"][:, 13:22]}
 
     def evaluate(self, world: World) -> Terms:
         placed = distance(world.actor("goal_site").p, world.actor("cube").p) <= GOAL_RADIUS

@@ -84,7 +84,7 @@ class EpisodeBuffer:
             rows = [source[key] for source in (self._first, *steps) if key in source]
             arrays[key] = tree_map(lambda *batches: np.array([batch[env] for batch in batches]), *rows)
         seed, episode, short_seed = self._first["seeds"][env].tolist()
-        entry = {
+        entry: dict[str, Any] = {
             "episode_seed": short_seed,
             "control_mode": self._base.control_mode,
             "elapsed_steps": len(steps),

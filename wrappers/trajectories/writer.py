@@ -1,6 +1,5 @@
 """Writes finished episodes."""
 
-import dataclasses
 import importlib.metadata
 import json
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ import numpy as np
 
 from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.files import atomic_path, uninterrupted
-from manibench.envs.tasks import TASKS
+from manibench.envs.maniskill.arguments import for_maniskill
 from manibench.wrappers.trajectories.staged_file import StagedFile
 
 FORMAT_VERSION = 1
@@ -94,15 +93,8 @@ def _store(parent: h5py.Group, name: str, value: Any) -> None:
 
 def _header(env: BatchedEnv) -> dict[str, Any]:
     """ManiSkill passes `env_info` to `gym.make`, so that holds only what it accepts."""
-    kwargs = dict(env.env_kwargs)
+    kwargs = dict(env.env_kwargs) if env.sim_backend.startswith("physx") else for_maniskill(env.env_kwargs)
     env_id = kwargs.pop("env_id")
-    if not env.sim_backend.startswith("physx"):
-        kwargs.pop("randomization", None)
-        for field in dataclasses.fields(TASKS[env_id]):
-            if kwargs[field.name] == (list(field.default) if isinstance(field.default, tuple) else field.default):
-                del kwargs[field.name]
-        if "sim_config" in kwargs:
-            kwargs["sim_config"] = {k: v for k, v in kwargs["sim_config"].items() if k not in ("nconmax", "njmax")}
     return {
         "env_info": {"env_id": env_id, "env_kwargs": kwargs, "max_episode_steps": env.max_episode_steps},
         "commit_info": None,

@@ -1,0 +1,104 @@
+"""`manibench demos`"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+from tqdm import tqdm
+
+from manibench.cli.actors import Act, choose_actor
+from manibench.cli.recording import envs_that_fit, observation_arguments
+from manibench.envs import UsageError, import_tasks, make
+from manibench.envs.errors import check_int
+from manibench.envs.seeding import SEED_STRIDE
+from manibench.wrappers import RecordEpisode
+from manibench.wrappers.trajectories.writer import check_new_trajectory
+
+_MOST_TRIES_PER_SUCCESS, _FEWEST_TRIES = 50, 200
+
+
+@dataclass(frozen=True)
+class Options:
+    """Record successful episodes of the scripted expert, or of a checkpoint, in ManiSkill's trajectory format."""
+
+    task: tyro.conf.Positional[str | None] = None
+    """By default, the checkpoint's."""
+    count: int = 100
+    """How many. Each ends at its first success."""
+    checkpoint: Path | None = None
+    """A policy to act in place of the expert. It decides the observations and the control mode."""
+    output: Path | None = None
+    """By default, demos/TASK/trajectory.OBS_MODE.CONTROL_MODE.h5."""
+    obs_mode: str | None = None
+    """By default, state."""
+    control_mode: str | None = None
+    """By default, the robot's first, such as pd_joint_delta_pos."""
+    image_size: int | None = None
+    """Width and height of the cameras."""
+    randomize: bool = False
+    """Vary masses, friction, colours, lighting and camera poses."""
+    seed: int = 0
+    """Another seed gives other episodes."""
+    num_envs: int | None = None
+    """Episodes at once. By default 256, or as many as memory allows."""
+    sim_backend: str = "auto"
+    """The expert needs mujoco_cpu or mujoco_warp."""
+    import_module: str | None = None
+    """A module, or a .py file, that registers your own task."""
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
+    check_int("--count", options.count, 1, 10**6)
+    check_int("--seed", options.seed, 0, 2**32 - 1)
+    if options.import_module is not None:
+        import_tasks(options.import_module)
+    arguments, build = choose_actor(options.task, options.checkpoint)
+    if options.checkpoint is not None and (options.obs_mode or options.control_mode or options.image_size):
+        raise UsageError(
+            "A checkpoint has its own observations and control mode. Convert them with `manibench replay`."
+        )
+    arguments = observation_arguments(arguments, options.obs_mode, options.control_mode, options.image_size)
+    arguments |= {"sim_backend": options.sim_backend} | ({"randomization": True} if options.randomize else {})
+    with make(**arguments, num_envs=envs_that_fit(arguments, options.num_envs, options.count)) as env:
+        act, name = build(env), f"trajectory.{env.obs_mode}.{env.control_mode}.h5"
+        check_new_trajectory(output := options.output or Path("demos", arguments["env_id"], name))
+        source: dict[str, Any] = {"source_type": "motionplanning", "source_desc": "manibench's scripted expert"}
+        if options.checkpoint is not None:
+            source = {"source_type": "rl", "source_desc": f"The policy {options.checkpoint}"}
+        with RecordEpisode(env, output.parent, True, output.stem, False, save_on_reset=False, **source) as recorder:
+            failures = _collect(recorder, act, options.count, options.seed)
+    print(f"Wrote {options.count:,} episodes to {output}. {failures:,} more failed, and were left out.")
+
+
+def _collect(env: RecordEpisode, act: Act, count: int, seed: int) -> int:
+    """Returns how many failed. Every episode that starts is finished, or the short ones would be favoured."""
+    seeds, base = (seed + i * SEED_STRIDE for i in itertools.count()), env.base_env
+    observation, _ = env.reset(seed=list(itertools.islice(seeds, env.num_envs)))
+    running = torch.ones(env.num_envs, dtype=torch.bool)
+    saved = failed = 0
+    with tqdm(total=count, unit=" episodes") as progress:
+        while saved < count:
+            observation, _, terminated, truncated, info = env.step(act(observation))
+            solved, ended = info["success"].cpu() & running, (terminated | truncated).cpu()
+            if not ended.any():
+                continue
+            env.flush_trajectory(env_idxs_to_flush=solved)
+            saved, failed = saved + int(solved.sum()), failed + int((ended & running & ~solved).sum())
+            progress.update(saved - progress.n)
+            if failed >= _FEWEST_TRIES + _MOST_TRIES_PER_SUCCESS * saved:
+                raise UsageError(
+                    f"Only {saved} of {saved + failed} episodes succeeded. They are in {env.trajectory_path}."
+                )
+            running &= ~ended
+            starting = (~running).nonzero()[: count - saved - int(running.sum()), 0]
+            running[starting] = True
+            # The rest have nothing left to do. They are reset too, and are not recorded.
+            chosen = base.indices(ended | (torch.zeros_like(ended).index_fill_(0, starting, True))).tolist()
+            fresh = [next(seeds) if running[i] else seed for i in chosen]
+            observation, _ = env.reset(seed=fresh, options={"env_idx": chosen, "reuse_images": True})
+    return failed

@@ -1,0 +1,114 @@
+"""`manibench replay`"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import tyro
+from tqdm import tqdm
+
+from manibench.cli.recording import envs_that_fit, observation_arguments
+from manibench.cli.replay.batch import load_batch
+from manibench.cli.replay.player import Player
+from manibench.envs import UsageError, import_tasks, make
+from manibench.envs.backends import choose_backend
+from manibench.envs.errors import check_int
+from manibench.envs.files import check_writable
+from manibench.envs.maniskill.arguments import for_maniskill
+from manibench.wrappers.trajectories.reader import TrajectoryFile
+from manibench.wrappers.trajectories.writer import check_new_trajectory
+
+
+@dataclass(frozen=True)
+class Options:
+    """Replay a trajectory file of ours or of ManiSkill's, and say how many episodes still succeed."""
+
+    trajectory: tyro.conf.Positional[Path]
+    """The .h5 file. Its .json must be beside it."""
+    by: Literal["actions", "states"] = "actions"
+    """actions: simulate from each episode's first state. states: set every recorded state."""
+    output: Path | None = None
+    """Write the replay to this .h5 file, with observations and rewards."""
+    video: Path | None = None
+    """A folder for a video of each episode."""
+    obs_mode: str | None = None
+    """By default, the recording's."""
+    control_mode: str | None = None
+    """Convert the actions to this mode. It needs --by actions."""
+    reward_mode: str | None = None
+    """By default, the recording's."""
+    image_size: int | None = None
+    """Width and height of the cameras."""
+    successes_only: bool = False
+    """Leave out of --output the episodes that no longer end in success."""
+    count: int | None = None
+    """Replay only the first episodes."""
+    num_envs: int | None = None
+    """Episodes at once. By default 256, or as many as memory allows."""
+    sim_backend: str = "auto"
+    """mujoco_cpu, mujoco_warp, physx_cpu, physx_cuda or auto."""
+    import_module: str | None = None
+    """A module, or a .py file, that registers your own task."""
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
+    if options.import_module is not None:
+        import_tasks(options.import_module)
+    if options.output is not None:
+        check_new_trajectory(options.output)
+    for path in (options.output, options.video and options.video / "episode.mp4"):
+        if path is not None:
+            check_writable(path)
+    with TrajectoryFile(options.trajectory) as file, contextlib.ExitStack() as stack:
+        episodes = [i for i, episode in enumerate(file.episodes) if episode["elapsed_steps"]]
+        episodes = episodes[: None if options.count is None else check_int("--count", options.count)]
+        if not episodes:
+            raise UsageError(f"{file.path} holds no episodes.")
+        try:
+            player = _player(file, episodes, options, stack)
+            batches = [episodes[i : i + player.num_envs] for i in range(0, len(episodes), player.num_envs)]
+            for batch in batches:  # All of it, so that a fault late in the file leaves no output behind.
+                player.check(load_batch(file, batch, player.num_envs))
+        except UsageError as error:
+            raise UsageError(f"Cannot replay {file.path}: {error}") from error
+        if options.output is not None:
+            player.record(
+                stack, options.output, options.successes_only, f"A replay by {options.by} of {file.path.name}"
+            )
+        counts = Counter[str]()
+        with tqdm(total=len(episodes), unit=" episodes", disable=None) as progress:
+            for batch in batches:
+                counts += player.play(load_batch(file, batch, player.num_envs), options.video)
+                progress.update(len(batch))
+        recorded = sum(bool(file.episodes[i].get("success")) for i in episodes)
+    print(
+        f"Replayed {len(episodes):,} episodes by {options.by}: {counts['success']:,} end in success "
+        f"({recorded:,} in the recording), and {counts['success_once']:,} reach it."
+    )
+    if options.by == "actions":
+        print(f"{counts['exact']:,} repeat every recorded state exactly, and {counts['diverged']:,} diverge.")
+    for path in filter(None, (options.output, options.video)):
+        print(f"Wrote {path}")
+
+
+def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: contextlib.ExitStack) -> Player:
+    recorded = file.env_kwargs
+    backend = choose_backend(recorded["env_id"], options.sim_backend, None, recorded.get("robot_uids"))
+    on_physx, steps = backend.name.startswith("physx"), max(file.episodes[i]["elapsed_steps"] for i in episodes)
+    recorded = (for_maniskill(recorded) if on_physx else recorded) | {"sim_backend": backend.name}
+    converts = options.control_mode not in (None, recorded.get("control_mode"))
+    if converts and (options.by == "states" or on_physx):
+        raise UsageError("--control_mode needs --by actions, and a MuJoCo backend.")
+    arguments = observation_arguments(recorded, options.obs_mode, options.control_mode, options.image_size)
+    arguments |= {"reward_mode": options.reward_mode} if options.reward_mode else {}
+    if options.output is None and options.video is None:
+        arguments["obs_mode"] = "none"
+    num_envs = envs_that_fit(arguments, options.num_envs, len(episodes), steps)
+    env = stack.enter_context(make(**arguments, num_envs=num_envs, render_mode="all"))
+    recorded["obs_mode"] = "none"
+    source = stack.enter_context(make(**recorded, num_envs=num_envs)) if converts else None
+    return Player(env, source, by_states=options.by == "states", from_maniskill=file.by_maniskill)

@@ -1,0 +1,60 @@
+"""Recorded episodes side by side, as tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manibench.envs import UsageError
+from manibench.envs.errors import check_int
+from manibench.envs.tensors import leaves, tree_map
+from manibench.wrappers.trajectories.reader import TrajectoryFile
+
+
+@dataclass(frozen=True)
+class Batch:
+    """An episode that is shorter than the longest repeats its last step, and the last one fills the spare envs."""
+
+    ids: list[int]
+    seeds: list[int]
+    lengths: Tensor
+    """[num_envs], with 0 for the spare envs."""
+    actions: Tensor
+    """[steps, num_envs, size]"""
+    states: dict[str, Any]
+    """Each [steps + 1, num_envs, n]."""
+
+    def state(self, step: int) -> dict[str, Any]:
+        return tree_map(lambda rows: rows[step], self.states)
+
+
+def load_batch(file: TrajectoryFile, episodes: list[int], num_envs: int) -> Batch:
+    entries, spare = [file.episodes[index] for index in episodes], num_envs - len(episodes)
+    longest, loaded = max(entry["elapsed_steps"] for entry in entries), []
+    for index, entry in zip(episodes, entries, strict=True):
+        name, steps = f"traj_{entry['episode_id']}", entry["elapsed_steps"]
+        actions, states = file.read(index, "actions"), file.read(index, "env_states")
+        if actions is None or not isinstance(states, Mapping):
+            raise UsageError(f"{name} has no actions or no env_states. Record it with record_env_state=True.")
+        if any(len(a) != steps for a in leaves(actions)) or any(len(rows) != steps + 1 for rows in leaves(states)):
+            raise UsageError(f"{name} should have {steps} actions and {steps + 1} states, as its .json says.")
+        if entry.get("control_mode") != file.episodes[0].get("control_mode"):
+            raise UsageError(f"{name} has another control mode than the first episode.")
+        joined = np.concatenate([part.reshape(steps, -1) for part in leaves(actions)], axis=1)
+        arrays = {
+            "actions": joined,
+            "states": {key: group for key, group in states.items() if any(True for _ in leaves(group))},
+        }
+        loaded.append(tree_map(lambda a, n=longest - steps: np.concatenate([a, a[-1:].repeat(n, 0)]), arrays))
+    try:
+        stacked = tree_map(
+            lambda *each: torch.from_numpy(np.stack(each, axis=1)).float(), *loaded, *loaded[-1:] * spare
+        )
+    except (KeyError, ValueError, IndexError, TypeError) as error:
+        raise UsageError(f"its episodes differ in their names or shapes: {error!r}.") from error
+    seeds = [check_int("episode_seed", entry.get("episode_seed", 0), 0, 2**32 - 1) for entry in entries]
+    lengths = torch.tensor([entry["elapsed_steps"] for entry in entries] + [0] * spare)
+    return Batch([entry["episode_id"] for entry in entries], seeds + seeds[-1:] * spare, lengths, **stacked)

@@ -1,0 +1,124 @@
+"""Plays a batch of recorded episodes."""
+
+import contextlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import torch
+from torch import Tensor
+
+from manibench.cli.replay.batch import Batch
+from manibench.envs import BatchedEnv, UsageError
+from manibench.envs.states import merged_state
+from manibench.envs.task_env import TaskEnv
+from manibench.envs.tensors import flatten, leaves, tree_map
+from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
+from manibench.wrappers.base import BatchedWrapper
+from manibench.wrappers.video import write_states
+
+
+class FollowStates(BatchedWrapper):
+    """Each step ends in `next_state`."""
+
+    next_state: dict[str, Any]
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        env, state = self.base_env, self.next_state
+        # ManiSkill records no contact forces, and `is_grasped` needs them. They come from taking the step here.
+        if isinstance(env, TaskEnv) and env.world.scene.contact_sensors and "contacts" not in state:
+            env.simulation.step(action.to(env.device), undo_divergence=True)
+            state = state | {"contacts": env.get_state_dict()["contacts"]}
+        elif not isinstance(env, TaskEnv):
+            env.step(action)
+            env.elapsed_steps -= 1
+        env.set_state_dict(state)
+        env.elapsed_steps += 1
+        observation, info = env.get_obs(), env.evaluate()
+        terminated = info.get("success", torch.zeros_like(env.faults, dtype=torch.bool)) | info.get("fail", False)
+        reward = env.get_reward(observation, action.to(env.device), info)
+        return observation, reward, terminated, env.elapsed_steps >= env.max_episode_steps, info
+
+
+class Player:
+    def __init__(self, env: BatchedEnv, source: BatchedEnv | None, by_states: bool, from_maniskill: bool) -> None:
+        """`source` is an env in the recording's control mode, if `env` has another."""
+        self._base, self._source, self._from_maniskill, self.num_envs = env, source, from_maniskill, env.num_envs
+        self._follower = FollowStates(env) if by_states else None
+        self._env: gymnasium.Env = self._follower or env
+        self._recorder: RecordEpisode | None = None
+
+    def record(self, stack: contextlib.ExitStack, path: Path, successes_only: bool, description: str) -> None:
+        options: dict[str, Any] = {"save_video": False, "save_on_reset": False, "successes_only": successes_only}
+        recorder = RecordEpisode(self._env, path.parent, True, path.stem, source_desc=description, **options)
+        self._env = self._recorder = stack.enter_context(recorder)
+
+    def check(self, batch: Batch) -> None:
+        """Raise unless the episodes fit the task."""
+        env = self._source or self._base
+        size, current = gymnasium.spaces.flatdim(env.single_action_space), env.get_state_dict()
+        if batch.actions.shape[2] != size or not batch.actions.isfinite().all():
+            raise UsageError(f"its actions must be {size} finite numbers under {env.control_mode}.")
+        if not all(rows.isfinite().all() for rows in leaves(batch.states)):
+            raise UsageError("its states hold NaN or infinity.")
+        start = self._start(batch, env)
+        merged_state(current, start, env.indices(None))
+        if missing := [
+            name
+            for group in ("actors", "articulations")
+            for name in current.get(group, {})
+            if name not in start.get(group, {})
+        ]:
+            raise UsageError(f"its states lack {', '.join(missing)}, so it is not of {env.env_kwargs['env_id']}.")
+
+    def play(self, batch: Batch, videos: Path | None) -> Counter[str]:
+        """Counts the episodes' outcomes."""
+        base, counts = self._base, Counter[str]()
+        env = ManiSkillVectorEnv(self._env, auto_reset=False, recover=True)
+        env.reset(seed=batch.seeds, options={"reset_to_env_states": {"env_states": self._start(batch, base)}})
+        so_far = {
+            name: torch.zeros(self.num_envs, dtype=torch.bool) for name in ("success_once", "diverged", "inexact")
+        }
+        seen = [base.get_state_dict()] if videos else []
+        for step, action in enumerate(batch.actions):
+            recorded = self._fitted(batch.state(step + 1), base)
+            if self._follower is not None:
+                self._follower.next_state = recorded
+            info = env.step(action if self._source is None else self._converted(batch, step))[4]
+            state, success = base.get_state_dict(), info.get("success", torch.zeros_like(info["diverged"])).cpu()
+            seen += [state] if videos else []
+            so_far["success_once"] |= success
+            so_far["diverged"] |= info["diverged"].cpu()
+            so_far["inexact"] |= flatten(tree_map(lambda then, now: then != now.cpu(), recorded, state)).any(dim=1)
+            ending = batch.lengths == step + 1
+            outcomes = so_far | {"success": success, "exact": ~so_far["inexact"]}
+            counts.update({name: int(flags[ending].sum()) for name, flags in outcomes.items()})
+            if self._recorder is not None and ending.any():
+                self._recorder.flush_trajectory(env_idxs_to_flush=ending)
+        for index, number in enumerate(batch.ids if videos else ()):
+            states = [tree_map(lambda rows, i=index: rows[[i]], each) for each in seen[: batch.lengths[index] + 1]]
+            write_states(Path(videos or "", f"traj_{number}.mp4"), base, states, index)
+        return counts
+
+    def _start(self, batch: Batch, env: BatchedEnv) -> dict[str, Any]:
+        state = self._fitted(batch.state(0), env)
+        if self._from_maniskill and isinstance(env, TaskEnv) and env.task.variables:
+            state["task"] = env.task.variables_in_maniskill(state, batch.seeds)
+        return state
+
+    def _fitted(self, state: dict[str, Any], env: BatchedEnv) -> dict[str, Any]:
+        """Without what this env has no place for."""
+        dropped = ["controller"] * (self._source not in (None, env))
+        dropped += [] if isinstance(env, TaskEnv) else ["task", "contacts", "randomization"]
+        return {key: value for key, value in state.items() if key not in dropped}
+
+    def _converted(self, batch: Batch, step: int) -> Tensor:
+        """The action that gives the drives the targets that they had in the recording."""
+        source, env = self._source, self._base
+        assert isinstance(source, TaskEnv)
+        assert isinstance(env, TaskEnv)
+        source.set_state_dict(self._fitted(batch.state(step), source))
+        source.simulation.act(batch.actions[step].to(source.device))
+        pairs = zip(source.simulation.controllers.values(), env.simulation.controllers.values(), strict=True)
+        return torch.cat([new.action_for(old.position_targets()) for old, new in pairs], dim=1)
