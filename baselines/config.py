@@ -117,8 +117,10 @@ class Config:
 
     total_timesteps: int = 10_000_000
     """Env steps to train for, rounded down to whole iterations."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """`muon` trains the hidden layers with Muon, and the rest with Adam."""
     learning_rate: float = 3e-4
-    """Adam's step size."""
+    """The optimiser's step size."""
     anneal_lr: bool = False
     """Lower the learning rate linearly towards zero."""
     num_steps: int = 50
@@ -141,6 +143,8 @@ class Config:
     """Clip the value's change by --clip_coef too."""
     ent_coef: float = 0.0
     """Weight of the entropy bonus."""
+    bound_coef: float = 0.0
+    """Weight of a penalty on action means beyond -1 and 1, where clipping would hide all exploration."""
     vf_coef: float = 0.5
     """Weight of the value loss."""
     max_grad_norm: float = 0.5
@@ -152,6 +156,7 @@ class Config:
 
     def __post_init__(self) -> None:
         check_choice("--preset", self.preset, PRESETS)
+        check_choice("--optimizer", self.optimizer, ("adam", "muon"))
         check_choice("obs_mode", self.obs_mode, ("state", "rgb"))
         check_choice("--render_mode", self.render_mode, RENDER_MODES)
         for name, value in dataclasses.asdict(self).items():
@@ -216,7 +221,13 @@ _INT_RANGES: dict[str, tuple[int, float]] = dict.fromkeys(_COUNTS, (1, math.inf)
     "eval_reconfiguration_freq": (0, math.inf),
 }
 _POSITIVE = ("learning_rate", "clip_coef", "max_grad_norm", "target_kl", "reward_scale", "checkpoint_minutes")
-_FLOAT_RANGES = {"gamma": (0, 1), "gae_lambda": (0, 1), "ent_coef": (0, math.inf), "vf_coef": (0, math.inf)}
+_FLOAT_RANGES = {
+    "gamma": (0, 1),
+    "gae_lambda": (0, 1),
+    "ent_coef": (0, math.inf),
+    "vf_coef": (0, math.inf),
+    "bound_coef": (0, math.inf),
+}
 
 
 def check_range(name: str, value: Any) -> None:

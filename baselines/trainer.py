@@ -97,7 +97,7 @@ def _learn(
     for done in range(first, config.num_iterations):
         between_iterations(done)
         rate = config.learning_rate * (1 - done / config.num_iterations if config.anneal_lr else 1)
-        state.learner.optimizer.param_groups[0]["lr"] = rate
+        state.learner.optimizer.learning_rate = rate
 
         started = time.perf_counter()
         rollout = state.collector.collect(config.num_steps)

@@ -11,7 +11,7 @@ from manibench.baselines.checkpoints import Checkpoint, on_cpu
 from manibench.baselines.rollout import Collector
 from manibench.baselines.update import Learner
 from manibench.envs import UsageError
-from manibench.envs.tensors import owned
+from manibench.envs.tensors import owned, tree_map
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TrainingState:
         generators |= {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
         mine = {"generators": generators, "env": self.collector.env.snapshot()}
         parts = dict(enumerate(ranks.gather(on_cpu(mine)))) if ranks.count() > 1 else {0: mine}
-        return {"optimizer": owned(self.learner.optimizer.state_dict()["state"]), "ranks": parts}
+        return {"optimizer": owned(self.learner.optimizer.state), "ranks": parts}
 
     def restore(self, path: Path, checkpoint: Checkpoint) -> None:
         training, optimizer, device = checkpoint.training or {}, self.learner.optimizer, self.generator.device
@@ -37,7 +37,7 @@ class TrainingState:
             mine = training["ranks"][ranks.index()]
             if ("cuda" in (generators := mine["generators"])) != (device.type == "cuda"):
                 raise UsageError(f"it did not learn on {device.type}")
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": training["optimizer"]})
+            tree_map(torch.Tensor.copy_, optimizer.state, training["optimizer"])
             self.collector.restore(mine["env"])
             self.generator.set_state(generators["ours"])
             torch.set_rng_state(generators["cpu"])

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from manibench.baselines import objective, ranks
 from manibench.baselines.agent import Agent, Inputs, Prediction
 from manibench.baselines.config import Config
+from manibench.baselines.optimizer import Optimizer
 from manibench.baselines.rollout import Rollout
 from manibench.envs import SimulationError
 
@@ -37,7 +37,7 @@ class Learner:
         self, agent: Agent, config: Config, generator: torch.Generator | None, extra_loss: ExtraLoss | None = None
     ) -> None:
         self._agent, self._config, self._generator = agent, config, generator
-        self.optimizer: Any = torch.optim.Adam(agent.parameters(), config.learning_rate, eps=1e-5, fused=True)
+        self.optimizer = Optimizer(agent, config.learning_rate, muon=config.optimizer == "muon")
         self.stops_early = agent.actor_logstd.device.type == "cpu"
         """Whether to leave the loop at the KL limit. A GPU would have to be waited for, so there the optimiser is told
         to skip the remaining steps."""
@@ -67,8 +67,7 @@ class Learner:
             loss.backward()
             ranks.average_gradients(parameters)
             torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm)
-            self.optimizer.found_inf = stopped  # How `GradScaler` has a fused optimiser skip a step.
-            self.optimizer.step()
+            self.optimizer.step(skip=stopped)
         weights = torch.stack(counted)
         means = dict(zip(metrics, weights @ torch.stack(rows) / weights.sum(), strict=True))
         unexplained = advantages.var(correction=0) / (advantages + rollout.values).var(correction=0)
@@ -112,6 +111,8 @@ def minibatch_loss(
     value = objective.value_loss(prediction.value, batch.values, batch.returns, value_clip)
     entropy = objective.entropy(agent.actor_logstd)
     others = prediction.losses | ({"extra": extra_loss(agent, batch, prediction)} if extra_loss else {})
+    if config.bound_coef:
+        others["bound"] = config.bound_coef * (prediction.mean.abs() - 1).clamp(min=0).square().sum(dim=1).mean()
     loss = sum(others.values(), policy + config.vf_coef * value - config.ent_coef * entropy)
     with torch.no_grad():
         diagnostics = {

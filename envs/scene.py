@@ -92,6 +92,8 @@ class Mesh(Shape):
     scale: Vec3 = (1.0, 1.0, 1.0)
     painted: bool = False
     """Draw it in `color`, and not in the file's own colours and textures."""
+    detail: float = 1.0
+    """Small cameras draw it with triangles a few pixels across. Raise this for a thin or intricate one."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,8 @@ class Articulation:
     ignored_collisions: tuple[tuple[str, str], ...] = ()
     kind: Literal["fixed", "kinematic"] = "fixed"
     """The task can place a kinematic one's root at each reset."""
+    contact_depth: float = 0.002
+    """How far a robot's links sink into a thing before the contact is fully stiff. A slow arm can have less."""
 
     @property
     def joints(self) -> tuple[Joint, ...]:

@@ -70,6 +70,9 @@ def resolve(
         check_choice("argument", name, (*_SHARED_ARGUMENTS, *own, *MEANINGLESS_ARGUMENTS, *_ONLY_FALSE))
         if name in _ONLY_FALSE and value:
             raise UsageError(f"{name}={value!r} is not supported on the MuJoCo backends.")
+    missing = [name for name in ("max_episode_steps", "sensors", "render_cameras") if not hasattr(task_type, name)]
+    if missing := [*missing, *sorted(task_type.__abstractmethods__)]:
+        raise UsageError(f"The task {task_type.__name__} must define {', '.join(missing)}.")
     task = task_type(**{name: arguments[name] for name in own if name in arguments})
     obs_mode = arguments.get("obs_mode", "state")
     ObsMode.parse(obs_mode)

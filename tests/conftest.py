@@ -8,6 +8,7 @@ from hypothesis import settings
 from helpers import run_ppo
 from manibench.cli.doctor import run_probe
 from manibench.envs import make
+from manibench.envs.tasks import TASKS
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -28,6 +29,16 @@ def hidden_gpu(request, monkeypatch):
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """What a test registers is gone after it."""
+    before = dict(TASKS)
+    monkeypatch.setattr("manibench.envs.maniskill.registry._imported", [])
+    yield
+    TASKS.clear()
+    TASKS.update(before)
 
 
 @pytest.fixture

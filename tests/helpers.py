@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -43,7 +44,9 @@ def decode(path):
 
 def random_actions(env, steps, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    return torch.rand(steps, env.num_envs, *env.single_action_space.shape, generator=generator) * 2 - 1
+    return (
+        torch.rand(steps, env.num_envs, gymnasium.spaces.flatdim(env.single_action_space), generator=generator) * 2 - 1
+    )
 
 
 def rows(tree, index):

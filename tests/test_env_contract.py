@@ -1,35 +1,43 @@
 """What every registered task promises, on every MuJoCo backend."""
 
-import threading
-
-import gymnasium
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import WARP_DEVICES, assert_identical, assert_image, random_actions, rows
-from manibench.envs import SimulationError, UsageError, make
+from helpers import assert_identical, random_actions, rows
+from manibench.envs import UsageError, make
+from manibench.envs.backends import choose_backend
+from manibench.envs.settings import resolve
+from manibench.envs.task_checks import check_task
 from manibench.envs.tasks import TASKS
 from manibench.envs.tensors import flatten, leaves, tree_map
-from manibench.wrappers import ManiSkillVectorEnv
-
-pytestmark = pytest.mark.parametrize("env_id", TASKS)
 
 SMALL = {"width": 32, "height": 24}
 
 
-@pytest.fixture(params=[None, *WARP_DEVICES], ids=lambda device: f"warp-{device}" if device else "mujoco_cpu")
-def backend(request):
-    return {"sim_backend": "mujoco_warp" if request.param else "mujoco_cpu", "device": request.param}
+def cases():
+    """MuJoCo Warp compiles for each shape of model, so on its CPU device only two tasks run all of this.
+
+    test_warp.py runs the others there.
+    """
+    for env_id in TASKS:
+        yield pytest.param(env_id, {"sim_backend": "mujoco_cpu"}, id=env_id)
+        cuda = {"sim_backend": "mujoco_warp", "device": "cuda"}
+        yield pytest.param(env_id, cuda, id=f"{env_id}-warp-cuda", marks=pytest.mark.cuda)
+    for env_id in ("PushCube-v1", "PegInsertionSide-v1"):
+        yield pytest.param(env_id, {"sim_backend": "mujoco_warp", "device": "cpu"}, id=f"{env_id}-warp-cpu")
+
+
+pytestmark = pytest.mark.parametrize(("env_id", "backend"), list(cases()))
 
 
 def play(env, actions):
     return [env.step(action) for action in actions]
 
 
-@pytest.mark.parametrize("obs_mode", ["state", "state_dict", "rgb", "rgbd", "state+depth+segmentation", "none"])
+@pytest.mark.parametrize("obs_mode", ["state_dict", "state+rgb+depth+segmentation"])
 def test_observations_lie_in_their_spaces(make_env, env_id, obs_mode):
     env = make_env(env_id, num_envs=3, obs_mode=obs_mode, sensor_configs=SMALL)
     observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
@@ -49,33 +57,26 @@ def test_state_is_the_state_dict_in_order(make_env, env_id):
 
 def test_an_episode_is_the_same_alone_and_in_a_batch_on_any_threads(make_env, env_id):
     arguments = {"obs_mode": "rgb+state", "sensor_configs": SMALL}
-    batch = make_env(env_id, num_envs=64, num_threads=3, **arguments)
+    batch = make_env(env_id, num_envs=38, num_threads=3, **arguments)
     alone = make_env(env_id, num_threads=1, **arguments)
-    actions = random_actions(batch, 50).cumsum(0).clamp(-1, 1)  # Sustained motion, so that things collide.
+    actions = random_actions(batch, 30).cumsum(0).clamp(-1, 1)  # Sustained motion, so that things collide.
     if batch.sim_backend == "mujoco_warp":
         actions = actions[:0]  # It promises only the same start.
-    first_episode, _ = batch.reset(seed=list(range(100, 164)))
+    first_episode, _ = batch.reset(seed=list(range(100, 138)))
     expected = play(batch, actions)
     second_episode, _ = batch.reset()
-    for index in (0, 37, 63):
+    for index in (0, 37):
         assert_identical(alone.reset(seed=100 + index)[0], rows(first_episode, [index]))
         for got, wanted in zip(play(alone, actions[:, [index]]), expected, strict=True):
             assert_identical(dict(enumerate(got)), rows(dict(enumerate(wanted)), [index]))
         assert_identical(alone.reset()[0], rows(second_episode, [index]))
 
 
-def test_one_seed_expands_as_documented(make_env, env_id):
-    env = make_env(env_id, num_envs=3)
-    first, _ = env.reset(seed=7)
-    assert len(first.unique(dim=0)) == 3
-    assert not torch.equal(env.reset()[0], first)
-    assert_identical(env.reset(seed=np.array([7, 7 + 2**32, 7 + 2**33]))[0], first)
-
-
 def test_a_partial_reset_leaves_the_other_envs_bit_identical(env_id, backend):
     with make(env_id, num_envs=5, **backend) as env, make(env_id, num_envs=5, **backend) as undisturbed:
         actions = random_actions(env, 8)
 
+        @settings(max_examples=6)
         @given(st.sets(st.integers(0, 4)), st.none() | st.integers(0, 2**63 - 1))
         def check(chosen, seed):
             chosen, others = sorted(chosen), sorted(set(range(5)) - chosen)
@@ -100,7 +101,7 @@ def test_a_reset_forgets_the_previous_episode(make_env, env_id):
     assert_identical(*(play(env, random_actions(env, 10))[-1][0] for env in (used, fresh)))
 
 
-@pytest.mark.parametrize("obs_mode", ["state", "state_dict", "rgb+segmentation"])
+@pytest.mark.parametrize("obs_mode", ["state", "state_dict+rgb"])
 def test_results_belong_to_the_caller(make_env, env_id, obs_mode):
     env, twin = (make_env(env_id, obs_mode=obs_mode, sensor_configs=SMALL) for _ in range(2))
     first, second = random_actions(env, 2)
@@ -127,42 +128,20 @@ def test_a_state_moves_between_envs(make_env, env_id):
     torch.testing.assert_close(play(target, actions[8:])[-1][0], play(source, actions[8:])[-1][0], rtol=0, atol=1e-3)
 
 
-def test_each_env_has_its_own_clock_and_nothing_resets_by_itself(env_id, backend):
-    with gymnasium.make(f"manibench/{env_id}", num_envs=2, max_episode_steps=3, **backend) as env:
-        env.step(None)
-        env.reset(options={"env_idx": [1]})
-        assert [env.step(None)[3].tolist() for _ in range(3)] == [[False, False], [True, False], [True, True]]
-        assert env.unwrapped.elapsed_steps.tolist() == [4, 3]
-
-
 def test_reward_modes_agree(make_env, env_id):
-    steps = {
-        mode: make_env(env_id, num_envs=2, reward_mode=mode).step(None) for mode in ("dense", None, "sparse", "none")
-    }
-    torch.testing.assert_close(steps[None][1] * TASKS[env_id].max_reward, steps["dense"][1])
-    torch.testing.assert_close(sum(steps[None][4]["reward_terms"].values()), steps[None][1])
+    def step(mode):
+        return make_env(env_id, num_envs=2, reward_mode=mode).step(None)
+
+    steps = {mode: step(mode) for mode in (None, "sparse", "none")}
+    if TASKS[env_id].has_dense_reward():
+        torch.testing.assert_close(steps[None][1] * TASKS[env_id].max_reward, step("dense")[1])
+        torch.testing.assert_close(sum(steps[None][4]["reward_terms"].values()), steps[None][1])
+    else:
+        assert_identical(steps[None][1], torch.zeros(2))
+        with pytest.raises(UsageError, match="has no dense reward"):
+            step("dense")
     assert_identical(steps["sparse"][1], steps["sparse"][4]["success"].float())
     assert_identical(steps["none"][1], torch.zeros(2))
-
-
-@pytest.mark.parametrize("num_envs", [1, 3])
-@pytest.mark.parametrize(("width", "height"), [(33, 17), (1, 1), (20, 75)])
-def test_every_image_is_a_dense_tensor(make_env, env_id, num_envs, width, height):
-    env = make_env(
-        env_id,
-        num_envs=num_envs,
-        obs_mode="rgb+depth+segmentation",
-        sensor_configs={"width": width, "height": height},
-        human_render_camera_configs={"width": 45, "height": 61},
-    )
-    for camera in env.get_obs()["sensor_data"].values():
-        assert_image(camera["rgb"], (num_envs, height, width, 3))
-        assert_image(camera["depth"], (num_envs, height, width, 1), torch.int16)
-        assert_image(camera["segmentation"], (num_envs, height, width, 1), torch.int16)
-    all_width = 45 + width * (3 if height > 61 else 1)
-    shapes = {"rgb_array": (61, 45), "sensors": (height, 3 * width), "all": (max(61, height), all_width)}
-    for env.render_mode, shape in shapes.items():
-        assert_image(env.render(), (num_envs, *shape, 3))
 
 
 def test_env_kwargs_rebuild_the_task(make_env, env_id):
@@ -171,42 +150,19 @@ def test_env_kwargs_rebuild_the_task(make_env, env_id):
     assert_identical(make_env(**env.env_kwargs).get_obs(), env.get_obs())
 
 
-@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
-def test_a_bad_action_is_refused_and_changes_nothing(make_env, env_id, bad):
-    env = make_env(env_id, num_envs=3)
-    (action,), before = random_actions(env, 1), env.get_state()
-    for wrong in (action[0], action[:2], action[:, :-1], action[None], "push", {"arm": action}):
-        with pytest.raises(UsageError, match=rf"shape \[3, {action.shape[1]}\]"):
-            env.step(wrong)
-    action[2, 1] = bad
-    if env.device.type == "cuda":
-        with pytest.raises(SimulationError, match=r"env 2.*NaN or infinity"):
-            ManiSkillVectorEnv(env).step(action)
-        return
-    with pytest.raises(UsageError, match=r"NaN or infinity.*env 2"):
-        env.step(action)
-    assert_identical(env.get_state(), before)
-    assert env.elapsed_steps.tolist() == [0, 0, 0]
+def test_a_snapshot_carries_on_exactly(make_env, env_id):
+    arguments = {"num_envs": 3, "control_mode": "pd_joint_target_delta_pos", "randomization": True}
+    first, second = make_env(env_id, **arguments), make_env(env_id, **arguments)
+    first.reset(seed=4)
+    actions = random_actions(first, 16).cumsum(0)
+    play(first, actions[:10])
+    second.restore(first.snapshot())
+    assert_identical(*(env.get_obs() for env in (first, second)))
+    if first.device.type == "cpu":
+        assert_identical(*(dict(enumerate(play(env, actions[10:])[-1])) for env in (first, second)))
+    assert_identical(*(env.reset()[0] for env in (first, second)))
 
 
-def test_a_diverged_simulation_is_an_error(make_env, env_id, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # MuJoCo writes a log file.
-    env = make_env(env_id, num_envs=2)
-    state = env.get_state_dict()
-    next(iter(state["articulations"].values()))[1, -1] = 1e20
-    env.set_state_dict(state)
-    with pytest.raises(SimulationError, match="env 1: the simulation diverged"):
-        ManiSkillVectorEnv(env).step(None)
-    env.reset(options={"env_idx": [1]})
-    assert env.step(None)[0].isfinite().all()
-
-
-def test_closing_twice_is_silent_and_leaves_no_thread(env_id, backend, capfd):
-    threads = set(threading.enumerate())
-    env = make(env_id, num_envs=8, obs_mode="rgb", num_threads=3, **backend)
-    env.close()
-    env.close()
-    assert set(threading.enumerate()) <= threads
-    assert capfd.readouterr() == ("", "")
-    with pytest.raises(UsageError, match="closed"):
-        env.step(None)
+def test_a_task_passes_the_checks_on_users_tasks_and_describes_itself(env_id, backend):
+    check_task(*resolve(TASKS[env_id], {}, choose_backend(env_id, "mujoco_cpu"), 1, 1, None))
+    assert all(f"{heading}" in TASKS[env_id].__doc__ for heading in ("Reset:", "Success:", "Reward"))

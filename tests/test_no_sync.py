@@ -1,20 +1,22 @@
 """The GPU's code paths on tensors that hold no data, where a stray device or a read by the host is an error."""
 
 import contextlib
-import sys
+import types
 from dataclasses import dataclass
 
 import pytest
 import torch
+from gymnasium.spaces import flatdim
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from manibench.baselines import AgentSpec, configure, default_agent, objective
 from manibench.baselines.environments import AgentInputs
 from manibench.baselines.rollout import Collector, EpisodeTotals, Rollout
 from manibench.baselines.update import Learner
-from manibench.envs import task_env
+from manibench.envs import simulation, task_env
 from manibench.envs.backends import Backend
 from manibench.envs.base import BatchedEnv
+from manibench.envs.robots import kinematics
 from manibench.envs.settings import resolve
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.push_cube import PushCube
@@ -33,38 +35,51 @@ in_both_modes = pytest.mark.parametrize("mode", [contextlib.nullcontext, fake_mo
 
 
 class EmptyPhysics:
-    def __init__(self, spec, settings):
+    def __init__(self, spec, settings, per_env):
         model, n = spec.compile(), settings.num_envs
         shapes = {"qpos": [model.nq], "qvel": [model.nv], "ctrl": [model.nu], "body_poses": [model.nbody, 7]}
         for name, shape in (shapes | {"mocap_pos": [model.nmocap, 3], "mocap_quat": [model.nmocap, 4]}).items():
             setattr(self, name, torch.empty(n, *shape, device=META))
+        self.warmstart, self.contact_forces = self.qvel.clone(), torch.empty(n, model.nsensor, 3, device=META)
+        self.model = model
+        self.fields = {name: torch.empty(n, *getattr(model, name).shape, device=META) for name in per_env}
         self.faults = torch.empty(n, dtype=torch.int32, device=META)
 
     def step(self, mask=None):
         pass
 
-    clear = update_poses = close = step
+    clear = update_constants = update_poses = close = step
 
 
 @pytest.fixture
 def meta_env(monkeypatch):
-    monkeypatch.setattr(task_env, "_physics", EmptyPhysics)
+    monkeypatch.setattr(simulation, "_physics", EmptyPhysics)
+    monkeypatch.setattr(kinematics, "to_struct", lambda *_: types.SimpleNamespace())
+    monkeypatch.setattr(kinematics.Chain, "_launch", lambda *_: None)
     return lambda task, **arguments: task_env.TaskEnv(
         *resolve(task, arguments, Backend("mujoco_warp", META), 4, 1, None)
     )
 
 
 def step_and_reset(env, mode):
+    env.recovers = True
     with mode():
-        results = dict(enumerate([*env.step(torch.empty(4, 8, device=META)), *env.reset()]))
+        results = dict(
+            enumerate([*env.step(torch.empty(4, flatdim(env.single_action_space), device=META)), *env.reset()])
+        )
     assert {leaf.device for leaf in leaves(results) if isinstance(leaf, torch.Tensor)} == {META}
 
 
 @in_both_modes
 @pytest.mark.parametrize("env_id", TASKS)
-@pytest.mark.parametrize("control_mode", ["pd_joint_delta_pos", "pd_joint_pos"])
-def test_tasks_and_controllers_stay_on_the_device(meta_env, mode, env_id, control_mode):
-    step_and_reset(meta_env(TASKS[env_id], control_mode=control_mode), mode)
+def test_tasks_stay_on_the_device(meta_env, mode, env_id):
+    step_and_reset(meta_env(TASKS[env_id], randomization=True), mode)
+
+
+@in_both_modes
+@pytest.mark.parametrize("control_mode", PushCube().robot().control_modes)
+def test_controllers_stay_on_the_device(meta_env, mode, control_mode):
+    step_and_reset(meta_env(PushCube, control_mode=control_mode), mode)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +123,7 @@ def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
     ],
     ids=["state", "estimating", "rgb", "maniskill"],
 )
-def test_an_update_stays_on_the_device(mode, spec, monkeypatch):
-    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)
+def test_an_update_stays_on_the_device(mode, spec):
     agent, config = default_agent(spec).to(META), configure(num_envs=4, num_steps=2, num_minibatches=2, update_epochs=1)
     with mode():
         inputs = {"state": torch.empty(8, spec.state_size, device=META), "privileged": torch.empty(8, 35, device=META)}

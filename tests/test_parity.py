@@ -6,31 +6,43 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from helpers import ROOT, decode, edit_state
+from helpers import ROOT, decode, edit_state, run_python
 from manibench import cli
-from manibench.baselines import load_policy
-from manibench.cli.parity import checks
-from manibench.cli.parity.episodes import play
+from manibench.cli.parity import definition, dynamics
+from manibench.cli.parity.episodes import play, play_expert
 from manibench.envs import make
-from manibench.envs.robots.controllers import JointControl
+from manibench.envs.robots.control_modes import JointControl
 from manibench.envs.robots.panda import ARM
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.push_cube import PushCube
 
 
-def test_push_cube_is_maniskills_push_cube(vulkan, tmp_path, capsys):
-    """With the policy that `manibench parity` trained: a new one would differ with the CPU, and so would the verdict.
+def parity(tmp_path, *arguments):
+    """In a process of its own, as ManiSkill runs inside it."""
+    process = run_python("-m", "manibench.cli", "parity", "--quick", f"--json={tmp_path / 'parity.json'}", *arguments)
+    assert (tmp_path / "parity.json").read_text(), process.stderr
+    results = json.loads((tmp_path / "parity.json").read_text())["tasks"]
+    assert [(task, check) for task, checks in results.items() for check in checks if not check["passed"]] == []
+    assert process.returncode == 0
+    return {task: {check["name"] for check in checks} for task, checks in results.items()}
+
+
+def test_every_task_and_control_mode_is_maniskills(vulkan, tmp_path):
+    names = parity(tmp_path)
+    assert names.keys() == {name for name, task in TASKS.items() if task.__module__.startswith("manibench.")}
+    assert {"hand_camera: IoU of peg", "after a step: median ratio of their forces"} <= names["PegInsertionSide-v1"]
+    compared = {name.partition(":")[0] for name in set().union(*names.values())}
+    assert len(compared & PushCube().robot().control_modes.keys()) == 11
+
+
+def test_a_grasping_policy_transfers(vulkan, tmp_path):
+    """With a stored policy: a new one would differ with the CPU, and so would the verdict.
 
     Train it again whenever the physics changes.
     """
-    outputs = [f"--json={tmp_path / 'parity.json'}", f"--video={tmp_path}"]
-    cli.main(["parity", "PushCube-v1", f"--checkpoint={ROOT / 'tests/data/push_cube_policy.pt'}", *outputs])
-    results = json.loads((tmp_path / "parity.json").read_text())["tasks"]["PushCube-v1"]
-    assert [check for check in results if not check["passed"]] == []
-    table = capsys.readouterr().out
-    assert all(f"IoU of {name}" in table for name in ("arm", "cube", "goal_region", "table-workspace"))
-    assert "points lost over 100 episodes" in table
-    assert decode(tmp_path / "PushCube-v1.mp4")[0].shape == (51, 512, 1024, 3)
+    names = parity(tmp_path, f"--checkpoint={ROOT / 'tests/data/pick_cube_policy.pt'}", f"--video={tmp_path}")
+    assert "transfer: points lost over 100 episodes" in names["PickCube-v1"]
+    assert decode(tmp_path / "PickCube-v1.mp4")[0].shape[1:] == (512, 1024, 3)
 
 
 def test_the_tools_quaternion_has_maniskills_sign_past_half_a_turn(vulkan, make_env):
@@ -71,6 +83,8 @@ class Broken(PushCube):
 
     def evaluate(self, world):
         solved = super().evaluate(world)["success"]
+        if self.fault == "info":
+            return {"success": solved, "spare": solved}
         return {"success": solved & (world.actor("cube").p[:, 0] > 0.15) if self.fault == "success rule" else solved}
 
     def observe(self, world, info):
@@ -85,6 +99,7 @@ class Broken(PushCube):
     ("fault", "caught_by"),
     [
         ("", None),
+        ("info", "largest info error"),
         ("observation", "largest observation error"),
         ("reward", "largest reward error"),
         ("success rule", "differing success flags"),
@@ -95,34 +110,51 @@ class Broken(PushCube):
         ("cube mass", "median drift"),
     ],
 )
-def test_each_check_catches_its_fault(trained_run, make_env, monkeypatch, fault, caught_by):
+def test_each_check_catches_its_fault(make_env, monkeypatch, fault, caught_by):
     """The intact task stands in for ManiSkill."""
     monkeypatch.setitem(TASKS, "Broken-v0", Broken)
 
     def pair(**arguments):
         return make_env("Broken-v0", fault=fault, **arguments), make_env(**arguments)
 
-    broken, intact = pair(num_envs=40, obs_mode="state_dict")
-    episodes = play(intact, load_policy(trained_run / "final_ckpt.pt"), seed=0)
+    broken, intact = pair(num_envs=8, obs_mode="state_dict")
+    episodes = play_expert(intact, intact, seed=0)
     results = [
-        *checks.same_state([(episodes, broken)]),
-        *checks.reset_distribution(*pair(num_envs=1000, obs_mode="state_dict"), 2000),
-        *checks.free_space(broken, intact, rounds=1),
-        *checks.pushes(broken, intact, intact.task),
-        *checks.same_camera(*pair(num_envs=2, obs_mode="rgb+depth+segmentation"), episodes),
+        *definition.same_state([episodes], broken),
+        *definition.reset_distribution(*pair(num_envs=1000, obs_mode="state_dict"), 2000),
+        *dynamics.free_space(broken, intact, rounds=1),
+        *dynamics.expert_drift(broken, [episodes]),
+        *definition.same_camera(*pair(num_envs=8, obs_mode="rgb+depth+segmentation"), episodes.states[::12]),
     ]
     failed = [check.name for check in results if not check.passed]
     assert any(caught_by in name for name in failed) if fault else failed == []
 
 
-def test_transfer_fails_for_a_loss_and_for_a_useless_policy(trained_run):
+def test_transfer_fails_for_a_loss_and_for_a_useless_policy():
     with make("PushCube-v1", num_envs=20) as env:
-        good = [play(env, load_policy(trained_run / "final_ckpt.pt"), seed=0)]
+        good = [play_expert(env, env, seed=0)]
         idle = [play(env, lambda _: torch.zeros(20, 8), seed=0)]
     verdicts = [
-        all(check.passed for check in checks.transfer(*pair)) for pair in ((good, good), (good, idle), (idle, idle))
+        all(check.passed for check in dynamics.transfer("it", *pair, 5))
+        for pair in ((good, good), (good, idle), (idle, idle))
     ]
     assert verdicts == [True, False, False]
+
+
+def test_the_checks_of_controllers_and_forces_catch_their_faults(make_env, monkeypatch):
+    intact = make_env("PickCube-v1", obs_mode="state_dict", control_mode="pd_ee_delta_pose")
+    recorded = play_expert(intact, intact, seed=0)
+    assert all(check.passed for check in dynamics.contact_forces(intact, [recorded]))
+    for state in recorded.states:
+        state["contacts"]["forces"] *= 3
+    assert not all(check.passed for check in dynamics.contact_forces(intact, [recorded]))
+
+    turned = make_env("PickCube-v1", obs_mode="state_dict", control_mode="pd_ee_delta_pose")
+    assert all(check.passed for check in dynamics.control_mode(turned, intact))
+    monkeypatch.setattr(
+        turned, "step", lambda action, step=turned.step: step(action * torch.tensor([1, 1, 1, 1, -1, 1, 1]))
+    )
+    assert not all(check.passed for check in dynamics.control_mode(turned, intact))
 
 
 def test_bench_times_maniskill_as_the_peer(vulkan, tmp_path):

@@ -99,8 +99,7 @@ def test_a_bad_call_is_named_and_the_workers_live_on(env):
 
 def test_auto_hands_an_unported_task_to_physx_and_a_dead_worker_is_an_error(vulkan, capfd):
     others = set(multiprocessing.active_children())
-    env = make("TwoRobotPickCube-v1", num_envs=2, num_threads=2, device="cpu")
-    assert "not ported TwoRobotPickCube-v1, so ManiSkill simulates it, on physx_cpu" in capfd.readouterr().err
+    env = make("TwoRobotPickCube-v1", num_envs=2, num_threads=2, sim_backend="physx_cpu")
     flat, (action,) = FlattenActionSpaceWrapper(env), random_actions(FlattenActionSpaceWrapper(env), 1)
     assert flat.action_space.shape == (2, 16)
     env.reset(seed=0)
@@ -139,6 +138,7 @@ env.close()
 def test_rgb_ppo_on_an_unported_task_with_two_cameras_video_and_wandb(vulkan, tmp_path):
     flags = [
         "--env_id=StackCube-v1",
+        "--sim_backend=physx_cpu",
         "--no_cuda",
         "--track",
         "--exp_name=run",

@@ -10,6 +10,7 @@ from helpers import assert_identical
 from manibench.baselines import Agent, AgentSpec, Minibatch, configure, default_agent, environments, objective
 from manibench.baselines.environments import agent_spec, start_training_env
 from manibench.baselines.networks.layers import Normalizer
+from manibench.baselines.optimizer import Optimizer, orthogonalised
 from manibench.baselines.rollout import Collector
 from manibench.baselines.update import Learner, minibatch_loss, minibatches, standardised
 from manibench.envs.backends import choose_backend
@@ -188,3 +189,36 @@ def test_the_maniskill_preset_has_maniskills_checkpoint_keys():
     extractors = [f"feature_net.extractors.{name}" for name in ("rgb.0.0", "rgb.0.2", "rgb.0.4", "rgb.1.0", "state")]
     assert rgb.keys() == keys(*extractors, "critic.0", "critic.2", "actor_mean.0", "actor_mean.2")
     assert rgb["feature_net.extractors.rgb.1.0.weight"].shape == (256, 64 * 12 * 12)
+
+
+def test_our_adam_is_torchs_and_a_skipped_step_changes_nothing():
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Linear(5, 64), torch.nn.Linear(64, 2))
+    theirs, mixed = copy.deepcopy(ours), copy.deepcopy(ours)
+    adam, muon, reference = (
+        Optimizer(ours, 0.01, False),
+        Optimizer(mixed, 0.01, True),
+        torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5),
+    )
+    for step, batch in enumerate(torch.randn(6, 9, 5)):
+        for module in (ours, theirs, mixed):
+            module.zero_grad()
+            module(batch).square().mean().backward()
+        before = copy.deepcopy((mixed.state_dict(), muon.state))
+        for optimizer in (adam, muon):
+            optimizer.step(skip=torch.tensor(float(step == 2)))
+        if step == 2:
+            torch.testing.assert_close((mixed.state_dict(), muon.state), before, rtol=0, atol=0)
+        else:
+            reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert [name for name, state in muon.state.items() if "step" not in state] == ["0.weight"]
+
+
+@pytest.mark.parametrize("shape", [(40, 12), (12, 40)])
+def test_muons_step_is_near_the_nearest_orthogonal_matrix(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    core = left.T @ orthogonalised(matrix) @ right.T
+    torch.testing.assert_close(core, core.diag().diag(), rtol=0, atol=1e-4)
+    assert ((core.diag() - 1).abs() < 0.35).all()

@@ -25,7 +25,7 @@ def draw(scene, camera, antialias=False):
         [[(0, 0, 0, 1, 0, 0, 0), *((*a.pose.p, *a.pose.q) for a in scene.actors)]], dtype=torch.float32
     )
     rig = CameraRig(scene, [camera], poses.device, antialias=antialias, num_threads=1)
-    images = rig.draw(poses, KINDS[:1] if antialias else KINDS)[camera.name]
+    images = rig.draw(poses, {}, KINDS[:1] if antialias else KINDS)[camera.name]
     rig.close()
     return {kind: image[0].numpy() for kind, image in images.items()}
 

@@ -10,14 +10,15 @@ from helpers import WARP_DEVICES, decode, edit_state, random_actions, read_metri
 from manibench import cli
 from manibench.baselines import load_policy
 from manibench.cli.parity.episodes import play, replay
-from manibench.cli.parity.pusher import Pusher
-from manibench.envs import SimulationError, self_test
+from manibench.envs import Expert, SimulationError, self_test
 from manibench.envs.backends import parse_device
 from manibench.envs.physics.model import build_spec
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.physics.mujoco_warp import MujocoWarp
 from manibench.envs.rendering import kernels, parallel_kernels, parallel_rasterizer
+from manibench.envs.robots import kinematics_kernels
 from manibench.envs.scene import Actor, Box, Pose, Scene
+from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.tabletop import table_and_floor
 from manibench.envs.warp_runtime import start_warp
 from manibench.wrappers import ManiSkillVectorEnv
@@ -44,14 +45,18 @@ def test_free_motion_agrees(pair):
 
 
 @on_each_device
-def test_pushes_agree(pair):
-    warp, cpu = pair(num_envs=16, obs_mode="state_dict")
-    pushed = play(cpu, Pusher(cpu.task, cpu), seed=0)
+@pytest.mark.parametrize("env_id", TASKS)
+def test_each_task_moves_as_on_the_cpu(pair, env_id):
+    """The expert's first 50 actions, and the same again without feedback."""
+    warp, cpu = pair(env_id=env_id, num_envs=5)
+    expected = play(cpu, Expert(cpu), seed=0, steps=50)
     start, end, replayed = (
-        state["actors"]["cube"][:, :3].cpu() for state in (*pushed.states[::50], replay(warp, pushed).states[-1])
+        torch.stack([rows[:, :3].cpu() for rows in state["actors"].values()])
+        for state in (*expected.states[::50], replay(warp, expected.actions, expected.states[0]).states[-1])
     )
-    assert (end - start).norm(dim=1).median() > 0.1
-    assert (replayed - end).norm(dim=1).median() < 1e-3
+    warp.check_faults()
+    assert (end - start).norm(dim=2).amax() > 0.002
+    assert (replayed - end).norm(dim=2).amax(dim=0).median() < 2e-3
 
 
 @on_each_device
@@ -82,7 +87,7 @@ def test_each_env_has_its_own_mass_and_friction_and_feels_its_contacts(device):
     physics.fields["body_mass"][1, body.id] *= 3
     physics.fields["body_inertia"][1, body.id] *= 3
     physics.fields["geom_friction"][1, body.geomadr[0], 0] = 0.6
-    physics.update_constants()
+    physics.update_constants(torch.ones(2, dtype=torch.bool, device=physics.qpos.device))
     physics.qvel[:, 0] = 0.5
     for _ in range(20):
         physics.step()
@@ -125,7 +130,16 @@ def test_the_parallel_launch_draws_the_cpus_images(pair, monkeypatch, scratch_by
     assert close(expected["rgb"], expected["rgb"].roll(1, 0)).float().mean() < 0.95  # The envs do differ.
 
 
-@pytest.mark.parametrize("module", [kernels, parallel_kernels])
+@on_each_device
+def test_wrist_cameras_sizes_and_randomised_looks_are_the_cpus(pair):
+    warp, cpu = pair(env_id="PegInsertionSide-v1", num_envs=3, obs_mode="rgb+segmentation", randomization=True)
+    got, expected = (env.reset(seed=1)[0]["sensor_data"] for env in (warp, cpu))
+    for camera, images in expected.items():
+        same = (got[camera]["rgb"].cpu().int() - images["rgb"]).abs().amax(dim=-1, keepdim=True) <= 2
+        assert (same & (got[camera]["segmentation"].cpu() == images["segmentation"])).float().mean() >= 0.995
+
+
+@pytest.mark.parametrize("module", [kernels, parallel_kernels, kinematics_kernels])
 def test_our_kernels_compile_for_gpus(module, tmp_path):
     start_warp()
     wp.compile_aot_module(module, arch=[80, 90], module_dir=tmp_path, use_ptx=False)

@@ -156,8 +156,8 @@ def test_recording_draws_only_the_envs_that_it_shows(make_env, tmp_path, monkeyp
 def test_recording_names_what_it_cannot_do(make_env, tmp_path):
     with pytest.raises(UsageError, match="render_mode"):
         RecordEpisode(make_env(), tmp_path)
-    with pytest.raises(UsageError, match="save_trajectory"):
-        RecordEpisode(make_env(**VIEW), tmp_path, save_trajectory=True)
+    with pytest.raises(UsageError, match="render_substeps"):
+        RecordEpisode(make_env(**VIEW), tmp_path, render_substeps=True)
     with RecordEpisode(make_env(**VIEW), tmp_path / "inside") as env:
         env.step(None)
         with pytest.raises(UsageError, match="path"):

@@ -12,6 +12,7 @@ from manibench.cli.parity.check import Check, largest, largest_difference
 from manibench.cli.parity.episodes import Episodes, play, replay
 from manibench.envs import BatchedEnv
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
+from manibench.envs.robots import ROBOTS
 from manibench.envs.task_env import TaskEnv
 from manibench.envs.tensors import tree_map
 
@@ -40,6 +41,10 @@ def control_mode(ours: TaskEnv, theirs: BatchedEnv, steps: int = 3) -> Iterator[
     (controller,), robot = ours.simulation.controllers.values(), ours.world.robot
     theirs.reset(seed=0)
     start, joint_errors, tool_errors = theirs.get_state_dict(), [], []
+    # The robot's own rest pose, which is clear of the table. A task may start it lower.
+    rest = [joint.rest for joint in ROBOTS[robot.name]().articulation.joints]
+    start["articulations"][robot.name][:, 13 : 13 + len(rest)] = torch.tensor(rest)
+    start.pop("controller", None)
     ours.set_state_dict(start)
     still = controller.action_for(robot.qpos)
     # Actions with a range are from -1 to 1. The others are radians or metres.

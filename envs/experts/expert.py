@@ -83,7 +83,8 @@ class _Plan:
         solved = robot.chain.solve(arm, robot.in_root_frame(aim), nearest=True)
         step = solved.clamp(low[: robot.arm_dof], high[: robot.arm_dof]) - arm
         step *= _LONGEST_ARM_STEP / step.abs().amax(dim=1, keepdim=True).clamp(min=_LONGEST_ARM_STEP)
-        grip = self._column("grip", stage)[:, None]
+        grips = [m.grip if isinstance(m.grip, Tensor) else self._world.constant(m.grip) for m in self._moves]
+        grip = torch.stack([each.expand(len(stage)) for each in grips])[stage, self._envs, None]
         fingers = torch.lerp(low[robot.arm_dof :], high[robot.arm_dof :], torch.where(grip == CLOSED, -0.25, grip))
         return torch.cat(
             [arm + step, fingers.clamp(gripper - _LONGEST_GRIPPER_STEP, gripper + _LONGEST_GRIPPER_STEP)], 1

@@ -14,8 +14,8 @@ class Move:
 
     pose: Tensor
     """[num_envs, 7], in the world frame."""
-    grip: float = OPEN
-    """How far open the gripper is. `CLOSED` squeezes."""
+    grip: float | Tensor = OPEN
+    """How far open the gripper is, for all envs or [num_envs]. `CLOSED` squeezes."""
     within: float = 0.005
     """The move is done this near the pose, in metres. A radian counts as 0.1 m."""
     until: Tensor | None = None

@@ -33,7 +33,7 @@ _GRAVITY_SCALE = 2.0**-30
 # that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
 # apart; a link's gentler onset keeps that from kicking an object ahead of it.
 _CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
-_LINK_IMPEDANCE = (0.5, 0.999, 0.002, 0.5, 2.0)
+_LINK_IMPEDANCE = (0.5, 0.999, Articulation.contact_depth, 0.5, 2.0)
 _LINK_DAMPING_RATIO = 2.0
 
 _HULL_VERTICES, _MOST_HULL_VERTICES = 64, 256
@@ -108,7 +108,10 @@ def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
         _set_inertia(body, link)
         _add_shapes(spec, body, link.shapes, on_robot=articulation.driven)
         body.mocap = link.parent is None and articulation.kind == "kinematic"
-        if not articulation.driven:
+        if articulation.driven:
+            for geom in body.geoms:
+                geom.solimp[2] = articulation.contact_depth
+        else:
             body.gravcomp = 1 + 1 / _GRAVITY_SCALE
         if link.joint is not None:
             _add_joint(spec, body, articulation, link.joint)

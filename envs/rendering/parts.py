@@ -38,7 +38,8 @@ def shape_parts(shape: Shape, edge_length: float) -> list[Part]:
 
 def _unplaced(shape: Shape, edge_length: float) -> list[Part]:
     if isinstance(shape, Mesh):
-        parts = [Part(**arrays) for arrays in visual_parts(Path(shape.path), edge_length / max(shape.scale))]  # type: ignore[arg-type]
+        edge_length /= shape.detail * max(shape.scale)
+        parts = [Part(**arrays) for arrays in visual_parts(Path(shape.path), edge_length)]  # type: ignore[arg-type]
         if shape.painted:
             parts = [replace(part, color=np.array(shape.color), uvs=None, texture=None) for part in parts]
         return [replace(p, vertices=p.vertices * shape.scale, normals=p.normals / shape.scale) for p in parts]

@@ -2,21 +2,25 @@
 
 import functools
 import math
+from dataclasses import replace
 
 from manibench.envs.files import maniskill_asset
 from manibench.envs.robots.control_modes import JointControl
 from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
 from manibench.envs.robots.urdf import load_urdf
-from manibench.envs.scene import Drive
+from manibench.envs.scene import Drive, Mesh
 
 _GRIPPER = Gripper(("gripper",), ("Fixed_Jaw", "Moving_Jaw"), max_angle=110.0)
-_GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.04)
+_GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.05)
 """Of ManiSkill's gains, as for the Panda. docs/physics.md has the method."""
 
 
 @functools.cache
 def so100() -> Robot:
     urdf = load_urdf("so100", maniskill_asset("assets/robots/so100/so100.urdf"))
+    fine = (tuple(replace(s, detail=2.5) if isinstance(s, Mesh) else s for s in link.shapes) for link in urdf.links)
+    links = tuple(replace(link, shapes=shapes) for link, shapes in zip(urdf.links, fine, strict=True))
+    urdf = replace(urdf, links=links, contact_depth=0.0002)
     joints = tuple(joint.name for joint in urdf.joints)
     drives = {name: Drive(1000 * share, 100 * share, 100.0) for name, share in zip(joints, _GAIN_SHARES, strict=True)}
     steps = ((-0.05,) * 5 + (-0.2,), (0.05,) * 5 + (0.2,))

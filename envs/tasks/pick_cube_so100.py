@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from manibench.envs import poses
 from manibench.envs.experts import moves
 from manibench.envs.experts.script import Move, Progress, Stage
@@ -17,8 +19,8 @@ from manibench.envs.tasks.tabletop import (
 from manibench.envs.tasks.task import register_task
 from manibench.envs.world import World
 
-_GENTLE_GRIP = 0.1
-"""Just past closed on the cube. In PhysX a full squeeze sinks the jaw into it and spits it out."""
+_GRIP_FORCE = 3.0
+"""Newtons. In PhysX a hard squeeze drags the arm off course, or spits the cube out."""
 
 
 @register_task("PickCubeSO100-v1")
@@ -50,14 +52,17 @@ class PickCubeSO100(PickCube):
         """The tool is the fixed jaw's tip. It comes down beside the cube, and the other jaw presses the cube on it."""
         robot, held = world.robot, world.actor("cube")
         heading = poses.from_yaw(moves.grasp_yaw(robot, held))
-        beside = held.p + poses.rotate(heading, world.constant(self.half_size + 0.005, 0.0, -0.003))
+        beside = held.p + poses.rotate(heading, world.constant(self.half_size + 0.004, 0.0, 0.0))
         grasp = poses.join(beside, poses.multiply(heading, world.constant(*Pose.from_rpy(roll=math.pi / 2).q)))
         grasp = progress.held("grasp", grasp, since=1)
+        force = world.contact_force(robot.fingers[1], held).norm(dim=1)
+        squeeze = torch.where(force > 0.1, 0.002 * (1 - force / _GRIP_FORCE).clamp(min=-2), 0.012)
+        now = (robot.openness + 1) / 2  # The jaw's range is as far below zero as above.
+        grip = torch.where(now > 0.16, 0.13, now - squeeze)
+        at_goal = poses.join(moves.carrying(robot, held, world.actor("goal_site").p)[:, :3], grasp[:, 3:])
         return [
-            Move(moves.raised(grasp, 0.035), 0.45, within=0.006),
-            Move(grasp, 0.45, within=0.002, patience=30),
-            Move(grasp, _GENTLE_GRIP, until=robot.is_grasping(held), wait=12, patience=25),
-            Move(
-                poses.join(moves.carrying(robot, held, world.actor("goal_site").p)[:, :3], grasp[:, 3:]), _GENTLE_GRIP
-            ),
+            Move(moves.raised(grasp, 0.035), 0.3, within=0.006),
+            Move(grasp, 0.3, within=0.002, patience=30),
+            Move(grasp, grip, until=robot.is_grasping(held), patience=40),
+            Move(at_goal, grip),
         ]

@@ -1,0 +1,65 @@
+"""Adam, and Muon (Jordan and others, 2024) for the hidden layers.
+
+torch's own classes import its compiler, which takes longer than a tenth of a short run, and its Muon computes in
+bfloat16, which most CPUs emulate. This calls torch's fused Adam directly.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-5
+_MUON_MOMENTUM = 0.9
+_MUON_RATE = 4.0
+"""Times the learning rate. Muon's step has singular values near 1, where Adam's has entries near 1."""
+_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 4
+_NARROWEST_HIDDEN_LAYER = 64
+
+
+class Optimizer:
+    def __init__(self, module: nn.Module, learning_rate: float, muon: bool) -> None:
+        self.learning_rate = learning_rate
+        layers = (layer for layer in module.modules() if muon and isinstance(layer, nn.Linear))
+        hidden = {layer.weight for layer in layers if layer.out_features >= _NARROWEST_HIDDEN_LAYER}
+        self._parameters = dict(module.named_parameters())
+        self.state: dict[str, dict[str, Tensor]] = {}
+        """For each parameter's name, live tensors."""
+        for name, parameter in self._parameters.items():
+            self.state[name] = {"momentum": torch.zeros_like(parameter)}
+            if parameter not in hidden:
+                self.state[name] |= {"variance": torch.zeros_like(parameter), "step": parameter.new_zeros(()).float()}
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self, skip: Tensor) -> None:
+        """Nothing changes if the scalar `skip` is 1. It stays on the device."""
+        rows = [(p, p.grad, self.state[name]) for name, p in self._parameters.items() if p.grad is not None]
+        if adam := [(p, grad, s["momentum"], s["variance"], s["step"]) for p, grad, s in rows if "step" in s]:
+            columns: Any = [list(column) for column in zip(*adam, strict=True)]
+            torch._foreach_add_(columns[4], [1 - skip] * len(adam))
+            torch._fused_adam_(
+                *columns[:4], [], columns[4], lr=self.learning_rate, beta1=_BETAS[0], beta2=_BETAS[1],
+                weight_decay=0.0, eps=_EPSILON, amsgrad=False, maximize=False, found_inf=skip,
+            )  # fmt: skip
+        taken = 1 - skip
+        for parameter, gradient, state in rows:
+            if "step" not in state:
+                state["momentum"].lerp_(gradient, (1 - _MUON_MOMENTUM) * taken)
+                update = orthogonalised(gradient.lerp(state["momentum"], _MUON_MOMENTUM))
+                rate = _MUON_RATE * self.learning_rate * max(1.0, len(parameter) / parameter.shape[1]) ** 0.5
+                parameter.addcmul_(update, taken, value=-rate)
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with all but the smallest singular values brought near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    (a, b, c), x = _NEWTON_SCHULZ, matrix / (matrix.norm() + 1e-7)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
