@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Mapping
 
 import mujoco
@@ -25,10 +26,12 @@ class Viewer:
         self._model, self._boxes = _display_model(scene)
         self._data = mujoco.MjData(self._model)
         launch = importlib.import_module("mujoco.viewer").launch_passive
+        threads = set(threading.enumerate())
         try:
             self._window = launch(self._model, self._data, show_left_ui=False, show_right_ui=False)
         except RuntimeError as error:  # On macOS it explains that the script must be run with `mjpython`.
             raise UsageError(f"MuJoCo's viewer did not start: {error}") from error
+        self._threads = set(threading.enumerate()) - threads
         if camera is not None and camera.mount is None:
             view, forward = self._window.cam, camera.pose.matrix()[:3, 0]
             view.distance = 1.3 * float(np.linalg.norm(camera.pose.p))
@@ -52,6 +55,8 @@ class Viewer:
 
     def close(self) -> None:
         self._window.close()
+        for thread in self._threads:  # If Python exits while the window's thread is still drawing, it crashes.
+            thread.join(10)
 
 
 def check_display() -> None:

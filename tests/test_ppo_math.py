@@ -173,7 +173,7 @@ def test_each_epoch_uses_every_sample_once_and_a_large_kl_stops_the_update():
         learner = Learner(twin, config, torch.Generator().manual_seed(1))
         learner.stops_early = stops_early
         outcomes.append({"losses": learner.update(rollout, labels), "weights": twin.state_dict()})
-        assert learner.optimizer.state[twin.actor_logstd]["step"] == 1
+        assert learner.optimizer.state["actor_logstd"]["step"] == 1
     torch.testing.assert_close(*outcomes)
 
 

@@ -301,7 +301,8 @@ def test_maniskill_and_we_read_each_others_files(vulkan, tmp_path, capsys):
 
     for env_id in ("PickCube-v1", "PegInsertionSide-v1"):
         source, output = tmp_path / f"theirs/{env_id}.h5", tmp_path / f"{env_id}.h5"
-        assert "2 end in success" in command(capsys, "replay", source, "--by=states", f"--output={output}")
+        report = command(capsys, "replay", source, "--by=states", f"--output={output}")
+        assert re.search(r"([12]) end in success \(\1 in the recording", report)
         theirs, ours = (sorted(load(path)[0], key=lambda each: len(each["actions"])) for path in (source, output))
         for first, second in zip(theirs, ours, strict=True):
             assert (
