@@ -36,6 +36,8 @@ class AgentSpec:
     gripper_velocities: tuple[int, ...] = ()
     """The columns of `state` that hold them. The tuned networks ignore these: during a grasp PhysX reports up to
     0.3 m/s for fingers that are at rest, so a policy that reads them does not transfer."""
+    variance_floor: float = 1e-4
+    """Added to each column's variance by the tuned networks' normalisers."""
 
 
 @dataclass(frozen=True)

@@ -143,8 +143,8 @@ class Config:
     """Clip the value's change by --clip_coef too."""
     ent_coef: float = 0.0
     """Weight of the entropy bonus."""
-    bound_coef: float = 0.0
-    """Weight of a penalty on action means beyond -1 and 1, where clipping would hide all exploration."""
+    action_coef: float = 0.0
+    """Weight of a loss on the squared mean action. It frees a policy that has settled on pressing against the table."""
     vf_coef: float = 0.5
     """Weight of the value loss."""
     max_grad_norm: float = 0.5
@@ -226,7 +226,7 @@ _FLOAT_RANGES = {
     "gae_lambda": (0, 1),
     "ent_coef": (0, math.inf),
     "vf_coef": (0, math.inf),
-    "bound_coef": (0, math.inf),
+    "action_coef": (0, math.inf),
 }
 
 

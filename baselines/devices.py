@@ -1,8 +1,7 @@
 """Where a run simulates and learns, and torch's settings while it does."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
@@ -14,7 +13,7 @@ from manibench.envs.machine import usable_cores
 
 
 def place(
-    env_id: str, sim_backend: str, cuda: bool, device: str | None, env_kwargs: Mapping[str, Any]
+    env_id: str, sim_backend: str, cuda: bool, device: str | None, robot_uids: object = None
 ) -> tuple[Backend, torch.device]:
     """The simulator, and the learner's device. Under `torchrun` each rank on a machine takes its own GPU."""
     if not cuda and device not in (None, "cpu"):
@@ -22,11 +21,10 @@ def place(
     named = device if cuda else "cpu"
     wanted = named or ("cuda" if torch.cuda.is_available() else "cpu")
     learner = parse_device(f"cuda:{ranks.index_on_machine()}" if wanted == "cuda" and ranks.count() > 1 else wanted)
-    robots = env_kwargs.get("robot_uids")
-    if sim_backend == "auto" and is_ported(env_id, robots):
+    if sim_backend == "auto" and is_ported(env_id, robot_uids):
         return automatic_backend(learner), learner
     follows_learner = not sim_backend.endswith("cpu") and (named is not None or learner.type == "cuda")
-    return choose_backend(env_id, sim_backend, learner if follows_learner else None, robots), learner
+    return choose_backend(env_id, sim_backend, learner if follows_learner else None, robot_uids), learner
 
 
 def cpu_threads(config: Config) -> int:

@@ -81,11 +81,11 @@ def record(env: AgentInputs, config: Config, folder: Path, **options: Any) -> Re
 
 
 def start_training_env(
-    env: AgentInputs, config: Config, folder: Path, first_iteration: int
+    env: AgentInputs, config: Config, folder: Path | None, first_iteration: int = 0
 ) -> tuple[ManiSkillVectorEnv, Inputs]:
     """The env with auto-reset and, if asked for, training videos; and its first observation."""
     wrapped: gymnasium.Env = env
-    if ranks.index() == 0 and config.capture_video and (every := config.save_train_video_freq):
+    if folder is not None and ranks.index() == 0 and config.capture_video and (every := config.save_train_video_freq):
         wrapped = record(
             env,
             config,
@@ -99,7 +99,7 @@ def start_training_env(
         ignore_terminations=not config.partial_reset,
         record_metrics=True,
         recover=True,
-        dump_dir=folder / "diverged",
+        dump_dir=folder and folder / "diverged",
     )
     # Each rank takes its slice of the envs that one process would have.
     first, base = ranks.index() * env.num_envs, env.base_env
@@ -119,6 +119,8 @@ def agent_spec(env: AgentInputs, config: Config) -> AgentSpec:
         include_state=config.include_state or config.obs_mode == "state",
         privileged_size=spaces["privileged"].shape[0] if config.privileged else 0,
         gripper_velocities=_gripper_velocities(env.base_env),
+        # With less, a cube that is lifted for the first time looks like nothing that the critic has seen.
+        variance_floor=1e-3,
     )
 
 

@@ -21,9 +21,13 @@ _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
 
 _TUNED: dict[str, Any] = {
     "num_envs": 256,
-    "total_timesteps": 300_000,
-    "learning_rate": 1e-3,
-    "gamma": 0.85,
+    "total_timesteps": 1_500_000,
+    "optimizer": "muon",
+    "learning_rate": 1.3e-3,
+    "anneal_lr": True,
+    "gamma": 0.9,
+    "ent_coef": 0.005,
+    "action_coef": 0.01,
     "stagger_episodes": True,
     "num_eval_envs": 256,
     "num_video_envs": 2,
@@ -31,13 +35,21 @@ _TUNED: dict[str, Any] = {
     # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
     "torch_threads": 1,
 }
-_TUNED_RGB: dict[str, Any] = {"total_timesteps": 500_000, "image_size": 64, "privileged": True, "torch_threads": None}
+_TUNED_RGB: dict[str, Any] = {"image_size": 64, "privileged": True, "torch_threads": None}
+_PUSH_CUBE: dict[str, Any] = {"gamma": 0.85, "ent_coef": 0.0}
+_TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
+    ("PushCube-v1", "state"): _PUSH_CUBE | {"total_timesteps": 125_000, "rollout_samples": 1024},
+    ("PushCube-v1", "rgb"): _PUSH_CUBE | {"total_timesteps": 400_000},
+    ("PickCube-v1", "state"): {"total_timesteps": 650_000},
+}
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
 # A GPU takes about as long for thousands of samples as for hundreds, so it gets more envs and larger minibatches.
-_TUNED_GPU: dict[str, Any] = {"num_envs": 2048, "total_timesteps": 1_000_000}
+_TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
 _ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 5
+_ABSOLUTE_MODES = ("pd_joint_pos", "pd_joint_pos_vel", "pd_ee_pose")
+"""Those in which an action of zero does not mean keeping still."""
 _MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
 
 
@@ -58,21 +70,22 @@ def configure(**flags: Any) -> Config:
         if str(flags["import_module"]).endswith(".py"):  # So that --resume finds it from any folder.
             flags["import_module"] = str(Path(flags["import_module"]).absolute())
     env_id = flags["env_id"] = str(flags.get("env_id", Config.env_id)).removeprefix("manibench/")
-    backend, _ = place(
-        env_id,
-        flags.get("sim_backend", "auto"),
-        flags.get("cuda", True),
-        flags.get("device"),
-        flags.get("env_kwargs", {}),
-    )
+    robots = flags.get("env_kwargs", {}).get("robot_uids")
+    backend, _ = place(env_id, flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device"), robots)
     visual = flags.get("obs_mode") == "rgb"
     if flags.get("preset") == "maniskill":
         return Config(**_MANISKILL[visual] | flags)
-    values = _TUNED | (_TUNED_RGB if visual else {}) | _tuned_for(backend) | flags
+    for_task = _TUNED_TASKS.get((env_id, "rgb" if visual else "state"), {})
+    values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | _tuned_for(backend) | flags
+    if backend.device.type == "cuda" and "total_timesteps" not in flags:
+        values["total_timesteps"] = max(1_000_000, 3 * values["total_timesteps"])  # Its iterations are larger.
+    if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
+        values["action_coef"] = 0.0
     if backend.name == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
         values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
     # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
-    values.setdefault("num_steps", max(_FEWEST_STEPS, _ROLLOUT_SAMPLES // values["num_envs"]))
+    rollout_samples = values.pop("rollout_samples", _ROLLOUT_SAMPLES)
+    values.setdefault("num_steps", max(_FEWEST_STEPS, rollout_samples // values["num_envs"]))
     batch_size = values["num_envs"] * values["num_steps"]
     values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES[backend.device.type]))
     values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // _EVALUATIONS)))

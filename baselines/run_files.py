@@ -98,6 +98,14 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def is_finished(folder: Path) -> bool:
+    """Whether the final policy has been evaluated."""
+    if not (rows := read_metrics(folder)):
+        return False
+    config = read_description(folder)["config"]
+    return "eval/episodes" in rows[-1] and rows[-1]["step"] >= config["num_iterations"] * config["batch_size"]
+
+
 def rewind(folder: Path, config: Config, step: int) -> list[dict[str, Any]]:
     """Drop what was written after `step`, which the run is about to write again. Returns the metrics that stay."""
     rows = [row for row in read_metrics(folder) if row["step"] <= step]

@@ -55,7 +55,8 @@ def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: 
     if leads and not config.evaluate:
         run_files.check_run_name(config)
     resumed = checkpoint_to_resume(config)
-    backend, device = devices.place(config.env_id, config.sim_backend, config.cuda, config.device, config.env_kwargs)
+    robots = config.env_kwargs.get("robot_uids")
+    backend, device = devices.place(config.env_id, config.sim_backend, config.cuda, config.device, robots)
     if config.cudagraphs and device.type != "cuda":
         raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
     with contextlib.ExitStack() as stack:
@@ -140,7 +141,8 @@ def _initial_policy(
     elif config.checkpoint is not None:
         start = Path(config.checkpoint), read_checkpoint(config.checkpoint)
     if start is not None:
-        spec = replace(spec, gripper_velocities=start[1].spec.gripper_velocities)
+        trained = start[1].spec
+        spec = replace(spec, gripper_velocities=trained.gripper_velocities, variance_floor=trained.variance_floor)
     agent = make_agent(spec).to(device)
     if start is not None:
         load_weights(agent, start[1], start[0])

@@ -111,8 +111,8 @@ def minibatch_loss(
     value = objective.value_loss(prediction.value, batch.values, batch.returns, value_clip)
     entropy = objective.entropy(agent.actor_logstd)
     others = prediction.losses | ({"extra": extra_loss(agent, batch, prediction)} if extra_loss else {})
-    if config.bound_coef:
-        others["bound"] = config.bound_coef * (prediction.mean.abs() - 1).clamp(min=0).square().sum(dim=1).mean()
+    if config.action_coef:
+        others["action"] = config.action_coef * prediction.mean.square().sum(dim=1).mean()
     loss = sum(others.values(), policy + config.vf_coef * value - config.ent_coef * entropy)
     with torch.no_grad():
         diagnostics = {

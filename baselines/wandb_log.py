@@ -40,6 +40,7 @@ class WandbLog:
             problem = "you are not logged in (run `wandb login`)"
         except wandb.Error as error:
             problem = f"it could not start online ({error})"
+            wandb.teardown()  # Or its service keeps the run's id for the attempt that failed.
         try:
             self._run = start("offline")
         except wandb.Error as error:

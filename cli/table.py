@@ -6,9 +6,13 @@ from typing import Any
 from tabulate import tabulate
 
 
-def print_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
     cells = [{name.replace("_", " "): _text(value) for name, value in row.items()} for row in rows]
-    print(f"\n{title}\n\n{tabulate(cells, headers='keys', tablefmt='github', disable_numparse=True)}", flush=True)
+    return tabulate(cells, headers="keys", tablefmt="github", disable_numparse=True)
+
+
+def print_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    print(f"\n{title}\n\n{format_table(rows)}", flush=True)
 
 
 def _text(value: Any) -> str:

@@ -53,6 +53,7 @@ class EnvSettings:
     reconfiguration_freq: int
     nconmax: int
     njmax: int
+    physics_freq: int
     randomization: dict[str, float]
 
 
@@ -93,6 +94,7 @@ def resolve(
         sensors=configure_cameras("sensor_configs", all_sensors(task), arguments.get("sensor_configs")),
         render_cameras=configure_cameras(views, task.render_cameras, arguments.get(views)),
         sim_freq=sim_freq,
+        physics_freq=sim_freq * task.refinement,
         control_freq=control_freq,
         max_episode_steps=check_int("max_episode_steps", arguments.get("max_episode_steps", task.max_episode_steps)),
         reconfiguration_freq=check_int("reconfiguration_freq", arguments.get("reconfiguration_freq", int(varies)), 0),

@@ -34,7 +34,7 @@ class Simulation:
         self._task, self._amounts, self._num_cameras = task, settings.randomization, len(settings.sensors)
         scene, robots = assemble(task, settings.control_mode)
         try:
-            spec = build_spec(scene, 1 / settings.sim_freq)
+            spec = build_spec(scene, 1 / settings.physics_freq)
         except UsageError:
             raise
         except ValueError as error:
@@ -159,7 +159,7 @@ class Simulation:
 
 
 def _physics(spec: mujoco.MjSpec, settings: EnvSettings, per_env: tuple[str, ...]) -> Physics:
-    substeps, num_envs = settings.sim_freq // settings.control_freq, settings.num_envs
+    substeps, num_envs = settings.physics_freq // settings.control_freq, settings.num_envs
     if settings.backend.name == "mujoco_cpu":
         return MujocoCpu(spec, num_envs, substeps, settings.num_threads, per_env)
     from manibench.envs.physics.mujoco_warp import MujocoWarp

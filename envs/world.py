@@ -58,7 +58,10 @@ class World:
             self.write(self.variable(name), value, f"The variable {name}")
 
     def contact_force(self, on: BodyView, by: BodyView) -> Tensor:
-        """[num_envs, 3]: the force of `by` on `on` in the last substep, in newtons and the world frame."""
+        """[num_envs, 3]: the force of `by` on `on` in the last substep, in newtons and the world frame.
+
+        As in ManiSkill, it is the sum of the normal forces. Friction is left out.
+        """
         for pair, sign in (((by.name, on.name), 1), ((on.name, by.name), -1)):
             if pair in self._sensors:
                 return sign * self.physics.contact_forces[:, self._sensors[pair]].float()

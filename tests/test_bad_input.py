@@ -14,7 +14,7 @@ from manibench import cli
         ("pop", ["Did you mean 'ppo'"]),
         ("ppo --env_id PushCub-v1", ["Did you mean 'PushCube-v1'"]),
         ("ppo --num_env 3", ["--num_env", "--num_envs"]),
-        ("ppo --control_mode pd_joint", ["control_mode", "Did you mean 'pd_joint_pos'"]),
+        ("ppo --control_mode pd_joint_poss", ["control_mode", "Did you mean 'pd_joint_pos'"]),
         ("ppo --render_mode al", ["--render_mode", "Did you mean 'all'"]),
         ("ppo --preset tund", ["--preset", "tuned"]),
         ("ppo --num_envs 0", ["--num_envs", "at least 1"]),

@@ -43,7 +43,7 @@ def test_observations_lie_in_their_spaces(make_env, env_id, obs_mode):
     observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
     arrays = tree_map(lambda tensor: tensor.cpu().numpy(), observation)
     assert env.observation_space.contains(arrays)
-    assert env.single_observation_space.contains(rows(arrays, 1))
+    assert env.single_observation_space.contains(tree_map(lambda array: array[1, ...], arrays))
     assert [(t.shape, t.dtype) for t in (reward, terminated, truncated, info["elapsed_steps"])] == [
         ((3,), dtype) for dtype in (torch.float32, torch.bool, torch.bool, torch.int32)
     ]

@@ -57,8 +57,17 @@ def test_a_held_cube_does_not_creep_and_the_grip_is_the_drives_force(make_env):
     nominal = 1000 * (world.robot.qpos[:, 7] + 0.01)  # Stiffness times the way to the target.
     torch.testing.assert_close(forces.norm(dim=2).mean(dim=0), nominal, rtol=0.03, atol=0)
     torch.testing.assert_close(world.robot.torques[:, 7:].mean(dim=1), -nominal, rtol=0.03, atol=0)
-    aloft = world.actor("cube").p[:, 2] > 0.04
-    assert forces.sum(dim=0)[aloft, 2].tolist() == pytest.approx([-0.064 * 9.81] * int(aloft.sum()), rel=0.02)
+
+
+def test_fingers_that_drag_on_a_cubes_top_do_not_grasp_it(make_env):
+    """Friction pushes them apart there. If it counted, policies would settle for this."""
+    env = make_env("PickCube-v1", control_mode="pd_ee_target_delta_pos", robot_init_qpos_noise=0.0)
+    robot, cube = env.world.robot, env.world.actor("cube")
+    edit_state(env, "cube", slice(0, 7), [*robot.tcp.p[0, :2], 0.02, 1, 0, 0, 0])
+    for action in [[0, 0, -0.0625, -0.05]] * 20 + [[0, 0, 0, -0.05]] * 10 + [[0, 0, 0, -1]] * 2:
+        info = env.step(torch.tensor(action))[4]
+    assert all(env.world.contact_force(finger, cube)[0, 2] > 1 for finger in robot.fingers)
+    assert not info["is_grasped"]
 
 
 def test_joint_torques_balance_a_load(make_env):

@@ -21,7 +21,7 @@ from manibench.baselines.rollout import Collector
 from manibench.envs import SimulationError
 
 FLAGS = [
-    *TINY, "--total_timesteps=192", "--eval_freq=3", "--anneal_lr", "--render_mode=sensors",
+    *TINY, "--total_timesteps=192", "--eval_freq=3", "--render_mode=sensors",
     "--env_kwargs", "max_episode_steps=7",
 ]  # fmt: skip
 ITERATIONS = 12

@@ -80,6 +80,7 @@ def test_eval_freq_1_evaluates_every_policy_and_logs_agree(tmp_path):
     flags = ["--eval_freq", "1", "--render_mode=sensors", "--num_eval_steps=3", "--save_train_video_freq=2"]
     folder = run_ppo("state", tmp_path, *flags, "--total_timesteps=48")
     assert sorted(path.name for path in folder.glob("*.pt")) == [
+        "best_ckpt.pt",
         *(f"ckpt_{n}.pt" for n in (1, 2, 3, 4)),
         "final_ckpt.pt",
     ]
@@ -165,7 +166,9 @@ def test_evaluate_repeats_the_final_evaluation_and_overwrites_nothing(trained_ru
         )
     final = read_metrics(trained_run)[-1]
     assert capsys.readouterr().out.count(f"return={final['eval/return']:.3f} over 128 episodes") == 2
-    assert sorted(path.name for path in tmp_path.rglob("*.*")) == ["0.mp4", "1.mp4", "final_ckpt.pt"]
+    assert sorted(path.name for path in tmp_path.rglob("*.*") if path.suffix != ".json") == [
+        "0.mp4", "1.mp4", "final_ckpt.pt", "trajectory.h5", "trajectory_1.h5",
+    ]  # fmt: skip
 
 
 def test_a_researchers_network_and_loss(tmp_path):

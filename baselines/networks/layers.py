@@ -64,9 +64,10 @@ class Normalizer(nn.Module):
     variance: Tensor
     kept: Tensor
 
-    def __init__(self, size: int, ignored: Sequence[int] = ()) -> None:
+    def __init__(self, size: int, ignored: Sequence[int] = (), floor: float = 1e-4) -> None:
         """The `ignored` columns come out as 0."""
         super().__init__()
+        self._floor = floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
@@ -80,5 +81,5 @@ class Normalizer(nn.Module):
             shift = batch_mean - self.mean
             self.variance.lerp_(batch_variance, share).add_(share * (1 - share) * shift.square())
             self.mean.add_(share * shift)
-        # The floor keeps a column that hardly varies, such as the height of a resting cube, from magnifying its noise.
-        return ((values - self.mean) * ((self.variance + 1e-4).rsqrt() * self.kept)).clamp_(-10, 10)
+        # The floor keeps a column that hardly varies, such as the height of a resting cube, from being magnified.
+        return ((values - self.mean) * ((self.variance + self._floor).rsqrt() * self.kept)).clamp_(-10, 10)

@@ -12,7 +12,7 @@ from manibench.baselines.networks.layers import Normalizer, SharedFeaturesAgent,
 class TunedStateAgent(Agent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = Normalizer(spec.state_size, spec.gripper_velocities)
+        self.normalizer = _normalizer(spec.state_size, spec)
         self.actor_mean, self.critic = _heads(spec.state_size, spec.action_size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
@@ -48,7 +48,7 @@ class TunedRgbAgent(SharedFeaturesAgent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = Normalizer(spec.state_size, spec.gripper_velocities) if spec.include_state else None
+        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
         self.encoder = PatchEncoder(spec, 64)
         size = 64 + spec.state_size * spec.include_state
         self.actor_mean, self.critic = _heads(size, spec.action_size)
@@ -69,8 +69,8 @@ class EstimatingRgbAgent(Agent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = Normalizer(spec.state_size, spec.gripper_velocities) if spec.include_state else None
-        self.privileged_normalizer = Normalizer(spec.privileged_size, spec.gripper_velocities)
+        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
+        self.privileged_normalizer = _normalizer(spec.privileged_size, spec)
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
         self.actor_mean, self.critic = _heads(spec.privileged_size, spec.action_size)
@@ -95,6 +95,10 @@ class EstimatingRgbAgent(Agent):
             estimate, truth = self.encoder(inputs["rgb"][some], inputs["state"][some]), inputs["privileged"][some]
             losses["state_estimate"] = nn.functional.smooth_l1_loss(estimate, truth[:, self._known :], beta=0.1)
         return Prediction(self.action_mean(inputs), self.value(inputs), losses)
+
+
+def _normalizer(size: int, spec: AgentSpec) -> Normalizer:
+    return Normalizer(size, spec.gripper_velocities, spec.variance_floor)
 
 
 def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistics: bool) -> Tensor:

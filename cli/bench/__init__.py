@@ -13,12 +13,16 @@ import tyro
 
 from manibench.baselines.runs import package_versions
 from manibench.cli.bench.learning import measure_learning
+from manibench.cli.bench.memory import measure_growth, measure_leaks
 from manibench.cli.bench.stepping import measure_stepping
+from manibench.cli.bench.tasks import measure_cameras, measure_tasks
 from manibench.cli.table import print_table
 from manibench.envs.backends import Backend, choose_backend
 from manibench.envs.errors import check_choice, check_int
 from manibench.envs.machine import usable_cores
 from manibench.envs.tasks import TASKS
+
+_TASK_STEPS, _CAMERA_STEPS = 50, 15
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,13 @@ class Options:
     num_envs: int | None = None
     """Envs to step. By default 1,024, or 4,096 on a GPU."""
     steps: int = 200
-    """Steps to time. With 0, only learning is measured."""
+    """Steps to time. With 0, that table is left out."""
     maniskill: bool = True
     """Also time ManiSkill on physx_cpu, on all cores. It needs Vulkan."""
+    tasks: bool = False
+    """Also time every task for 50 steps, and a wrist camera against a fixed one. It takes minutes."""
+    memory: bool = False
+    """Also look for leaks, and measure memory by the number of envs, on mujoco_cpu. It takes minutes."""
     learn: tuple[Literal["state", "rgb"], ...] = ()
     """Also train from these observations, once for each seed. It takes minutes."""
     seeds: tuple[int, ...] = (9351, 4796, 1788)
@@ -60,6 +68,15 @@ def main(argv: Sequence[str], prog: str) -> None:
     if options.steps:
         results["stepping"] = measure_stepping(options.env_id, backend, num_envs, options.steps, options.maniskill)
         print_table(f"{options.env_id}, random actions", results["stepping"])
+    if options.tasks:
+        results["tasks"] = measure_tasks(backend, num_envs, _TASK_STEPS, options.maniskill)
+        print_table("Each task from state, random actions", results["tasks"])
+        results["cameras"] = measure_cameras(backend, num_envs, _CAMERA_STEPS)
+        print_table("Drawing 128x128 images of StackCube-v1", results["cameras"])
+    if options.memory:
+        results["leaks"], results["memory_by_envs"] = measure_leaks(), measure_growth()
+        print_table("Memory over long use", results["leaks"])
+        print_table("Memory by the number of envs", results["memory_by_envs"])
     if options.learn:
         runs = [(mode, seed) for mode in options.learn for seed in options.seeds]
         results["learning"] = [measure_learning(options.env_id, backend, *run, options.run_dir) for run in runs]

@@ -13,10 +13,10 @@ import psutil
 import torch
 
 from manibench.baselines import Policy, load_policy
+from manibench.cli.report.groups import SOLVED
 from manibench.envs import SimulationError, make
 from manibench.envs.backends import Backend
 
-SOLVED = 0.9
 _UNSEEN_SEED, _EPISODES = 4_000_000_007, 256
 
 

@@ -69,13 +69,16 @@ def contact_forces(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Chec
             ours.set_state_dict(state)
             ours.step(action)
             pairs.append(torch.stack([s["contacts"]["forces"].view(-1, 3) for s in (ours.get_state_dict(), expected)]))
-    forces = torch.cat(pairs, dim=1).norm(dim=2)
+    vectors = torch.cat(pairs, dim=1)
+    forces = vectors.norm(dim=2)
     both, either = (forces >= _TOUCH).all(dim=0), (forces >= _TOUCH).any(dim=0)
     yield Check(
         "after a step: fingers that touch in both, of either (%)", 100 * (both.sum() / either.sum()).item(), at_least=90
     )
     ratio = (forces[0, both] / forces[1, both]).median().item()
     yield Check("after a step: median ratio of their forces", ratio, at_least=0.67, at_most=1.5)
+    angle = torch.cosine_similarity(*vectors[:, both]).clamp(max=1).acos().rad2deg().median().item()
+    yield Check("after a step: median angle between them (degrees)", angle, at_most=2)
 
 
 def expert_drift(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:

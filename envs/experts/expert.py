@@ -43,13 +43,10 @@ class Expert:
         for counter in (progress.stage, progress.steps):
             counter.masked_fill_(env.elapsed_steps == 0, 0)
         script = [stage if isinstance(stage, tuple) else (stage,) for stage in env.task.expert(env.world, progress)]
-        plans = [
-            _Plan(env, robot, moves) for robot, moves in zip(env.world.robots, zip(*script, strict=True), strict=True)
-        ]
-        actions = [
-            controller.action_for(plan.drive_targets(progress.stage))
-            for controller, plan in zip(env.simulation.controllers.values(), plans, strict=True)
-        ]
+        controllers = env.simulation.controllers.values()
+        parts = zip(env.world.robots, controllers, zip(*script, strict=True), strict=True)
+        plans = [_Plan(env, robot, moves, controller.turns) for robot, controller, moves in parts]
+        actions = [c.action_for(plan.drive_targets(progress.stage)) for c, plan in zip(controllers, plans, strict=True)]
         progress.steps += 1
         done = torch.stack([plan.done(progress) for plan in plans]).all(dim=0)
         following = [min(i + 1, len(script) - 1) if s[0].then is None else s[0].then for i, s in enumerate(script)]
@@ -62,9 +59,11 @@ class Expert:
 class _Plan:
     """One robot's moves, as tables that each env's stage indexes."""
 
-    def __init__(self, env: TaskEnv, robot: RobotView, moves: Sequence[Move]) -> None:
+    def __init__(self, env: TaskEnv, robot: RobotView, moves: Sequence[Move], turns: bool) -> None:
         self._world, self._robot, self._moves = env.world, robot, moves
         self._envs, self._poses = env.indices(None), torch.stack([move.pose for move in moves])
+        if not turns:
+            self._poses[:, :, 3:] = robot.tool.q
 
     def drive_targets(self, stage: Tensor) -> Tensor:
         robot, (way, turn) = self._robot, self._remaining(stage)

@@ -55,7 +55,7 @@ class Physics(ABC):
     """float32 [num_envs, nbody, 7], position and wxyz quaternion. Read only; `step` and `update_poses` refresh it."""
     contact_forces: Tensor
     """[num_envs, sensors, 3], in newtons and the world frame: what each `Scene.contact_sensors` pair's first body
-    exerted on its second in the last substep."""
+    exerted on its second in the last substep. Friction is left out, as it is from the forces that PhysX reports."""
     model: mujoco.MjModel
     fields: dict[str, Tensor]
     """The fields of `model` that were asked to differ between envs, each [num_envs, ...]. Write them in place, and

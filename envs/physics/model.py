@@ -39,8 +39,10 @@ _LINK_DAMPING_RATIO = 2.0
 _HULL_VERTICES, _MOST_HULL_VERTICES = 64, 256
 """PhysX cuts a hull down to about the first number of vertices. We do so for hulls over the second."""
 
-_NET_FORCE = 3
-"""The contact sensor's `reduce="netforce"`: one total, in the world frame."""
+CONTACT_SLOTS = 12
+"""A sensor reports this many of a pair's strongest contacts, each as a force in its own frame and then a normal."""
+_STRONGEST = 2
+"""The sensor's `reduce="maxforce"`."""
 
 
 def link_body_name(articulation: Articulation, name: str) -> str:
@@ -85,7 +87,8 @@ def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
         sensor = spec.add_sensor(
             type=mujoco.mjtSensor.mjSENS_CONTACT, objtype=body, objname=first, reftype=body, refname=second
         )
-        sensor.intprm[:3] = (1 << mujoco.mjtConDataField.mjCONDATA_FORCE.value, _NET_FORCE, 1)
+        fields = (mujoco.mjtConDataField.mjCONDATA_FORCE, mujoco.mjtConDataField.mjCONDATA_NORMAL)
+        sensor.intprm[:3] = (sum(1 << field.value for field in fields), _STRONGEST, CONTACT_SLOTS)
     _limit_drive_forces(spec, scene)
     return spec
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.physics.base import Fault, Physics
+from manibench.envs.physics.model import CONTACT_SLOTS
 
 _STAGE = mujoco.mjtStage
 
@@ -22,7 +23,8 @@ class MujocoCpu(Physics):
         self._batch = mujoco.batch.Batch(self.model, num_envs, threads)
         self.fields = {name: torch.from_numpy(self._batch.expand(name)) for name in per_env}
         self.contact_forces = torch.zeros(num_envs, self.model.nsensor, 3, dtype=torch.float64, device="cpu")
-        self._sensors = self._batch.bind("sensordata").reshape(self.contact_forces.shape) if self.model.nsensor else 0.0
+        sensed = self._batch.bind("sensordata") if self.model.nsensor else np.empty(0)
+        self._sensors = sensed.reshape(num_envs, self.model.nsensor, CONTACT_SLOTS, 6)
         # After a step MuJoCo's poses are one substep old, and its way to refresh them also detects collisions, which
         # costs a quarter of a control step. A second model with nothing to collide computes the poses instead.
         self._kinematics = mujoco.batch.Batch(_kinematics_model(spec), num_envs, threads)
@@ -48,7 +50,7 @@ class MujocoCpu(Physics):
         # It looks only at the start of a substep.
         if not abs(qvel := self.qvel.numpy()).max(initial=0) < mujoco.mjMAXVAL:
             self.faults |= torch.from_numpy(~(abs(qvel).max(axis=1) < mujoco.mjMAXVAL)) * int(Fault.DIVERGED)
-        self.contact_forces.numpy()[:] = self._sensors
+        np.einsum("esc,esci->esi", self._sensors[..., 0], self._sensors[..., 3:], out=self.contact_forces.numpy())
         self._update_poses(None)
 
     def clear(self, mask: Tensor) -> None:

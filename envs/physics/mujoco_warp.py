@@ -9,6 +9,7 @@ import warp as wp
 from torch import Tensor
 
 from manibench.envs.physics.base import Fault, Physics
+from manibench.envs.physics.model import CONTACT_SLOTS
 from manibench.envs.warp_runtime import start_warp, torch_stream
 
 _DERIVED_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0", "geom_rbound", "geom_aabb")
@@ -59,7 +60,8 @@ class MujocoWarp(Physics):
         )
         self.body_poses = torch.zeros(num_envs, self.model.nbody, 7, dtype=torch.float32, device=device)
         self.fields = {name: wp.to_torch(getattr(m, name)) for name in per_env}
-        self.contact_forces = wp.to_torch(d.sensordata).view(num_envs, self.model.nsensor, 3)
+        self._sensors = wp.to_torch(d.sensordata).view(num_envs, self.model.nsensor, CONTACT_SLOTS, 6)
+        self.contact_forces = torch.zeros(num_envs, self.model.nsensor, 3, dtype=torch.float32, device=device)
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
         flags = mjw.OverflowType
         self._overflows = {
@@ -77,6 +79,7 @@ class MujocoWarp(Physics):
             self.faults |= ((self._overflow & bits) != 0) * int(fault)
         self.faults |= ~(self.qvel.abs().amax(dim=1) < mujoco.mjMAXVAL) * int(Fault.DIVERGED)
         self._overflow.zero_()
+        torch.sum(self._sensors[..., :1] * self._sensors[..., 3:], dim=2, out=self.contact_forces)
         self._refresh_poses()
 
     def clear(self, mask: Tensor) -> None:

@@ -18,8 +18,8 @@ REST = (*(k * math.pi / 8 for k in (0, 1, 0, -5, 0, 6, 2)), 0.04, 0.04)
 _GRIPPER = Gripper(FINGERS, ("panda_leftfinger", "panda_rightfinger"))
 _STIFFNESS, _DAMPING, _FORCE_LIMIT = 1000.0, 100.0, 100.0
 # ManiSkill gives every joint the gains above, but PhysX solves drives and contacts one after another, and a joint that
-# moves little mass gives way to whatever is solved after it. These shares, and the fingers' torsional patch (nominally
-# 0.1 m), are fitted to ManiSkill's steps. docs/physics.md has the method.
+# moves little mass gives way to whatever is solved after it. The arm's shares, and the fingers' torsional patch
+# (nominally 0.1 m), are fitted to ManiSkill's steps. docs/physics.md has the method.
 _GAIN_SHARES = dict(zip(ARM + FINGERS, (0.5, 1.0, 1.0, 1.0, 0.6, 0.55, 0.12, 1.0, 1.0), strict=True))
 _FINGER_PATCH_RADIUS = 0.02
 

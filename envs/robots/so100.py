@@ -12,7 +12,7 @@ from manibench.envs.scene import Drive, Mesh
 
 _GRIPPER = Gripper(("gripper",), ("Fixed_Jaw", "Moving_Jaw"), max_angle=110.0)
 _GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.05)
-"""Of ManiSkill's gains, as for the Panda. docs/physics.md has the method."""
+"""Of ManiSkill's gains, as for the Panda. docs/physics.md has the reason."""
 
 
 @functools.cache

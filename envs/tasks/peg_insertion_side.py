@@ -56,6 +56,7 @@ class PegInsertionSide(TabletopTask):
     graspable = ("peg",)
     variables: ClassVar = {"peg_half_sizes": 3, "box_hole_offsets": 3}
     expert_steps = 200
+    refinement = 2
     nconmax, njmax = 96, 384
 
     robot_uids: str | Sequence[str] = "panda_wristcam"

@@ -40,6 +40,8 @@ class Task(ABC):
     """The names and sizes of what each env remembers beside its bodies. It is saved with the state."""
     expert_steps: ClassVar[int | None] = None
     """The time limit that `expert` needs, if that is longer than the task's."""
+    refinement: ClassVar[int] = 1
+    """MuJoCo's steps in each of `sim_freq`'s. It finds contacts only once shapes overlap, so a tight fit needs more."""
     nconmax: ClassVar[int] = 48
     njmax: ClassVar[int] = 192
     """The contacts and constraint rows that `mujoco_warp` makes room for in each env."""
