@@ -4,8 +4,6 @@ torch's own classes import its compiler, which takes longer than a tenth of a sh
 bfloat16, which most CPUs emulate. This calls torch's fused Adam directly.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -39,16 +37,18 @@ class Optimizer:
         """Nothing changes if the scalar `skip` is 1. It stays on the device."""
         rows = [(p, p.grad, self.state[name]) for name, p in self._parameters.items() if p.grad is not None]
         if adam := [(p, grad, s["momentum"], s["variance"], s["step"]) for p, grad, s in rows if "step" in s]:
-            columns: Any = [list(column) for column in zip(*adam, strict=True)]
-            torch._foreach_add_(columns[4], [1 - skip] * len(adam))
+            parameters, gradients, momenta, variances, steps = map(list, zip(*adam, strict=True))
+            torch._foreach_add_(steps, [1 - skip] * len(adam))
             torch._fused_adam_(
-                *columns[:4], [], columns[4], lr=self.learning_rate, beta1=_BETAS[0], beta2=_BETAS[1],
-                weight_decay=0.0, eps=_EPSILON, amsgrad=False, maximize=False, found_inf=skip,
+                parameters, gradients, momenta, variances, [], steps, lr=self.learning_rate, beta1=_BETAS[0],
+                beta2=_BETAS[1], weight_decay=0.0, eps=_EPSILON, amsgrad=False, maximize=False, found_inf=skip,
             )  # fmt: skip
         taken = 1 - skip
         for parameter, gradient, state in rows:
             if "step" not in state:
                 state["momentum"].lerp_(gradient, (1 - _MUON_MOMENTUM) * taken)
+                # A dead unit's momentum would decay into denormal numbers, which are many times slower.
+                state["momentum"].copy_(nn.functional.hardshrink(state["momentum"], 1e-12))
                 update = orthogonalised(gradient.lerp(state["momentum"], _MUON_MOMENTUM))
                 rate = _MUON_RATE * self.learning_rate * max(1.0, len(parameter) / parameter.shape[1]) ** 0.5
                 parameter.addcmul_(update, taken, value=-rate)

@@ -35,11 +35,18 @@ _TUNED: dict[str, Any] = {
     # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
     "torch_threads": 1,
 }
-_TUNED_RGB: dict[str, Any] = {"image_size": 64, "privileged": True, "torch_threads": None}
+_TUNED_RGB: dict[str, Any] = {
+    "image_size": 64,
+    "privileged": True,
+    "torch_threads": None,
+    "optimizer": "adam",
+    "learning_rate": 1e-3,
+    "anneal_lr": False,
+}
 _PUSH_CUBE: dict[str, Any] = {"gamma": 0.85, "ent_coef": 0.0}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PushCube-v1", "state"): _PUSH_CUBE | {"total_timesteps": 125_000, "rollout_samples": 1024},
-    ("PushCube-v1", "rgb"): _PUSH_CUBE | {"total_timesteps": 400_000},
+    ("PushCube-v1", "rgb"): _PUSH_CUBE | {"total_timesteps": 500_000, "action_coef": 0.0},
     ("PickCube-v1", "state"): {"total_timesteps": 650_000},
 }
 # Each PhysX scene on a CPU takes a fifth of a second to build.

@@ -33,14 +33,16 @@ class Reporter(contextlib.ExitStack):
         resumed = config.resume not in (None, "auto")
         earlier = run_files.read_description(folder) if resumed else {}
         kept = run_files.rewind(folder, config, step) if resumed else []
-        description = runs.describe(config, task, device) | {"run_id": earlier.get("run_id", uuid.uuid4().hex[:12])}
+        began = {"preset_version": earlier["preset_version"]} if resumed else {}  # Its settings are still those.
+        run_id = earlier.get("run_id", uuid.uuid4().hex[:12])
+        description = runs.describe(config, task, device) | began | {"run_id": run_id}
         run_files.write_description(folder, description)
         print(runs.introduction(config, task, policy.agent.spec, device, folder), flush=True)
         if resumed:
             print(f"Resuming at step {step:,}.", flush=True)
         self._config, self._policy, self._first_iteration = config, policy, first_iteration
         self._last_row = kept[-1] if kept else {}
-        self._saver = Saver(config, folder, policy, runs.provenance(config, task))
+        self._saver = Saver(config, folder, policy, runs.provenance(config, task) | began)
         self._evaluator = self.enter_context(contextlib.closing(Evaluator(eval_env, config, folder / "videos")))
         self._tracker = self.enter_context(Tracker(config, folder, description, kept))
         self._started = time.perf_counter()

@@ -74,7 +74,7 @@ def checkpoint_to_resume(config: Config) -> tuple[Path, Checkpoint] | None:
 
 def check_same_experiment(path: Path, began: dict[str, Any], now: dict[str, Any]) -> None:
     """Of two `runs.provenance` dicts."""
-    for name in ("sim_backend", "task_version", "preset_version"):
+    for name in ("sim_backend", "task_version"):
         if began.get(name) != now[name]:
             raise UsageError(
                 f"{path} has {name} {began.get(name)!r}, and this manibench has {now[name]!r}, so the run would not be "

@@ -37,13 +37,15 @@ def test_two_ranks_learn_as_one(tmp_path):
     assert len(first["actions"]) == len(single["actions"]) // 2
     assert not torch.isin(first["actions"], second["actions"]).any()
 
-    assert processes[1].stdout.count("x 2 ranks") == 1
+    assert processes[1].stdout.count("x 2 ranks") == 3  # Once in each run.
     assert json.loads((together / "run/config.json").read_text())["ranks"] == 2
     assert len(list(together.glob("*/videos/*.mp4"))) == len(list(alone.glob("*/videos/*.mp4")))
     one, two = (
         [(row["step"], row.get("train/episodes")) for row in read_metrics(f / "run")] for f in (alone, together)
     )
     assert two == one
+    for results in (first, second):
+        assert_identical(results["resumed"], first["weights"])
 
 
 def test_a_rank_that_dies_ends_the_job(tmp_path):

@@ -80,7 +80,8 @@ def _work(name: str) -> Iterator[Callable[[], object]]:
 def _batch(count: int) -> dict[str, Any]:
     with make(_TASK, num_envs=count, sim_backend="mujoco_cpu") as env:
         env.step(torch.zeros(count, 8))
-        return {"envs": count, "MB": _megabytes()}
+        used = _megabytes()
+    return {"envs": count, "MB": used}
 
 
 if __name__ == "__main__":

@@ -41,9 +41,9 @@ def control_mode(ours: TaskEnv, theirs: BatchedEnv, steps: int = 3) -> Iterator[
     (controller,), robot = ours.simulation.controllers.values(), ours.world.robot
     theirs.reset(seed=0)
     start, joint_errors, tool_errors = theirs.get_state_dict(), [], []
-    # The robot's own rest pose, which is clear of the table. A task may start it lower.
+    # Near the robot's own rest pose, which is clear of the table. At it, the sign of the tool's quaternion is open.
     rest = [joint.rest for joint in ROBOTS[robot.name]().articulation.joints]
-    start["articulations"][robot.name][:, 13 : 13 + len(rest)] = torch.tensor(rest)
+    start["articulations"][robot.name][:, 13 : 13 + len(rest)] = torch.tensor(rest) - 0.01
     start.pop("controller", None)
     ours.set_state_dict(start)
     still = controller.action_for(robot.qpos)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ def update_on_a_share_of_one_batch():
     config = configure(num_envs=8, num_steps=3, num_minibatches=1, update_epochs=30, target_kl=0.05)
     learner = Learner(agent, config, torch.Generator())
     learner.update(rollout, advantages[..., 0])
-    return agent.state_dict() | {"steps": learner.optimizer.state[agent.actor_logstd]["step"]}
+    return agent.state_dict() | {"steps": learner.optimizer.state["actor_logstd"]["step"]}
 
 
 seen = []
@@ -46,6 +47,9 @@ with ranks.joined(torch.device("cpu")):
     results = {"update": update_on_a_share_of_one_batch()}
     sizes = {"num_envs": 8, "num_steps": 4, "total_timesteps": 96, "num_eval_envs": 2, "render_mode": "sensors"}
     config = configure(run_dir=str(folder), exp_name="run", env_kwargs={"max_episode_steps": 5}, **sizes)
+    config = replace(config, anneal_lr=False)
     result = train(config, extra_loss=watch)
     results |= {"weights": result.policy.agent.state_dict(), "actions": torch.cat(seen), "metrics": result.metrics}
+    stopped = train(replace(config, run_dir=f"{folder} stopped", total_timesteps=32, capture_video=False))
+    results["resumed"] = train(configure(resume=stopped.folder, total_timesteps=96)).policy.agent.state_dict()
     torch.save(results, folder / f"rank{rank}.pt")
