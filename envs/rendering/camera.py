@@ -32,6 +32,8 @@ class Camera:
     far: float = 100.0
     mount: str | None = None
     """The actor, or the ROBOT/LINK, that carries the camera."""
+    close_up: bool = False
+    """Whether the arm passes close to the camera, or through it. It then draws meshes finer, and their insides too."""
 
     def __post_init__(self) -> None:
         check_int(f"{self.name}'s width", self.width, 1, MAX_IMAGE_SIZE)

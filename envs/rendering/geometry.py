@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
+from manibench.envs.rendering.camera import Camera
 from manibench.envs.rendering.parts import Part, shape_parts
-from manibench.envs.scene import Actor, Box, Pose, Scene
+from manibench.envs.scene import Actor, Box, Mesh, Pose, Scene
 
 _GAMMA = 2.2
 _CLOSE_UP = 4
 """How much finer a mounted camera's neighbours are."""
 
 
-def edge_length_for(focal_length: float) -> float:
+def _edge_length_for(focal_length: float) -> float:
     """The triangle size in metres for a camera: a few pixels at arm's length, or 0 for the full meshes.
 
     Sizes are rounded to half-octaves, so that cameras of similar size share the cached meshes.
@@ -25,13 +26,14 @@ def edge_length_for(focal_length: float) -> float:
     return 0.03 * 2 ** (-round(math.log2(max(focal_length, 32) / 64)) / 2)
 
 
-def scene_parts(scene: Scene, edge_length: float, steady: bool, mount: str | None) -> tuple[list[Part], list[Part]]:
+def scene_parts(scene: Scene, camera: Camera, steady: bool) -> tuple[list[Part], list[Part]]:
     """The parts that a `steady` view can draw once for all, and the parts that it cannot."""
     fixed = [link.parent is None and each.kind == "fixed" for each in scene.articulations for link in each.links]
     fixed += [actor.kind == "fixed" and not actor.resizable for actor in scene.actors]
     static: list[Part] = []
     moving: list[Part] = []
-    boxes, close = 0, _neighbours(scene, mount)
+    boxes, close = 0, _neighbours(scene, camera.mount)
+    edge_length = _edge_length_for(camera.focal_length) / (2 if camera.close_up else 1)
     for index, (name, body) in enumerate(zip(scene.body_names, scene.bodies, strict=True)):
         for shape in body.shapes:
             box = -1
@@ -39,6 +41,8 @@ def scene_parts(scene: Scene, edge_length: float, steady: bool, mount: str | Non
                 shape = Box((1.0, 1.0, 1.0), pose=Pose(), color=shape.color, visible=shape.visible)
                 box, boxes = boxes, boxes + 1
             parts = shape_parts(shape, edge_length / (_CLOSE_UP if name in close else 1)) if shape.visible else []
+            if camera.close_up and isinstance(shape, Mesh) and not fixed[index]:
+                parts += [replace(p, faces=p.faces[:, ::-1], normals=-p.normals, inside=True) for p in parts]
             (static if steady and fixed[index] else moving).extend(replace(p, body=index + 1, box=box) for p in parts)
     return static, moving
 
@@ -79,7 +83,7 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "part_start": starts.astype(np.int32),
         "part_first_face": np.cumsum([0, *(len(part.faces) for part in parts)], dtype=np.int32),
         "part_box": np.array([part.box for part in parts], np.int32),
-        "part_sphere": _join((_bounding_sphere(part.vertices) for part in parts), np.float32, 4),
+        "part_sphere": _join((_bounding_sphere(part) for part in parts), np.float32, 4),
         "part_body": np.array([part.body for part in parts], np.int32),
         "part_color": _join((255 * part.color ** (1 / _GAMMA) for part in parts), np.float32, 3),
         "part_texture": _join(textures, np.int32, 2),
@@ -88,9 +92,10 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
     }
 
 
-def _bounding_sphere(vertices: np.ndarray) -> np.ndarray:
-    centre = (vertices.min(axis=0) + vertices.max(axis=0)) / 2
-    return np.append(centre, 1.001 * np.linalg.norm(vertices - centre, axis=1).max())
+def _bounding_sphere(part: Part) -> np.ndarray:
+    centre = (part.vertices.min(axis=0) + part.vertices.max(axis=0)) / 2
+    radius = 1.001 * np.linalg.norm(part.vertices - centre, axis=1).max()
+    return np.append(centre, -radius if part.inside else radius)
 
 
 def _join(arrays: Iterable, dtype: type, width: int) -> np.ndarray:

@@ -24,6 +24,8 @@ class Part:
     body: int = 0
     box: int = -1
     """Which of the per-env boxes stretches it, if any."""
+    inside: bool = False
+    """Whether it is the inside of a solid, which only a camera within its bounding sphere draws."""
 
 
 def shape_parts(shape: Shape, edge_length: float) -> list[Part]:

@@ -28,7 +28,7 @@ class Geometry:
     part_first_face: wp.array[int]  # likewise
     part_body: wp.array[int]
     part_box: wp.array[int]  # which of the frame's boxes stretches the part, or -1
-    part_sphere: wp.array[wp.vec4]  # the centre and radius of a sphere around it
+    part_sphere: wp.array[wp.vec4]  # the centre and radius of a sphere around it; negative for a solid's inside
     part_color: wp.array[wp.vec3]  # sRGB, 0 to 255
     part_texture: wp.array[wp.vec2i]  # first mipmap level and number of levels
     levels: wp.array[wp.vec3i]  # first texel, width and height
@@ -112,8 +112,10 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
 
 @wp.func
 def in_sight(lens: Lens, matrix: wp.mat33, offset: wp.vec3, sphere: wp.vec4) -> bool:
-    """Whether the sphere reaches inside all four sides of the view."""
+    """Whether the sphere reaches inside all four sides of the view, or with a negative radius, holds the camera."""
     centre, radius = matrix * wp.vec3(sphere[0], sphere[1], sphere[2]) + offset, sphere[3]
+    if radius < 0.0:
+        return wp.length(wp.inverse(lens.intrinsics) * centre) < 1.0 / lens.inverse_near - radius
     width, height = float(lens.width), float(lens.height)
     return (
         centre[0] >= -radius * wp.length(matrix[0])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manibench.envs.rendering import kernels, stages
 from manibench.envs.rendering.camera import FROM_OPENCV, Camera
-from manibench.envs.rendering.geometry import edge_length_for, pack, scene_parts
+from manibench.envs.rendering.geometry import pack, scene_parts
 from manibench.envs.scene import Scene
 from manibench.envs.warp_runtime import start_warp, to_struct
 
@@ -32,7 +32,7 @@ class View:
         lens.smooth_textures = steady or antialias
         static, self.moving = (
             {name: torch.from_numpy(array) for name, array in pack(parts).items()}
-            for parts in scene_parts(scene, edge_length_for(camera.focal_length), steady, camera.mount)
+            for parts in scene_parts(scene, camera, steady)
         )
         fine = {k: torch.zeros(1, lens.height, lens.width, n, dtype=t, device=CPU) for k, (t, n) in _FORMATS.items()}
         keys = torch.zeros(lens.height * lens.width, dtype=torch.int64, device=CPU)

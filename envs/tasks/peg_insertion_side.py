@@ -50,7 +50,7 @@ class PegInsertionSide(TabletopTask):
 
     max_episode_steps = 100
     max_reward = 10.0
-    sensors = base_camera((0.0, -0.3, 0.2), (0.0, 0.0, 0.1))
+    sensors = base_camera((0.0, -0.3, 0.2), (0.0, 0.0, 0.1), close_up=True)
     render_cameras = render_camera((0.5, -0.5, 0.8), (0.05, -0.1, 0.4))
     supported_robots = ("panda_wristcam",)
     graspable = ("peg",)

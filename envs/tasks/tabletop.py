@@ -29,9 +29,9 @@ TARGET_RED = (194 / 255, 19 / 255, 22 / 255)
 _PLACEMENT_TRIES = 20
 
 
-def base_camera(eye: Vec3 = (0.3, 0.0, 0.6), target: Vec3 = (-0.1, 0.0, 0.1)) -> tuple[Camera]:
+def base_camera(eye: Vec3 = (0.3, 0.0, 0.6), target: Vec3 = (-0.1, 0.0, 0.1), close_up: bool = False) -> tuple[Camera]:
     """A task's `sensors`, with ManiSkill's usual name, size and field of view."""
-    return (Camera("base_camera", look_at(eye, target), 128, 128, fov=math.pi / 2),)
+    return (Camera("base_camera", look_at(eye, target), 128, 128, fov=math.pi / 2, close_up=close_up),)
 
 
 def render_camera(
