@@ -97,6 +97,8 @@ class Config:
     """Parallel training envs, on all ranks together."""
     partial_reset: bool = True
     """End a training episode at success."""
+    partial_reset_until: int | None = None
+    """After this many env steps, episodes go on past success, so that the policy learns to stay there."""
     stagger_episodes: bool = False
     """Shorten each env's first episode by a different amount, so that every rollout sees all stages of the task."""
     reconfiguration_freq: int | None = None
@@ -109,7 +111,9 @@ class Config:
     num_eval_steps: int | None = None
     """Steps in an evaluation. By default, one whole episode."""
     eval_freq: int = 25
-    """Iterations between evaluations. The first and the final policy are always evaluated."""
+    """Iterations between evaluations. The final policy is always evaluated."""
+    eval_untrained: bool = True
+    """Evaluate before the first iteration too."""
     eval_partial_reset: bool = False
     """End an evaluation episode at success."""
     eval_reconfiguration_freq: int | None = 1
@@ -208,7 +212,7 @@ _SET_BY_FLAGS = {
 }  # fmt: skip
 _COUNTS = (
     "num_envs", "num_eval_envs", "num_eval_steps", "eval_freq", "total_timesteps", "num_steps", "num_minibatches",
-    "update_epochs", "save_train_video_freq",
+    "update_epochs", "save_train_video_freq", "partial_reset_until",
 )  # fmt: skip
 _INT_RANGES: dict[str, tuple[int, float]] = dict.fromkeys(_COUNTS, (1, math.inf)) | {
     "seed": (0, 2**32 - 1),

@@ -12,14 +12,15 @@ _MUON_MOMENTUM = 0.9
 _MUON_RATE = 4.0
 """Times the learning rate. Muon's step has singular values near 1, where Adam's has entries near 1."""
 _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 4
-_NARROWEST_HIDDEN_LAYER = 64
+_FEWEST_OUTPUTS, _MOST_INPUTS = 64, 1024
+"""Of a layer that counts as hidden. With more inputs, it reads an image's features."""
 
 
 class Optimizer:
     def __init__(self, module: nn.Module, learning_rate: float, muon: bool) -> None:
         self.learning_rate = learning_rate
         layers = (layer for layer in module.modules() if muon and isinstance(layer, nn.Linear))
-        hidden = {layer.weight for layer in layers if layer.out_features >= _NARROWEST_HIDDEN_LAYER}
+        hidden = {x.weight for x in layers if x.out_features >= _FEWEST_OUTPUTS and x.in_features <= _MOST_INPUTS}
         self._parameters = dict(module.named_parameters())
         self.state: dict[str, dict[str, Tensor]] = {}
         """For each parameter's name, live tensors."""

@@ -62,9 +62,9 @@ class Reporter(contextlib.ExitStack):
     def between_iterations(self, done: int, training: dict[str, Any]) -> dict[str, float]:
         """Save and evaluate, if it is time to. Returns the evaluation's metrics, if there was one."""
         config, step = self._config, done * self._config.batch_size
-        evaluates = done % config.eval_freq == 0 or done == config.num_iterations
+        evaluates = (done % config.eval_freq == 0 or done == config.num_iterations) if done else config.eval_untrained
         self._saver.hold(done, training)
-        if evaluates or self._saver.due:
+        if evaluates or not done or self._saver.due:
             self._tracker.sync()
             self._saver.save()
         if self._last_row.get("step") == step and "eval/episodes" in self._last_row:  # Before the run was resumed.

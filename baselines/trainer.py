@@ -99,6 +99,8 @@ def _learn(
         between_iterations(done)
         rate = config.learning_rate * (1 - done / config.num_iterations if config.anneal_lr else 1)
         state.learner.optimizer.learning_rate = rate
+        if done * config.batch_size >= (config.partial_reset_until or math.inf):
+            state.collector.env.ignore_terminations = True
 
         started = time.perf_counter()
         rollout = state.collector.collect(config.num_steps)

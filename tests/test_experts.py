@@ -12,7 +12,7 @@ from manibench.wrappers import ManiSkillVectorEnv
 
 @pytest.mark.parametrize("env_id", TASKS)
 def test_the_expert_solves_the_task(make_env, env_id):
-    """docs/tasks.md has the rates over 256 seeds."""
+    """docs/benchmarks.md has the rates over 256 seeds."""
     env = make_env(env_id, num_envs=16)
     assert play_expert(env, env, seed=0).success_once.sum() >= 13
 

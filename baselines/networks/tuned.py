@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
 from manibench.baselines.networks.layers import Normalizer, SharedFeaturesAgent, checked_image_shape, mlp
 
+_CACHED_VALUES = 128 * 64 * 64 * 3
+"""A CPU encodes images in chunks of about this size, which stay in its cache."""
+
 
 class TunedStateAgent(Agent):
     def __init__(self, spec: AgentSpec) -> None:
@@ -38,9 +41,14 @@ class PatchEncoder(nn.Module):
         self.head = mlp([64 + spec.state_size * spec.include_state, 128, size], nn.ELU, 0.1)
 
     def forward(self, rgb: Tensor, state: Tensor) -> Tensor:
-        pixels = rgb.permute(0, 3, 1, 2).float().sub_(128).div_(64)
-        features = self.dense(self.patches(pixels).permute(0, 2, 3, 1).flatten(1))
+        whole = rgb.device.type != "cpu" or torch.compiler.is_compiling()
+        chunks = [rgb] if whole else rgb.split(max(1, _CACHED_VALUES // rgb.shape[1:].numel()))
+        features = torch.cat([self._features(chunk) for chunk in chunks])
         return self.head(torch.cat([nn.functional.elu(features), state], dim=1))
+
+    def _features(self, rgb: Tensor) -> Tensor:
+        pixels = rgb.permute(0, 3, 1, 2).float().sub_(128).div_(64)
+        return self.dense(self.patches(pixels).permute(0, 2, 3, 1).flatten(1))
 
 
 class TunedRgbAgent(SharedFeaturesAgent):

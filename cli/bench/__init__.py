@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import platform
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,17 +14,25 @@ import torch
 import tyro
 
 from manibench.baselines.runs import package_versions
-from manibench.cli.bench.learning import measure_learning
+from manibench.cli.bench.experts import measure_experts
+from manibench.cli.bench.learning import measure_learning, measure_recipe
 from manibench.cli.bench.memory import measure_growth, measure_leaks
+from manibench.cli.bench.plots import Rows, draw_plots
+from manibench.cli.bench.processes import measure_startup
+from manibench.cli.bench.ray_tracer import measure_renderers
+from manibench.cli.bench.scaling import measure_scaling
+from manibench.cli.bench.split import measure_split
 from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.bench.tasks import measure_cameras, measure_tasks
 from manibench.cli.table import print_table
+from manibench.envs import UsageError
 from manibench.envs.backends import Backend, choose_backend
-from manibench.envs.errors import check_choice, check_int
+from manibench.envs.errors import check_choice, check_float, check_int
+from manibench.envs.files import atomic_path, check_writable
 from manibench.envs.machine import usable_cores
 from manibench.envs.tasks import TASKS
 
-_TASK_STEPS, _CAMERA_STEPS = 50, 15
+_TASK_STEPS, _CAMERA_STEPS, _EXPERT_EPISODES, _TRACED_ENVS_ON_A_CPU = 50, 15, 256, 16
 
 
 @dataclass(frozen=True)
@@ -41,18 +51,34 @@ class Options:
     """Steps to time. With 0, that table is left out."""
     maniskill: bool = True
     """Also time ManiSkill on physx_cpu, on all cores. It needs Vulkan."""
+    all: bool = False
+    """Turn on --scaling, --renderers, --startup, --split, --tasks, --experts and --memory."""
+    scaling: bool = False
+    """Also vary the number of envs, the threads and the camera's size."""
+    renderers: bool = False
+    """Also time our rasterizer against MuJoCo Warp's ray tracer."""
+    startup: bool = False
+    """Also time the training commands to their first step."""
+    split: bool = False
+    """Also split a training run's time into its stages."""
     tasks: bool = False
     """Also time every task for 50 steps, and a wrist camera against a fixed one. It takes minutes."""
+    experts: bool = False
+    """Also measure each scripted expert's success on 256 seeds. It takes minutes."""
     memory: bool = False
     """Also look for leaks, and measure memory by the number of envs, on mujoco_cpu. It takes minutes."""
     learn: tuple[Literal["state", "rgb"], ...] = ()
     """Also train from these observations, once for each seed. It takes minutes."""
     seeds: tuple[int, ...] = (9351, 4796, 1788)
     """The seeds to train with: ManiSkill's benchmark seeds."""
+    recipe_seconds: float = 0
+    """With --learn, also give ManiSkill's networks and recipe this long, on the first seed."""
     run_dir: Path = Path("runs/bench")
     """Where the training runs go."""
     json: Path | None = None
     """Also write the results to this file."""
+    plot: Path | None = None
+    """Also draw them in this .png, .svg or .pdf file."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -60,29 +86,73 @@ def main(argv: Sequence[str], prog: str) -> None:
     backend = choose_backend(check_choice("--env_id", options.env_id, TASKS), options.sim_backend, options.device)
     on_gpu = backend.device.type == "cuda"
     num_envs = (4096 if on_gpu else 1024) if options.num_envs is None else check_int("--num_envs", options.num_envs)
-    check_int("--steps", options.steps, 0)
-    if options.json is not None:
-        options.json.touch()  # Fail now, not after the measurements.
-    results: dict[str, Any] = {"format_version": 1, "machine": describe_machine(backend)}
+    _check(options)
+    results: dict[str, Any] = {"format_version": 1, "machine": describe_machine(backend), "env_id": options.env_id}
+    results["arguments"] = list(argv)
     print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
+    try:
+        for name, title, rows in _tables(options, backend, num_envs):
+            results[name] = rows
+            print_table(title, rows)
+    finally:  # What was measured before a failure or a Ctrl-C is kept.
+        if options.json is not None:
+            with atomic_path(options.json) as scratch:
+                scratch.write_text(json.dumps(results, indent=1) + "\n")
+    if options.plot is not None:
+        draw_plots(results, options.plot)
+
+
+def _check(options: Options) -> None:
+    check_int("--steps", options.steps, 0)
+    if check_float("--recipe_seconds", options.recipe_seconds, 0) and not options.learn:
+        raise UsageError("--recipe_seconds needs --learn, which it is compared with.")
+    if options.learn and not options.seeds:
+        raise UsageError("--learn needs at least one of --seeds.")
+    if (options.learn or options.all or options.split or options.startup) and not TASKS[
+        options.env_id
+    ].has_dense_reward():
+        raise UsageError(f"{options.env_id} has no dense reward, so its training cannot be timed.")
+    if options.plot is not None:
+        check_choice("--plot's suffix", options.plot.suffix, (".png", ".svg", ".pdf"))
+    for path in filter(None, (options.json, options.plot)):
+        check_writable(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _tables(options: Options, backend: Backend, num_envs: int) -> Iterator[tuple[str, str, Rows]]:
+    """Each with its key in the JSON file, and its title."""
+    task, peer = options.env_id, options.maniskill
     if options.steps:
-        results["stepping"] = measure_stepping(options.env_id, backend, num_envs, options.steps, options.maniskill)
-        print_table(f"{options.env_id}, random actions", results["stepping"])
-    if options.tasks:
-        results["tasks"] = measure_tasks(backend, num_envs, _TASK_STEPS, options.maniskill)
-        print_table("Each task from state, random actions", results["tasks"])
-        results["cameras"] = measure_cameras(backend, num_envs, _CAMERA_STEPS)
-        print_table("Drawing 128x128 images of StackCube-v1", results["cameras"])
-    if options.memory:
-        results["leaks"], results["memory_by_envs"] = measure_leaks(), measure_growth()
-        print_table("Memory over long use", results["leaks"])
-        print_table("Memory by the number of envs", results["memory_by_envs"])
+        yield "stepping", f"{task}, random actions", measure_stepping(task, backend, num_envs, options.steps, peer)
+    if options.scaling or options.all:
+        yield "scaling", f"{task}, by size", measure_scaling(task, backend, num_envs, _CAMERA_STEPS)
+    if options.renderers or options.all:
+        traced = num_envs if backend.device.type == "cuda" else min(num_envs, _TRACED_ENVS_ON_A_CPU)
+        yield "renderers", "Drawing 128x128 images of PushCube-v1", measure_renderers(backend, traced, _CAMERA_STEPS)
+    if options.startup or options.all:
+        yield "startup", f"{task}, start-up with warm caches", measure_startup(task, backend)
+    if options.split or options.all:
+        yield "split", f"{task}, time in training", [measure_split(task, backend, mode) for mode in ("state", "rgb")]
+    if options.tasks or options.all:
+        yield "tasks", "Each task from state, random actions", measure_tasks(backend, num_envs, _TASK_STEPS, peer)
+        yield "cameras", "Drawing 128x128 images of StackCube-v1", measure_cameras(backend, num_envs, _CAMERA_STEPS)
+    if options.experts or options.all:
+        yield "experts", "Scripted experts", measure_experts(backend, min(num_envs, _EXPERT_EPISODES))
+    if options.memory or options.all:
+        yield "leaks", "Memory over long use", measure_leaks()
+        yield "memory_by_envs", "Memory by the number of envs", measure_growth()
     if options.learn:
-        runs = [(mode, seed) for mode in options.learn for seed in options.seeds]
-        results["learning"] = [measure_learning(options.env_id, backend, *run, options.run_dir) for run in runs]
-        print_table(f"{options.env_id}, tuned preset, start-up and videos included", results["learning"])
-    if options.json is not None:
-        options.json.write_text(json.dumps(results, indent=2) + "\n")
+        runs = [
+            measure_learning(task, backend, m, seed, options.run_dir) for m in options.learn for seed in options.seeds
+        ]
+        yield "learning", f"{task}, tuned preset, start-up and videos included", runs
+    if options.recipe_seconds:
+        recipes = []
+        for mode in options.learn:
+            ours = statistics.median(run["seconds_to_90%"] or math.inf for run in runs if run["observation"] == mode)
+            arguments = (options.seeds[0], options.run_dir, options.recipe_seconds, ours)
+            recipes.append(measure_recipe(task, backend, mode, *arguments))
+        yield "maniskill_recipe", f"{task}, --preset maniskill. Short of 90 %, the ratio is a lower bound", recipes
 
 
 def describe_machine(backend: Backend) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+"""Measurements of whole processes: their memory, and how long they take to start."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from manibench.baselines.run_files import read_metrics
+from manibench.envs import SimulationError
+from manibench.envs.backends import Backend
+
+
+def training_command(env_id: str, backend: Backend, obs_mode: str, folder: Path) -> list[str]:
+    """The arguments of `manibench` for the README's run, into `folder`."""
+    script = ["ppo"] if obs_mode == "state" else ["ppo-rgb", "--num_envs=1024"]
+    place = [f"--sim_backend={backend.name}", f"--device={backend.device}"]
+    return [*script, f"--env_id={env_id}", *place, f"--run_dir={folder.parent}", f"--exp_name={folder.name}"]
+
+
+def run_command(arguments: Sequence[str], log: Path, enough: Callable[[], bool] = lambda: False) -> float:
+    """Run `manibench` to its end, or until `enough`. Returns the peak gigabytes of it and its children together."""
+    peak, command = 0, [sys.executable, "-m", "manibench.cli", *arguments]
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        watched = psutil.Process(process.pid)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in (watched, *watched.children(recursive=True))))
+            if enough():
+                process.terminate()
+                return peak / 1e9
+            time.sleep(0.2)
+    if process.returncode:
+        raise SimulationError(f"Training failed; {log} ends with: {log.read_text().strip().splitlines()[-1:]}")
+    return peak / 1e9
+
+
+def measure_startup(env_id: str, backend: Backend) -> list[dict[str, Any]]:
+    """From the command to the end of an evaluation of one step, without video. A first try warms the caches."""
+    rows = []
+    for obs_mode in ("state", "rgb"):
+        for _ in range(2):
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = Path(scratch) / "run"
+                flags = ["--eval_untrained", "--num_eval_steps=1", "--no_capture_video"]
+                run_command(
+                    [*training_command(env_id, backend, obs_mode, folder), *flags],
+                    Path(scratch) / "output.txt",
+                    lambda folder=folder: bool(read_metrics(folder)),  # type: ignore[misc]
+                )
+                seconds = read_metrics(folder)[0]["wall_time"]
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
+        ratio = seconds / (time.perf_counter() - started)
+        rows.append({"observation": obs_mode, "seconds_to_first_step": seconds, "times_importing_torch": ratio})
+    return rows
