@@ -43,18 +43,36 @@ _TUNED_RGB: dict[str, Any] = {
     "learning_rate": 1e-3,
     "anneal_lr": False,
 }
-_PUSH_CUBE: dict[str, Any] = {"gamma": 0.85, "ent_coef": 0.0}
+_PUSH_CUBE: dict[str, Any] = {"gamma": 0.85, "total_timesteps": 500_000}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
-    ("PushCube-v1", "state"): _PUSH_CUBE | {"total_timesteps": 125_000, "rollout_samples": 1024},
-    ("PushCube-v1", "rgb"): _PUSH_CUBE | {"total_timesteps": 500_000, "action_coef": 0.0},
-    ("PickCube-v1", "state"): {"total_timesteps": 650_000},
+    # Its first evaluation is only seconds away, so that of the untrained policy would be a large share of the wait.
+    ("PushCube-v1", "state"): _PUSH_CUBE
+    | {"ent_coef": 0.003, "partial_reset_until": 100_000, "eval_untrained": False, "rollout_samples": 1024},
+    ("PushCube-v1", "rgb"): _PUSH_CUBE | {"ent_coef": 0.0, "action_coef": 0.0, "evaluations": 5},
+    ("PickCube-v1", "state"): {"total_timesteps": 650_000, "partial_reset": False},
+    ("PickCube-v1", "rgb"): {
+        "total_timesteps": 2_500_000,
+        "num_envs": 512,
+        "optimizer": "muon",
+        "anneal_lr": True,
+        "partial_reset": False,
+    },
+    ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
+    ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_000_000},
+    ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000},
+    ("PickCubeSO100-v1", "state"): {"total_timesteps": 1_200_000},
+    ("RollBall-v1", "state"): {"total_timesteps": 2_000_000, "gamma": 0.95},
+    ("PushT-v1", "state"): {"gamma": 0.97},
+    ("PegInsertionSide-v1", "state"): {"total_timesteps": 800_000, "gamma": 0.95},
+    ("TwoRobotPickCube-v1", "state"): {"total_timesteps": 1_000_000},
+    ("TwoRobotStackCube-v1", "state"): {"total_timesteps": 800_000},
 }
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
 # A GPU takes about as long for thousands of samples as for hundreds, so it gets more envs and larger minibatches.
 _TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
-_ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 5
+_ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 8
 _ABSOLUTE_MODES = ("pd_joint_pos", "pd_joint_pos_vel", "pd_ee_pose")
 """Those in which an action of zero does not mean keeping still."""
 _MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
@@ -86,16 +104,19 @@ def configure(**flags: Any) -> Config:
     values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | _tuned_for(backend) | flags
     if backend.device.type == "cuda" and "total_timesteps" not in flags:
         values["total_timesteps"] = max(1_000_000, 3 * values["total_timesteps"])  # Its iterations are larger.
+    if "partial_reset" in flags and "partial_reset_until" not in flags:
+        values["partial_reset_until"] = None
     if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
         values["action_coef"] = 0.0
     if backend.name == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
         values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
     # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
     rollout_samples = values.pop("rollout_samples", _ROLLOUT_SAMPLES)
+    evaluations = values.pop("evaluations", _EVALUATIONS)
     values.setdefault("num_steps", max(_FEWEST_STEPS, rollout_samples // values["num_envs"]))
     batch_size = values["num_envs"] * values["num_steps"]
     values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES[backend.device.type]))
-    values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // _EVALUATIONS)))
+    values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // evaluations)))
     return Config(**values)
 
 

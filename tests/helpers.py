@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = {"state": ROOT / "baselines/ppo.py", "rgb": ROOT / "baselines/ppo_rgb.py"}
 WARP_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]
+TINY += ["--eval_untrained"]
 
 
 def run_ppo(obs_mode, run_dir, *flags, tiny=True, name="run"):

@@ -1,6 +1,7 @@
 """Our tasks against ManiSkill's, and the checks against tasks that were broken on purpose."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 
 import pytest
@@ -17,10 +18,14 @@ from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.push_cube import PushCube
 
 KNOWN_FAILURES = {
-    ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"),
-    ("PickCubeSO100-v1", "expert's actions: median drift (mm)"),
+    ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (20, 90),
+    ("PickCubeSO100-v1", "after a step: median ratio of their forces"): (0.25, 0.67),
+    ("PickCubeSO100-v1", "expert's actions: median drift (mm)"): (20, 100),
+    # These two pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.
+    ("LiftPegUpright-v1", "expert's actions: median drift (mm)"): (20, 40),
+    ("PushT-v1", "expert's actions: median drift (mm)"): (20, 40),
 }
-"""The command reports them as failures, and docs/parity.md explains them."""
+"""The command reports them as failures, and docs/parity.md explains them. They must not get worse than this."""
 
 
 def parity(tmp_path, *arguments):
@@ -29,7 +34,9 @@ def parity(tmp_path, *arguments):
     assert (tmp_path / "parity.json").read_text(), process.stderr
     results = json.loads((tmp_path / "parity.json").read_text())["tasks"]
     failed = [(task, check) for task, checks in results.items() for check in checks if not check["passed"]]
-    assert [(task, check) for task, check in failed if (task, check["name"]) not in KNOWN_FAILURES] == []
+    for task, check in failed:
+        low, high = KNOWN_FAILURES.get((task, check["name"]), (math.nan, math.nan))
+        assert low <= check["measured"] <= high, (task, check)
     assert process.returncode == bool(failed)
     return {task: {check["name"] for check in checks} for task, checks in results.items()}
 

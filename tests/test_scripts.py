@@ -17,6 +17,7 @@ from manibench import cli
 from manibench.baselines import Agent, configure, load_policy, parse_args, train
 from manibench.baselines.evaluation import FIRST_EVALUATION_ENV
 from manibench.envs import UsageError
+from manibench.envs.tasks import TASKS
 
 REPORTED_COMMAND = [
     "--seed=2024",
@@ -227,3 +228,20 @@ def test_bench_reports_ratios_from_one_run(tmp_path):
     assert rows.keys() >= {"bare physics", "state", "state, one thread", "rgb 128x128"}
     for row in (rows["state"], rows["rgb 128x128"]):
         assert row["ratio"] == pytest.approx(row["steps_per_second"] / rows[row["baseline"]]["steps_per_second"])
+
+
+@pytest.mark.parametrize(("flags", "lengths"), [([], [1, 1, 1, 1]), (["--partial_reset_until=32"], [1, 1, 4, 4])])
+def test_training_episodes_go_on_past_success_when_told_to(tmp_path, monkeypatch, flags, lengths):
+    monkeypatch.setattr(TASKS["PushCube-v1"], "evaluate", lambda _, world: {"success": world.actor("cube").p[:, 2] < 9})
+    short = ["--total_timesteps=64", "--env_kwargs=max_episode_steps=4", "--no_capture_video", "--no_eval_untrained"]
+    rows = read_metrics(folder := run_ppo("state", tmp_path, *short, "--eval_freq=9", *flags))
+    assert [row["train/episode_len"] for row in rows if "train/episode_len" in row] == lengths
+    assert [row["step"] for row in rows if "eval/return" in row] == [64]
+    assert (folder / "ckpt_1.pt").exists()
+
+
+@pytest.mark.parametrize("obs_mode", ["state", "rgb"])
+def test_every_task_has_a_valid_preset_and_flags_win(obs_mode):
+    for env_id in TASKS:
+        config = configure(env_id=env_id, obs_mode=obs_mode, partial_reset=True, gamma=0.5)
+        assert (config.partial_reset, config.partial_reset_until, config.gamma) == (True, None, 0.5)

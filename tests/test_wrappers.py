@@ -98,7 +98,7 @@ def test_captions_follow_each_envs_state(make_env):
     env = RenderGrid(make_env(num_envs=2, render_mode="rgb_array"), captions=True)
     solve_env(env.unwrapped, 1)
     env.step(None)
-    assert [text for text, _ in env._caption_texts()][1] == "step 1   reward 1.00   success"
+    assert [text for text, _ in env._caption_texts(env.env_idx)][1] == "step 1   reward 1.00   success"
     grid, plain = env.render(), torch.cat(list(env.unwrapped.render()), dim=1)
     assert_identical(grid[40:], plain[40:])
     brightest = [grid[:40, left : left + 512].flatten(0, 1).amax(0).tolist() for left in (0, 512)]
@@ -146,7 +146,7 @@ def test_videos_are_cut_by_length_trigger_and_reset(make_env, tmp_path):
 def test_recording_draws_only_the_envs_that_it_shows(make_env, tmp_path, monkeypatch):
     counts, draw = [], Rasterizer.draw
     monkeypatch.setattr(
-        Rasterizer, "draw", lambda self, poses, *rest: counts.append(len(poses)) or draw(self, poses, *rest)
+        Rasterizer, "draw", lambda self, frame, *rest: counts.append(len(frame["poses"])) or draw(self, frame, *rest)
     )
     with RecordEpisode(make_env(num_envs=100, **VIEW), tmp_path, env_idx=[7, 50]) as env:
         env.step(None)

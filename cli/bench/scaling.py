@@ -19,7 +19,7 @@ def measure_scaling(env_id: str, backend: Backend, num_envs: int, steps: int) ->
         "num_threads": sorted(threads) if backend.name == "mujoco_cpu" else [],
         "image_size": list(_IMAGE_SIZES),
     }
-    common = {"num_envs": num_envs, "sim_backend": backend.name, "device": backend.device}
+    common: dict[str, Any] = {"num_envs": num_envs, "sim_backend": backend.name, "device": backend.device}
     rows = []
     for name, values in series.items():
         watch = Stopwatch(backend.device)

@@ -30,7 +30,7 @@ class Effort:
     frames: int
 
 
-FULL, QUICK = Effort(5, 4, 4, 2000, 16), Effort(2, 1, 1, 200, 4)
+FULL, QUICK = Effort(5, 4, 4, 2000, 16), Effort(2, 1, 3, 200, 4)
 _POLICY_EPISODES = 100
 
 
