@@ -43,12 +43,22 @@ _TUNED_RGB: dict[str, Any] = {
     "learning_rate": 1e-3,
     "anneal_lr": False,
 }
-_PUSH_CUBE: dict[str, Any] = {"gamma": 0.85, "total_timesteps": 500_000}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
-    # Its first evaluation is only seconds away, so that of the untrained policy would be a large share of the wait.
-    ("PushCube-v1", "state"): _PUSH_CUBE
-    | {"ent_coef": 0.003, "partial_reset_until": 100_000, "eval_untrained": False, "rollout_samples": 1024},
-    ("PushCube-v1", "rgb"): _PUSH_CUBE | {"ent_coef": 0.0, "action_coef": 0.0, "evaluations": 5},
+    ("PushCube-v1", "state"): {
+        "total_timesteps": 500_000,
+        "gamma": 0.85,
+        "ent_coef": 0.003,
+        "rollout_samples": 1024,
+        "partial_reset_until": 100_000,  # Whole episodes from the start take far longer to find the push.
+        "eval_untrained": False,  # It would be a sixth of the wait for a policy that works.
+    },
+    ("PushCube-v1", "rgb"): {
+        "total_timesteps": 410_000,
+        "gamma": 0.85,
+        "ent_coef": 0.0,
+        "action_coef": 0.0,
+        "evaluations": 4,
+    },
     ("PickCube-v1", "state"): {"total_timesteps": 650_000, "partial_reset": False},
     ("PickCube-v1", "rgb"): {
         "total_timesteps": 2_500_000,
