@@ -69,13 +69,9 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_000_000},
-    ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000},
+    ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PickCubeSO100-v1", "state"): {"total_timesteps": 1_200_000},
     ("RollBall-v1", "state"): {"total_timesteps": 2_000_000, "gamma": 0.95},
-    ("PushT-v1", "state"): {"gamma": 0.97},
-    ("PegInsertionSide-v1", "state"): {"total_timesteps": 800_000, "gamma": 0.95},
-    ("TwoRobotPickCube-v1", "state"): {"total_timesteps": 1_000_000},
-    ("TwoRobotStackCube-v1", "state"): {"total_timesteps": 800_000},
 }
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}

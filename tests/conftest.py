@@ -57,6 +57,7 @@ def make_env(backend):
 def trained_run(tmp_path_factory):
     """The folder of a real run of the tuned state preset."""
     flags = ["--num_eval_envs=128", "--no_capture_video", "--no_cuda", "--seed=5", "--total_timesteps=200_000"]
+    flags += ["--eval_untrained"]
     return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)
 
 
