@@ -149,6 +149,8 @@ class Config:
     """Weight of the entropy bonus."""
     action_coef: float = 0.0
     """Weight of a loss on the squared mean action. It frees a policy that has settled on pressing against the table."""
+    final_action_coef: float | None = None
+    """Move that weight linearly to this value over the run. A large one slows the start of learning."""
     vf_coef: float = 0.5
     """Weight of the value loss."""
     max_grad_norm: float = 0.5
@@ -231,6 +233,7 @@ _FLOAT_RANGES = {
     "ent_coef": (0, math.inf),
     "vf_coef": (0, math.inf),
     "action_coef": (0, math.inf),
+    "final_action_coef": (0, math.inf),
 }
 
 

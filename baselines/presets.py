@@ -43,6 +43,8 @@ _TUNED_RGB: dict[str, Any] = {
     "learning_rate": 1e-3,
     "anneal_lr": False,
 }
+# Left alone, some seeds grasp the object and go on pressing it against the table.
+_GRASPING: dict[str, Any] = {"partial_reset": False, "action_coef": 0.003, "final_action_coef": 0.05}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PushCube-v1", "state"): {
         "total_timesteps": 500_000,
@@ -59,7 +61,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "action_coef": 0.0,
         "evaluations": 4,
     },
-    ("PickCube-v1", "state"): {"total_timesteps": 650_000, "partial_reset": False},
+    ("PickCube-v1", "state"): _GRASPING | {"total_timesteps": 650_000},
     ("PickCube-v1", "rgb"): {
         "total_timesteps": 2_500_000,
         "num_envs": 512,
@@ -114,6 +116,8 @@ def configure(**flags: Any) -> Config:
         values["partial_reset_until"] = None
     if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
         values["action_coef"] = 0.0
+    if (values.get("control_mode") in _ABSOLUTE_MODES or "action_coef" in flags) and "final_action_coef" not in flags:
+        values["final_action_coef"] = None
     if backend.name == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
         values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
     # These follow the flags, so that a different number of envs or steps does not spoil the recipe.

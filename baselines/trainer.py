@@ -97,8 +97,7 @@ def _learn(
 
     for done in range(first, config.num_iterations):
         between_iterations(done)
-        rate = config.learning_rate * (1 - done / config.num_iterations if config.anneal_lr else 1)
-        state.learner.optimizer.learning_rate = rate
+        state.learner.schedule(done / config.num_iterations)
         if done * config.batch_size >= (config.partial_reset_until or math.inf):
             state.collector.env.ignore_terminations = True
 
@@ -117,6 +116,7 @@ def _learn(
         metrics = iteration_metrics(rollout, state.learner.update(rollout, estimates))
         _check_finite(metrics, done + 1)
         if reporter:
+            rate = state.learner.optimizer.learning_rate
             reporter.log_iteration(done + 1, metrics, rate, collected - started, time.perf_counter() - collected)
     return between_iterations(config.num_iterations)
 

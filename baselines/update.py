@@ -41,11 +41,21 @@ class Learner:
         self.stops_early = agent.actor_logstd.device.type == "cpu"
         """Whether to leave the loop at the KL limit. A GPU would have to be waited for, so there the optimiser is told
         to skip the remaining steps."""
-        self._loss: Callable = functools.partial(minibatch_loss, agent, config=config, extra_loss=extra_loss)
+        self._action_coef = agent.actor_logstd.new_full((), config.action_coef)  # A new float would be compiled again.
+        self._loss: Callable = functools.partial(
+            minibatch_loss, agent, config=config, extra_loss=extra_loss, action_coef=self._action_coef
+        )
         if config.compile:
             self._loss = torch.compile(self._loss, mode="reduce-overhead" if config.cudagraphs else None, dynamic=False)
         elif config.cudagraphs:
             self._loss = torch.compile(self._loss, backend="cudagraphs", dynamic=False)
+
+    def schedule(self, share_done: float) -> None:
+        """Set what changes over a run."""
+        config = self._config
+        self.optimizer.learning_rate = config.learning_rate * (1 - share_done if config.anneal_lr else 1)
+        if config.final_action_coef is not None:
+            self._action_coef.fill_(config.action_coef + share_done * (config.final_action_coef - config.action_coef))
 
     def update(self, rollout: Rollout, advantages: Tensor) -> dict[str, Tensor]:
         """Run PPO's epochs. Returns the `losses/` metrics, as means over the minibatches, still on the device."""
@@ -101,7 +111,11 @@ def standardised(advantages: Tensor) -> Tensor:
 
 
 def minibatch_loss(
-    agent: Agent, batch: Minibatch, config: Config, extra_loss: ExtraLoss | None = None
+    agent: Agent,
+    batch: Minibatch,
+    config: Config,
+    extra_loss: ExtraLoss | None = None,
+    action_coef: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     prediction = agent(batch.inputs)
     log_ratio = objective.log_probability(batch.actions, prediction.mean, agent.actor_logstd) - batch.log_probabilities
@@ -111,8 +125,9 @@ def minibatch_loss(
     value = objective.value_loss(prediction.value, batch.values, batch.returns, value_clip)
     entropy = objective.entropy(agent.actor_logstd)
     others = prediction.losses | ({"extra": extra_loss(agent, batch, prediction)} if extra_loss else {})
-    if config.action_coef:
-        others["action"] = config.action_coef * prediction.mean.square().sum(dim=1).mean()
+    if config.action_coef or config.final_action_coef:
+        weight = config.action_coef if action_coef is None else action_coef
+        others["action"] = weight * prediction.mean.square().sum(dim=1).mean()
     loss = sum(others.values(), policy + config.vf_coef * value - config.ent_coef * entropy)
     with torch.no_grad():
         diagnostics = {

@@ -8,24 +8,25 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
-from helpers import assert_identical, assert_image, edit_state
-from manibench.envs import files
+from helpers import assert_identical, assert_image, edit_state, run_python
+from manibench.envs import files, make
 from manibench.envs.physics.model import build_spec
 from manibench.envs.rendering.camera import Camera
 from manibench.envs.rendering.rig import CameraRig
-from manibench.envs.scene import Actor, Box, Pose, Scene
+from manibench.envs.scene import Actor, Box, Ground, Pose, Scene
 
 KINDS = ("rgb", "depth", "segmentation")
 TABLE, CUBE, GOAL = 16, 18, 19
 
 
-def draw(scene, camera, antialias=False):
+def draw(scene, camera, antialias=False, num_threads=1, looks=None):
     poses = torch.tensor(
         [[(0, 0, 0, 1, 0, 0, 0), *((*a.pose.p, *a.pose.q) for a in scene.actors)]], dtype=torch.float32
     )
-    rig = CameraRig(scene, [camera], poses.device, antialias=antialias, num_threads=1)
-    images = rig.draw(poses, {}, KINDS[:1] if antialias else KINDS)[camera.name]
+    rig = CameraRig(scene, [camera], poses.device, antialias=antialias, num_threads=num_threads)
+    images = rig.draw(poses, looks or {}, KINDS[:1] if antialias else KINDS)[camera.name]
     rig.close()
     return {kind: image[0].numpy() for kind, image in images.items()}
 
@@ -64,6 +65,38 @@ def test_depth_and_ids_match_mujocos_rays(seed, width, height, fov):
         body, depth = (model.geom_bodyid[geom[0]], distance * 1000) if distance > 0 else (0, 0)
         wrong += images["segmentation"][row, column, 0] != body or abs(images["depth"][row, column, 0] - depth) > 1.1
     assert wrong <= 2  # A sample may lie on an outline, to within rounding.
+
+
+@pytest.fixture(scope="module")
+def patchwork(tmp_path_factory):
+    path = tmp_path_factory.mktemp("texture") / "patchwork.png"
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 16, 3), np.uint8)).resize((80, 48)).save(path)
+    return path
+
+
+@given(st.integers(0, 10**6), st.integers(1, 70), st.booleans())
+def test_eight_samples_at_once_give_what_one_at_a_time_does(patchwork, seed, width, tinted):
+    """The GPU's kernels do the same work without SIMD. Tints also switch to the nearest mipmap level."""
+    rng = np.random.default_rng(seed)
+    floor = Actor("floor", (Ground(patchwork, half_size=9.0, tile=2.0),), "kinematic", Pose((0, 0, -1)))
+    scene = Scene((), (*random_boxes(rng).actors, floor))
+    camera = Camera("c", Pose.from_rpy((-3, 0, 0.5), *rng.uniform(-0.3, 0.3, 3)), width, 40, 1.2)
+    looks = {"tints": torch.tensor(rng.uniform(-60, 60, (1, 9, 3)), dtype=torch.float32)} if tinted else {}
+    lanes, single = (draw(scene, camera, num_threads=threads, looks=looks) for threads in (1, None))
+    assert (single["segmentation"] == 9).any()
+    errors = np.concatenate([abs(lanes[kind].astype(int) - single[kind]) for kind in KINDS], axis=2)
+    assert (errors.max(axis=2) > 2).sum() <= 2  # A sample may lie on an outline, or between two mipmap levels.
+
+
+def test_a_cpu_without_wide_vectors_draws_the_same(tmp_path):
+    arguments = {"env_id": "StackCube-v1", "obs_mode": "rgb", "sim_backend": "mujoco_cpu"}
+    code = "import sys, torch, warp; warp.config.cpu_compiler_flags = ''; from manibench.envs import make; "
+    code += f"torch.save(make(**{arguments}).get_obs()['sensor_data'], sys.argv[1])"
+    process = run_python("-c", code, tmp_path / "images.pt")
+    assert (process.returncode, process.stderr) == (0, "")
+    here = make(**arguments).get_obs()["sensor_data"]
+    for camera, images in torch.load(tmp_path / "images.pt", weights_only=True).items():
+        assert ((images["rgb"].int() - here[camera]["rgb"]).abs() <= 1).float().mean() > 0.999
 
 
 def test_near_and_far_cut_the_scene():

@@ -16,6 +16,7 @@ from helpers import ROOT, SCRIPTS, TINY, assert_identical, decode, read_metrics,
 from manibench import cli
 from manibench.baselines import Agent, configure, load_policy, parse_args, train
 from manibench.baselines.evaluation import FIRST_EVALUATION_ENV
+from manibench.baselines.networks.tuned import TunedStateAgent
 from manibench.envs import UsageError
 from manibench.envs.tasks import TASKS
 
@@ -245,3 +246,18 @@ def test_every_task_has_a_valid_preset_and_flags_win(obs_mode):
     for env_id in TASKS:
         config = configure(env_id=env_id, obs_mode=obs_mode, partial_reset=True, gamma=0.5)
         assert (config.partial_reset, config.partial_reset_until, config.gamma) == (True, None, 0.5)
+
+
+def test_the_action_loss_moves_to_its_final_weight(tmp_path):
+    class Leaning(TunedStateAgent):
+        def action_mean(self, inputs):
+            return 0.5 + 0 * super().action_mean(inputs)
+
+    flags = [*TINY, "--total_timesteps=64", "--no_capture_video", f"--run_dir={tmp_path}"]
+    config = parse_args("state", [*flags, "--action_coef=0", "--final_action_coef=0.4"])
+    rows = read_metrics(train(config, make_agent=Leaning).folder)
+    # Eight actions of 0.5 have a squared length of 2.
+    assert [row["losses/action"] for row in rows if "losses/action" in row] == pytest.approx([0, 0.2, 0.4, 0.6])
+    for flags in ({"action_coef": 0.0}, {"control_mode": "pd_joint_pos"}):
+        config = configure(env_id="PickCube-v1", **flags)
+        assert (config.action_coef, config.final_action_coef) == (0, None)

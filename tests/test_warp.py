@@ -15,7 +15,7 @@ from manibench.envs.backends import parse_device
 from manibench.envs.physics.model import build_spec
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.physics.mujoco_warp import MujocoWarp
-from manibench.envs.rendering import kernels, parallel_kernels, parallel_rasterizer
+from manibench.envs.rendering import cpu_kernels, parallel_kernels, parallel_rasterizer
 from manibench.envs.robots import kinematics_kernels
 from manibench.envs.scene import Actor, Box, Pose, Scene
 from manibench.envs.tasks import TASKS
@@ -139,7 +139,7 @@ def test_wrist_cameras_sizes_and_randomised_looks_are_the_cpus(pair):
         assert (same & (got[camera]["segmentation"].cpu() == images["segmentation"])).float().mean() >= 0.995
 
 
-@pytest.mark.parametrize("module", [kernels, parallel_kernels, kinematics_kernels])
+@pytest.mark.parametrize("module", [cpu_kernels, parallel_kernels, kinematics_kernels])
 def test_our_kernels_compile_for_gpus(module, tmp_path):
     start_warp()
     wp.compile_aot_module(module, arch=[80, 90], module_dir=tmp_path, use_ptx=False)

@@ -11,6 +11,8 @@ from manibench.envs.rendering.camera import Camera
 from manibench.envs.rendering.parts import Part, shape_parts
 from manibench.envs.scene import Actor, Box, Mesh, Pose, Scene
 
+LANES = 8
+"""As in lanes.h."""
 _GAMMA = 2.2
 _CLOSE_UP = 4
 """How much finer a mounted camera's neighbours are."""
@@ -82,6 +84,8 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "vertex_part": np.repeat(np.arange(len(parts), dtype=np.int32), np.diff(starts)),
         "part_start": starts.astype(np.int32),
         "part_first_face": np.cumsum([0, *(len(part.faces) for part in parts)], dtype=np.int32),
+        "blocks": np.concatenate([np.empty((0, 18, LANES), np.float32), *map(_blocks, parts)]),
+        "part_first_block": np.cumsum([0, *(-(-len(part.faces) // LANES) for part in parts)], dtype=np.int32),
         "part_box": np.array([part.box for part in parts], np.int32),
         "part_sphere": _join((_bounding_sphere(part) for part in parts), np.float32, 4),
         "part_body": np.array([part.body for part in parts], np.int32),
@@ -90,6 +94,17 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "levels": _join(((offsets[i], *level.shape[1::-1]) for i, level in enumerate(levels)), np.int32, 3),
         "texels": np.pad(_join(levels, np.uint8, 3), ((0, 0), (0, 1))).view("<i4")[:, 0],
     }
+
+
+def _blocks(part: Part) -> np.ndarray:
+    """The spare lanes hold triangles of no size."""
+    corners = np.concatenate([part.vertices[part.faces], part.normals[part.faces]], axis=1, dtype=np.float32)
+    return (
+        np.pad(corners.reshape(-1, 18), ((0, -len(corners) % LANES), (0, 0)))
+        .reshape(-1, LANES, 18)
+        .swapaxes(1, 2)
+        .copy()
+    )
 
 
 def _bounding_sphere(part: Part) -> np.ndarray:

@@ -1,13 +1,11 @@
 # mypy: ignore-errors
 # Warp compiles these functions to C++ and reads their annotations at run time; they are not Python types.
-"""The rasterizer's loops: project vertices, cover samples with triangles, then shade each visible sample once."""
+"""The rasterizer's buffers, and the shading of the samples that triangles have covered."""
 
 import warp as wp
 
 from manibench.envs.rendering import stages, textures
 from manibench.envs.rendering.stages import Frame, Geometry, Lens, natural, vec3ub
-
-wp.set_module_options({"enable_backward": False})
 
 
 @wp.struct
@@ -31,66 +29,17 @@ class Backdrop:
 class Scratch:
     """Working memory for one env in each slot, one slot after another. `keys` is all zero between envs."""
 
-    points: wp.array[wp.vec4]  # for each vertex
-    visible: wp.array[int]  # a list of faces
     shading: wp.array[wp.vec3]  # for each face
     texturing: wp.array[wp.mat33]  # for each face, if any has a texture
     keys: wp.array[wp.int64]  # for each sample
-    covered: wp.array[int]  # a list of samples, as y << 16 | x
-
-
-@wp.func
-def corners(geometry: Geometry, scratch: Scratch, slot: int, face: wp.vec4i):
-    first = slot * geometry.vertices.shape[0]
-    a, b, c = natural(first + face[0]), natural(first + face[1]), natural(first + face[2])
-    return scratch.points[a], scratch.points[b], scratch.points[c]
+    points: wp.array[wp.vec4]  # on a GPU: for each vertex
+    textured: wp.array[int]  # on a CPU: a list of faces
+    drawn: wp.array[int]  # on a CPU: the bounds of the keys that are not zero, as (x0, y0, x1, y1)
 
 
 @wp.func
 def sample_index(lens: Lens, slot: int, x: int, y: int) -> int:
     return natural((slot * lens.height + y) * lens.width + x)
-
-
-@wp.func
-def cover_triangle(
-    geometry: Geometry, lens: Lens, scratch: Scratch, slot: int, index: int, count: int, shared: bool
-) -> int:
-    """Give the triangle the samples in which it is nearest, and return the new length of the covered list.
-
-    If other threads draw the same env (`shared`), the keys are updated atomically and there is no list.
-    """
-    face = geometry.faces[index]
-    a, b, c = corners(geometry, scratch, slot, face)
-    box = stages.sample_bounds(lens, a, b, c)
-    if box[0] >= box[2] or box[1] >= box[3]:
-        return count
-    at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
-    plane = stages.brightness_plane(a, b, c, at, right, down, box[0], box[1])
-    scratch.shading[slot * geometry.faces.shape[0] + index] = plane
-    if geometry.part_texture[natural(face[3])][1] > 0:
-        first = at - float(box[0]) * right - float(box[1]) * down
-        weights = wp.mat33(right[0], down[0], first[0], right[1], down[1], first[1], right[2], down[2], first[2])
-        inverse_depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2]))
-        planes = textures.texture_planes(geometry, face, inverse_depths, weights)
-        scratch.texturing[slot * geometry.faces.shape[0] + index] = planes
-    left, beyond, slope = stages.edge_crossings(at, right, down)
-    y = box[1]
-    while y < box[3]:  # Warp's `range` costs more than the body of these short loops.
-        row = float(y - box[1])
-        column, end = stages.row_span(left, beyond, slope, row, float(box[2] - box[0]))
-        while column < end:
-            key = stages.sample_key(lens, at[3] + row * down[3] + float(column) * right[3], index)
-            sample = sample_index(lens, slot, box[0] + column, y)
-            if shared:
-                wp.atomic_max(scratch.keys, sample, key)
-            else:
-                held = scratch.keys[sample]
-                scratch.keys[sample] = wp.max(key, held)
-                scratch.covered[natural(count)] = (y << 16) | (box[0] + column)
-                count += int(held == wp.int64(0)) & int(key != wp.int64(0))
-            column += 1
-        y += 1
-    return count
 
 
 @wp.func
@@ -162,44 +111,3 @@ def resolve_four_samples(
         else:
             total += stages.from_bytes(backdrop.colors[behind])
     images.rgb[env, y >> 1, x >> 1] = stages.to_bytes(0.25 * total)
-
-
-@wp.kernel
-def draw_envs(
-    geometry: Geometry,
-    lens: Lens,
-    backdrop: Backdrop,
-    frame: Frame,
-    envs: wp.array[int],
-    antialias: bool,
-    kept_keys: wp.array[wp.int64],
-    scratch: Scratch,
-    images: Images,
-):
-    """Draw whole envs in turn, over images that already show the backdrop. Keys go to `kept_keys`, if given."""
-    env = envs[wp.tid()]
-    num_visible, count = int(0), int(0)
-    for part in range(geometry.part_body.shape[0]):
-        matrix, offset, lights, ambient = stages.part_view(geometry, lens, frame, env, part)
-        if not stages.in_sight(lens, matrix, offset, geometry.part_sphere[part]):
-            continue
-        for i in range(geometry.part_start[part], geometry.part_start[part + 1]):
-            vertex, normal = geometry.vertices[natural(i)], geometry.normals[natural(i)]
-            scratch.points[natural(i)] = stages.project(matrix, offset, lights, ambient, vertex, normal)
-        # Most triangles face away or fall between samples. Listing the others first avoids an unpredictable branch.
-        for index in range(geometry.part_first_face[part], geometry.part_first_face[part + 1]):
-            a, b, c = corners(geometry, scratch, 0, geometry.faces[natural(index)])
-            box = stages.sample_bounds(lens, a, b, c)
-            scratch.visible[natural(num_visible)] = index
-            num_visible += int(box[0] < box[2]) & int(box[1] < box[3])
-    for entry in range(num_visible):
-        count = cover_triangle(geometry, lens, scratch, 0, natural(scratch.visible[entry]), count, False)
-
-    for sample in range(kept_keys.shape[0]):
-        kept_keys[sample] = scratch.keys[sample]
-    for entry in range(count):
-        x, y = scratch.covered[entry] & 0xFFFF, scratch.covered[entry] >> 16
-        if not antialias:
-            resolve_sample(geometry, lens, frame, scratch, 0, backdrop, images, env, x, y)
-        elif scratch.keys[sample_index(lens, 0, x, y)] != wp.int64(0):  # Or else its pixel is done.
-            resolve_four_samples(geometry, lens, frame, scratch, 0, backdrop, images, env, x, y)

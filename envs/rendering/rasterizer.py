@@ -12,7 +12,7 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from manibench.envs.rendering import kernels, stages
+from manibench.envs.rendering import cpu_kernels, kernels, stages
 from manibench.envs.rendering.view import CPU, View
 from manibench.envs.warp_runtime import to_struct
 
@@ -63,11 +63,11 @@ class Rasterizer:
                             image[envs] = self._blank[kind]
                         listed = wp.array(envs, dtype=int, device="cpu", copy=False)
                         inputs = [*shared, listed, self._view.antialias, None, scratch, outputs]
-                        wp.launch(kernels.draw_envs, len(envs), inputs, device="cpu")
+                        wp.launch(cpu_kernels.draw_envs, len(envs), inputs, device="cpu")
 
         threads = max(1, min(self._num_threads, jobs.qsize()))
         while len(self._scratches) < threads:
-            self._scratches.append(to_struct(kernels.Scratch, self._view.scratch(1, CPU, with_lists=True), CPU))
+            self._scratches.append(to_struct(kernels.Scratch, self._view.scratch(1, CPU, serial=True), CPU))
         helpers = [self._pool.submit(work, scratch) for scratch in self._scratches[1:threads]]
         try:
             work(self._scratches[0])

@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # Warp compiles these functions to C++ and reads their annotations at run time; they are not Python types.
-"""The rasterizer's arithmetic for one vertex, one triangle or one sample. `kernels` has the loops around it.
+"""The rasterizer's arithmetic for one vertex, one triangle or one sample. `cover.h` has it for eight triangles.
 
 A projected vertex is (x, y, 1 / z, brightness), with x and y in samples. Behind the camera, x and y are divided by
 |z|, and coverage is tested in homogeneous coordinates, so triangles that cross the near plane need no clipping.
@@ -26,6 +26,8 @@ class Geometry:
     faces: wp.array[wp.vec4i]  # three vertices, then the part
     part_start: wp.array[int]  # the part's first vertex; one more entry marks the end
     part_first_face: wp.array[int]  # likewise
+    blocks: wp.array3d[float]  # [blocks, 18, LANES]: a triangle's three vertices, then its three normals, in each lane
+    part_first_block: wp.array[int]  # as `part_start`
     part_body: wp.array[int]
     part_box: wp.array[int]  # which of the frame's boxes stretches the part, or -1
     part_sphere: wp.array[wp.vec4]  # the centre and radius of a sphere around it; negative for a solid's inside

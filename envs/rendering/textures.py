@@ -11,10 +11,10 @@ from manibench.envs.rendering.stages import Geometry, greater, lesser, natural
 
 
 @wp.func
-def texture_planes(geometry: Geometry, face: wp.vec4i, inverse_depths: wp.vec3, planes: wp.mat33) -> wp.mat33:
-    """The map from a sample (x, y, 1) to (u w, v w, w). The rows of `planes` give the corners' weights likewise."""
+def texture_planes(geometry: Geometry, face: wp.vec4i, planes: wp.mat33) -> wp.mat33:
+    """The map from a sample (x, y, 1) to (u w, v w, w). The rows of `planes` give each corner's share of w."""
     a, b, c = geometry.uvs[face[0]], geometry.uvs[face[1]], geometry.uvs[face[2]]
-    corners = wp.mat33(a[0], b[0], c[0], a[1], b[1], c[1], 1.0, 1.0, 1.0) * wp.diag(inverse_depths) * planes
+    corners = wp.mat33(a[0], b[0], c[0], a[1], b[1], c[1], 1.0, 1.0, 1.0) * planes
     # Scaled so that a sample covers 1 / |w|^3 texels of the finest level.
     finest = geometry.levels[geometry.part_texture[face[3]][0]]
     return corners / wp.cbrt(greater(wp.abs(wp.determinant(corners)) * float(finest[1] * finest[2]), 1e-30))

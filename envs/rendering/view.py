@@ -8,9 +8,9 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from manibench.envs.rendering import kernels, stages
+from manibench.envs.rendering import cpu_kernels, kernels, stages
 from manibench.envs.rendering.camera import FROM_OPENCV, Camera
-from manibench.envs.rendering.geometry import pack, scene_parts
+from manibench.envs.rendering.geometry import LANES, pack, scene_parts
 from manibench.envs.scene import Scene
 from manibench.envs.warp_runtime import start_warp, to_struct
 
@@ -35,7 +35,7 @@ class View:
             for parts in scene_parts(scene, camera, steady)
         )
         fine = {k: torch.zeros(1, lens.height, lens.width, n, dtype=t, device=CPU) for k, (t, n) in _FORMATS.items()}
-        keys = torch.zeros(lens.height * lens.width, dtype=torch.int64, device=CPU)
+        keys = torch.zeros(lens.height * lens.width + LANES, dtype=torch.int64, device=CPU)
         inputs = [
             to_struct(stages.Geometry, static, CPU),
             lens,
@@ -44,10 +44,10 @@ class View:
             wp.zeros(1, dtype=int, device="cpu"),
             False,
             wp.from_torch(keys),
-            to_struct(kernels.Scratch, self.scratch(1, CPU, static, with_lists=True), CPU),
+            to_struct(kernels.Scratch, self.scratch(1, CPU, static, serial=True), CPU),
             to_struct(kernels.Images, fine, CPU),
         ]
-        wp.launch(kernels.draw_envs, 1, inputs, device="cpu")
+        wp.launch(cpu_kernels.draw_envs, 1, inputs, device="cpu")
         self.backdrop = {"colors": fine["rgb"].view(-1, 3), "keys": keys}
         self.blank = {kind: image[0] for kind, image in fine.items()}
         if antialias:
@@ -55,18 +55,19 @@ class View:
             self.blank = {"rgb": ((total + 2) // 4).to(torch.uint8)}
 
     def scratch(
-        self, slots: int, device: torch.device, geometry: Mapping[str, Tensor] | None = None, with_lists: bool = False
+        self, slots: int, device: torch.device, geometry: Mapping[str, Tensor] | None = None, serial: bool = False
     ) -> dict[str, Tensor]:
-        """The tensors of a `kernels.Scratch` for `slots` envs at once. Only `draw_envs` needs the lists."""
+        """The tensors of a `kernels.Scratch` for `slots` envs at once. `serial` is for `draw_envs`."""
         vertices, faces, levels = (len((geometry or self.moving)[name]) for name in ("vertices", "faces", "levels"))
         samples = self.lens.height * self.lens.width
         tensors = {
-            "points": torch.empty(slots * vertices, 4, dtype=torch.float32, device=device),
             "shading": torch.empty(slots * faces, 3, dtype=torch.float32, device=device),
             "texturing": torch.empty(slots * faces if levels else 0, 3, 3, dtype=torch.float32, device=device),
-            "keys": torch.zeros(slots * samples, dtype=torch.int64, device=device),
+            "keys": torch.zeros(slots * samples + LANES, dtype=torch.int64, device=device),  # Lanes pass the end.
         }
-        lists = {"visible": faces, "covered": samples + 1} if with_lists else {}
+        if not serial:
+            return tensors | {"points": torch.empty(slots * vertices, 4, dtype=torch.float32, device=device)}
+        lists = {"textured": faces, "drawn": 4}
         return tensors | {name: torch.empty(size, dtype=torch.int32, device=device) for name, size in lists.items()}
 
 

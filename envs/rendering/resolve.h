@@ -1,0 +1,114 @@
+// The body of `cpu_kernels.resolve_drawn`: `kernels.resolve_sample` and `textures.py`, for eight samples at once.
+struct Color {
+    Bits red_blue, green;  // Red and blue are 16 bits apart, so that one multiplication blends both.
+};
+auto blend = [](Color a, Color b, Ints share) {
+    const Bits second = (Bits)share, first = 256 - second;
+    return Color{
+        (a.red_blue * first + b.red_blue * second + 0x800080) >> 8 & 0xFF00FF,
+        (a.green * first + b.green * second + 0x80) >> 8,
+    };
+};
+auto gather = [](const int* table, Ints index) {
+    Ints values;
+    for (int lane = 0; lane < LANES; lane++) {
+        values[lane] = table[index[lane]];
+    }
+    return values;
+};
+auto texel = [&](Ints index) {
+    const Bits packed = (Bits)gather(geometry.texels.data, index);
+    return Color{packed & 0xFF00FF, packed >> 8 & 0xFF};
+};
+auto bilinear = [&](Ints level, Floats u, Floats v) {
+    const int* levels = (const int*)geometry.levels.data;
+    const Ints start = gather(levels, 3 * level), width = gather(levels + 1, 3 * level),
+               height = gather(levels + 2, 3 * level);
+    const Ints x = ints(u * floats(width << 8)) + 128, y = ints(v * floats(height << 8)) + 128;
+    const Ints left = (x >> 8 == 0 ? width : x >> 8) - 1, right = (x >> 8 != width) & x >> 8;
+    const Ints lower = start + ((y >> 8 == 0 ? height : y >> 8) - 1) * width;
+    const Ints upper = start + ((y >> 8 != height) & y >> 8) * width;
+    const Color below = blend(texel(lower + left), texel(lower + right), x & 255);
+    return blend(below, blend(texel(upper + left), texel(upper + right), x & 255), y & 255);
+};
+auto fraction = [&](Floats value) {
+    return lesser(greater(value - __builtin_elementwise_floor(value), ZERO), ZERO + 1.0f);
+};
+auto sample_texture = [&](wp::vec2i texture, const wp::mat33& planes, Floats x, float y) {
+    auto plane = [&](int i) { return planes.data[i][0] * x + planes.data[i][1] * y + planes.data[i][2]; };
+    const Floats scale = 1.0f / plane(2), u = fraction(plane(0) * scale), v = fraction(plane(1) * scale);
+    const Ints logarithm = ((Ints)magnitude(scale) >> 15) - (127 << 8) + 11, none = {};
+    const Ints detail = lesser(greater(3 * logarithm >> 1, none), none + ((texture[1] - 1) << 8));
+    if (!lens.smooth_textures) {
+        return bilinear(texture[0] + ((detail + 128) >> 8), u, v);
+    }
+    return blend(
+        bilinear(texture[0] + (detail >> 8), u, v), bilinear(texture[0] + ((detail + 255) >> 8), u, v), detail & 255
+    );
+};
+
+// The colours, as red | green << 8 | blue << 16, of the samples that show `faces`.
+auto shade = [&](Ints faces, unsigned lanes, Floats x, float y) {
+    Ints colors = {};
+    while (lanes) {
+        const int face = of(faces, __builtin_ctz(lanes)), part = geometry.faces.data[face][3];
+        const wp::vec3 plain = geometry.part_color.data[part], plane = scratch.shading.data[face];
+        Floats color[3] = {ZERO + plain[0], ZERO + plain[1], ZERO + plain[2]};
+        if (geometry.part_texture.data[part][1] > 0) {
+            const Color found = sample_texture(geometry.part_texture.data[part], scratch.texturing.data[face], x, y);
+            color[0] = floats((Ints)found.red_blue & 255), color[1] = floats((Ints)found.green);
+            color[2] = floats((Ints)found.red_blue >> 16);
+        }
+        if (frame.tints.shape[0] > 0) {
+            const wp::vec3 tint = wp::index(frame.tints, env, geometry.part_body.data[part] - 1);
+            for (int i = 0; i < 3; i++) {
+                color[i] = lesser(greater(color[i] + tint[i], ZERO), ZERO + 255.0f);
+            }
+        }
+        const Floats brightness = greater(plane[0] + plane[1] * x + plane[2] * y, ZERO);
+        Ints packed = {};
+        for (int i = 0; i < 3; i++) {
+            packed |= ints(lesser(color[i] * brightness + 0.5f, ZERO + 255.0f)) << 8 * i;
+        }
+        colors = faces == face ? packed : colors;
+        lanes &= ~set_lanes(faces == face);
+    }
+    return colors;
+};
+
+const int x0 = scratch.drawn.data[0], y0 = scratch.drawn.data[1], x1 = scratch.drawn.data[2],
+          y1 = scratch.drawn.data[3];
+const long long first_pixel = (long long)env * lens.height * lens.width;
+for (int y = y0; y < y1; y++) {
+    for (int x = x0; x < x1; x += LANES) {
+        const int sample = y * lens.width + x;
+        StoredKeys* const held = (StoredKeys*)(scratch.keys.data + sample);
+        const Keys in_row = __builtin_convertvector(x + LANE < x1, Keys), key = *held & in_row;
+        const unsigned lanes =
+            set_lanes(__builtin_convertvector(key > *(StoredKeys*)(backdrop.keys.data + sample), Ints));
+        *held &= ~in_row;
+        if (!lanes) {
+            continue;
+        }
+        const Ints faces = __builtin_convertvector(key, Ints);
+        auto write = [&](Ints values, auto put) {
+            for (unsigned rest = lanes; rest; rest &= rest - 1) {
+                put(first_pixel + sample + __builtin_ctz(rest), of(values, __builtin_ctz(rest)));
+            }
+        };
+        if (auto* rgb = images.rgb.data) {
+            const Ints colors = shade(faces, lanes, floats(x + LANE), y);
+            write(colors, [&](long long pixel, int color) { __builtin_memcpy(rgb + pixel, &color, 3); });
+        }
+        if (auto* depth = images.depth.data) {
+            const Ints millimetres =
+                ints(lesser(1000.0f / (Floats) __builtin_convertvector(key >> 32, Ints), ZERO + 32767.0f));
+            write(millimetres, [&](long long pixel, int value) { depth[pixel] = value; });
+        }
+        if (auto* ids = images.segmentation.data) {
+            write(faces, [&](long long pixel, int face) {
+                ids[pixel] = geometry.part_body.data[geometry.faces.data[face][3]];
+            });
+        }
+    }
+}
