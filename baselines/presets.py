@@ -19,12 +19,12 @@ PRESET_VERSIONS = {"tuned": 2, "maniskill": 1}
 _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
 """For state and for RGB. Its other values are the defaults of `Config`."""
 
+_MUON: dict[str, Any] = {"optimizer": "muon", "anneal_lr": True}
 _TUNED: dict[str, Any] = {
     "num_envs": 256,
     "total_timesteps": 1_500_000,
-    "optimizer": "muon",
+    **_MUON,
     "learning_rate": 1.3e-3,
-    "anneal_lr": True,
     "gamma": 0.9,
     "ent_coef": 0.005,
     "action_coef": 0.01,
@@ -52,6 +52,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.003,
         "rollout_samples": 1024,
         "partial_reset_until": 100_000,  # Whole episodes from the start take far longer to find the push.
+        "evaluations": 6,
         "eval_untrained": False,  # It would be a sixth of the wait for a policy that works.
     },
     ("PushCube-v1", "rgb"): {
@@ -62,18 +63,29 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "evaluations": 4,
     },
     ("PickCube-v1", "state"): _GRASPING | {"total_timesteps": 650_000},
-    ("PickCube-v1", "rgb"): {
-        "total_timesteps": 2_500_000,
-        "num_envs": 512,
-        "optimizer": "muon",
-        "anneal_lr": True,
-        "partial_reset": False,
-    },
+    ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_000_000},
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
-    ("PickCubeSO100-v1", "state"): {"total_timesteps": 1_200_000},
-    ("RollBall-v1", "state"): {"total_timesteps": 2_000_000, "gamma": 0.95},
+    ("PlaceSphere-v1", "state"): _GRASPING,
+    ("StackCube-v1", "state"): _GRASPING | {"total_timesteps": 3_000_000, "final_action_coef": 0.1},
+    ("PickCubeSO100-v1", "state"): {
+        "total_timesteps": 3_500_000,
+        "partial_reset": False,
+        "action_coef": 0.03,
+        "final_action_coef": 0.2,
+    },
+    ("RollBall-v1", "state"): {
+        "total_timesteps": 4_200_000,
+        "partial_reset": False,
+        "gamma": 0.97,
+        "ent_coef": 0.0,
+        "rollout_samples": 4096,
+    },
+    ("PushT-v1", "state"): {"partial_reset": False, "gamma": 0.97, "ent_coef": 0.0, "rollout_samples": 4096},
+    ("PegInsertionSide-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000},
+    ("TwoRobotPickCube-v1", "state"): _GRASPING | {"ent_coef": 0.0},
+    ("TwoRobotStackCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "ent_coef": 0.0},
 }
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
