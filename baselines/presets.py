@@ -56,11 +56,14 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "eval_untrained": False,  # It would be a sixth of the wait for a policy that works.
     },
     ("PushCube-v1", "rgb"): {
-        "total_timesteps": 410_000,
+        **_MUON,
+        "total_timesteps": 615_000,
         "gamma": 0.85,
         "ent_coef": 0.0,
         "action_coef": 0.0,
-        "evaluations": 4,
+        "final_action_coef": 0.03,
+        "partial_reset_until": 150_000,
+        "evaluations": 6,
     },
     ("PickCube-v1", "state"): _GRASPING | {"total_timesteps": 650_000},
     ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
@@ -68,6 +71,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_000_000},
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
+    ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
     ("StackCube-v1", "state"): _GRASPING | {"total_timesteps": 3_000_000, "final_action_coef": 0.1},
     ("PickCubeSO100-v1", "state"): {
         "total_timesteps": 3_500_000,

@@ -23,6 +23,7 @@ from helpers import (
 )
 from manibench.baselines import load_policy
 from manibench.envs import SimulationError, UsageError, make
+from manibench.envs.maniskill import driver
 from manibench.envs.tensors import flatten, tree_map
 from manibench.wrappers import FlattenActionSpaceWrapper, ManiSkillVectorEnv
 
@@ -204,3 +205,13 @@ def test_a_named_backend_is_never_replaced(monkeypatch):
             make("PushCube-v1", sim_backend=name)
     with pytest.raises(UsageError, match="not been ported"):
         make("PickSingleYCB-v1", sim_backend="mujoco_cpu")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the folder.")
+def test_workers_do_not_race_to_make_lavapipes_folder(vulkan, tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    monkeypatch.setattr(driver, "_MESA_FOLDER", f"{tmp_path}/mesa-{{uid}}")
+    for _ in ("winner", "loser"):
+        with pytest.raises(UsageError, match="env_id"):  # Before any Vulkan device is opened.
+            driver.Driver("Nothing-v1", [], {})
+        assert (tmp_path / f"mesa-{os.getuid()}").stat().st_mode & 0o777 == 0o700

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from manibench.cli.bench.timing import Stopwatch, random_actions
+from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
 from manibench.envs import make
 from manibench.envs.backends import Backend
 from manibench.envs.machine import usable_cores
@@ -25,7 +25,7 @@ def measure_scaling(env_id: str, backend: Backend, num_envs: int, steps: int) ->
         watch = Stopwatch(backend.device)
         with contextlib.ExitStack() as stack:
             envs = [stack.enter_context(make(env_id, **common | _arguments(name, value))) for value in values]
-            for actions in zip(*(random_actions(env, steps) for env in envs), strict=True):
+            for actions in zip(*(random_actions(warmed_up(env), steps) for env in envs), strict=True):
                 for value, env, action in zip(values, envs, actions, strict=True):
                     with watch.timing(str(value), env.num_envs):
                         env.step(action)

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from manibench.cli.bench.peer import Peer, start_peer
-from manibench.cli.bench.timing import Stopwatch, random_actions
+from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
 from manibench.envs import BatchedEnv, make
 from manibench.envs.backends import Backend
 from manibench.envs.task_env import TaskEnv
@@ -71,7 +71,7 @@ def _our_envs(stack: contextlib.ExitStack, env_id: str, backend: Backend, num_en
     modes = TASKS[env_id]().robots()[0].control_modes
     variants |= {mode: {"control_mode": mode} for mode in _TOOL_MODES if mode in modes}
     build = functools.partial(make, env_id, num_envs=num_envs, sim_backend=backend.name, device=backend.device)
-    return {name: stack.enter_context(build(**arguments)) for name, arguments in variants.items()}
+    return {name: warmed_up(stack.enter_context(build(**arguments))) for name, arguments in variants.items()}
 
 
 def _peers(stack: contextlib.ExitStack, env_id: str) -> dict[str, Peer]:

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from manibench.cli.bench.peer import start_peer
-from manibench.cli.bench.timing import Stopwatch, random_actions
+from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
 from manibench.envs import make
 from manibench.envs.backends import Backend
 from manibench.envs.tasks import TASKS
@@ -21,7 +21,7 @@ def measure_tasks(backend: Backend, num_envs: int, steps: int, with_maniskill: b
             env = stack.enter_context(make(env_id, num_envs=num_envs, sim_backend=backend.name, device=backend.device))
             peer = start_peer(stack, env_id, _PEER_STEPS_PER_TURN) if with_maniskill else None
             watch = Stopwatch(backend.device)
-            for step, action in enumerate(random_actions(env, steps)):
+            for step, action in enumerate(random_actions(warmed_up(env), steps)):
                 if step % env.max_episode_steps == 0:
                     env.reset(seed=step)
                 with watch.timing("ours", num_envs):

@@ -35,6 +35,12 @@ class Stopwatch:
             torch.cuda.synchronize(self._device)
 
 
+def warmed_up(env: BatchedEnv) -> BatchedEnv:
+    """A first step may compile a kernel or capture a graph, which is no part of a step's cost."""
+    env.step(next(random_actions(env, 1)))
+    return env
+
+
 def random_actions(env: BatchedEnv, steps: int) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(0)
     for _ in range(steps):

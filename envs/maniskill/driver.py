@@ -4,8 +4,10 @@ import contextlib
 import importlib
 import inspect
 import io
+import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,12 +24,14 @@ VULKAN_FIX = (
     "`export VK_ICD_FILENAMES=DIR/share/vulkan/icd.d/lvp_icd.x86_64.json`. The MuJoCo backends need none of this."
 )
 LIBRARIES_FIX = "On Debian or Ubuntu: `apt-get install libvulkan1 libgl1 libglib2.0-0`."
+_MESA_FOLDER = "/tmp/xdg-runtime-mesa-{uid}"
 
 
 class Driver:
     """Methods take their per-env arguments as `rows`, a dict of tensors with a row for each of this env's scenes."""
 
     def __init__(self, env_id: str, modules: list[str], kwargs: dict[str, Any]) -> None:
+        _make_mesas_folder()
         with _explained(env_id):
             registry = importlib.import_module("mani_skill.utils.registration").REGISTERED_ENVS
             importlib.import_module("mani_skill.envs")
@@ -151,6 +155,13 @@ class Driver:
 
         kept = {key: value for key, value in info.items() if key != "reconfigure" and not isinstance(value, str | None)}
         return tree_map(as_rows, kept)
+
+
+def _make_mesas_folder() -> None:
+    """Without XDG_RUNTIME_DIR, lavapipe makes this folder itself, and crashes if another process gets there first."""
+    if sys.platform == "linux" and not os.environ.get("XDG_RUNTIME_DIR"):
+        with contextlib.suppress(OSError):
+            Path(_MESA_FOLDER.format(uid=os.getuid())).mkdir(mode=0o700)
 
 
 @contextlib.contextmanager
