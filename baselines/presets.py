@@ -73,11 +73,13 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PlaceSphere-v1", "state"): _GRASPING,
     ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
     ("StackCube-v1", "state"): _GRASPING | {"total_timesteps": 3_000_000, "final_action_coef": 0.1},
+    # Small actions find the grasp, but this slow arm needs large ones to reach a far cube in time.
     ("PickCubeSO100-v1", "state"): {
         "total_timesteps": 3_500_000,
         "partial_reset": False,
-        "action_coef": 0.03,
-        "final_action_coef": 0.2,
+        "gamma": 0.93,
+        "action_coef": 0.08,
+        "final_action_coef": 0.0,
     },
     ("RollBall-v1", "state"): {
         "total_timesteps": 4_200_000,
