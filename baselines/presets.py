@@ -65,7 +65,8 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "partial_reset_until": 150_000,
         "evaluations": 6,
     },
-    ("PickCube-v1", "state"): _GRASPING | {"total_timesteps": 650_000},
+    # Most seeds need half of these steps, but a slow one must find the lift before the learning rate has run out.
+    ("PickCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "evaluations": 12},
     ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_000_000},

@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from helpers import run_ppo
 from manibench.cli.doctor import run_probe
 from manibench.envs import make
 from manibench.envs.tasks import TASKS
@@ -51,14 +50,6 @@ def make_env(backend):
     """`make`, for PushCube on `backend` unless told otherwise, with every env closed after the test."""
     with contextlib.ExitStack() as stack:
         yield lambda env_id="PushCube-v1", **kwargs: stack.enter_context(make(env_id, **backend | kwargs))
-
-
-@pytest.fixture(scope="session")
-def trained_run(tmp_path_factory):
-    """The folder of a real run of the tuned state preset."""
-    flags = ["--num_eval_envs=128", "--no_capture_video", "--no_cuda", "--seed=5", "--total_timesteps=200_000"]
-    flags += ["--eval_untrained"]
-    return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)
 
 
 @pytest.fixture(scope="session")

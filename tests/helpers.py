@@ -14,6 +14,7 @@ from manibench.baselines import ppo, ppo_rgb
 from manibench.envs.tensors import leaves, tree_map
 
 ROOT = Path(__file__).parent.parent
+PICK_CUBE = ROOT / "tests/data/pick_cube_policy.pt"
 SCRIPTS = {"state": ROOT / "baselines/ppo.py", "rgb": ROOT / "baselines/ppo_rgb.py"}
 WARP_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]

@@ -1,5 +1,6 @@
 """Code and files that were made for ManiSkill, or for plain Gymnasium."""
 
+import shutil
 import warnings
 
 import gymnasium
@@ -10,7 +11,7 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from torch import nn
 
-from helpers import ROOT, assert_identical, decode, edit_state, random_actions, run_ppo, run_python
+from helpers import PICK_CUBE, ROOT, assert_identical, decode, edit_state, random_actions, run_ppo, run_python
 from manibench import cli
 from manibench.baselines import configure, load_policy, train
 from manibench.envs import UsageError
@@ -156,8 +157,8 @@ def test_checkpoints_move_to_and_from_maniskills_ppo(make_env, tmp_path, obs_mod
     torch.testing.assert_close(load_policy(folder / "final_ckpt.pt")(observation), theirs.act(observation).clamp(-1, 1))
 
 
-def test_export_refuses_a_network_that_maniskill_cannot_load(trained_run, capsys):
+def test_export_refuses_a_network_that_maniskill_cannot_load(tmp_path, capsys):
     with pytest.raises(SystemExit):
-        cli.main(["export", str(trained_run / "final_ckpt.pt"), "--format=maniskill"])
+        cli.main(["export", shutil.copy(PICK_CUBE, tmp_path), "--format=maniskill"])
     assert "--preset maniskill" in capsys.readouterr().err
-    assert not list(trained_run.glob("*.maniskill.pt"))
+    assert not list(tmp_path.glob("*.maniskill.pt"))

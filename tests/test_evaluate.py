@@ -7,12 +7,10 @@ import onnxruntime
 import pytest
 import torch
 
-from helpers import ROOT, decode, random_actions, run_ppo
+from helpers import PICK_CUBE, decode, random_actions, run_ppo
 from manibench import cli
 from manibench.baselines import load_policy
 from manibench.wrappers import FlattenRGBDObservationWrapper
-
-PICK_CUBE = ROOT / "tests/data/pick_cube_policy.pt"
 
 
 def evaluate(tmp_path, checkpoint, *flags):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from helpers import ROOT, decode, edit_state, run_python
+from helpers import PICK_CUBE, decode, edit_state, run_python
 from manibench import cli
 from manibench.cli.parity import definition, dynamics
 from manibench.cli.parity.episodes import play, play_expert
@@ -54,7 +54,7 @@ def test_a_grasping_policy_transfers(vulkan, tmp_path):
 
     Train it again whenever the physics changes.
     """
-    names = parity(tmp_path, f"--checkpoint={ROOT / 'tests/data/pick_cube_policy.pt'}", f"--video={tmp_path}")
+    names = parity(tmp_path, f"--checkpoint={PICK_CUBE}", f"--video={tmp_path}")
     assert "transfer: points lost over 100 episodes" in names["PickCube-v1"]
     assert decode(tmp_path / "PickCube-v1.mp4")[0].shape[1:] == (512, 1024, 3)
 

@@ -147,6 +147,13 @@ def test_a_seed_decides_the_run_and_recording_does_not(tmp_path, obs_mode):
     assert without_times(plain) == without_times(recorded) != without_times(other)
 
 
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory):
+    """The tuned state preset, at its full length: each processor rounds differently, and a short run may not learn."""
+    flags = ["--num_eval_envs=128", "--no_capture_video", "--no_cuda", "--seed=5", "--eval_untrained"]
+    return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)
+
+
 def test_state_ppo_learns(trained_run):
     first, *_, last = (row["eval/success_once"] for row in read_metrics(trained_run) if "eval/success_once" in row)
     assert first < 0.1

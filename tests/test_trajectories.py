@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import ROOT, assert_identical, decode, random_actions, rows, run_ppo, run_python
+from helpers import PICK_CUBE, ROOT, assert_identical, decode, random_actions, rows, run_ppo, run_python
 from manibench import cli
 from manibench.envs import Expert, UsageError, make
 from manibench.envs.tensors import tree_map
@@ -191,7 +191,7 @@ def test_a_replay_gives_images_videos_and_other_actions(tmp_path, capsys):
         assert np.median([each["obs"][-1, -3:].norm() for each in episodes]) < 0.025  # The cube's way to the goal.
 
 
-def test_demos_are_the_same_episodes_for_any_batch_size(tmp_path, capsys, trained_run):
+def test_demos_are_the_same_episodes_for_any_batch_size(tmp_path, capsys):
     found = []
     for size in (2, 5):
         episodes, index = load(demos(capsys, tmp_path / f"{size}.h5", "PushCube-v1", 5, f"--num_envs={size}"))
@@ -200,9 +200,7 @@ def test_demos_are_the_same_episodes_for_any_batch_size(tmp_path, capsys, traine
         )
         assert all(each["success"].nonzero().flatten().tolist() == [len(each["actions"]) - 1] for each in episodes)
     assert_identical(*found)
-    command(
-        capsys, "demos", f"--checkpoint={trained_run / 'final_ckpt.pt'}", "--count=3", f"--output={tmp_path / 'rl.h5'}"
-    )
+    command(capsys, "demos", f"--checkpoint={PICK_CUBE}", "--count=3", f"--output={tmp_path / 'rl.h5'}")
     assert [entry["success"] for entry in load(tmp_path / "rl.h5")[1]["episodes"]] == [True] * 3
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import warp as wp
 
-from helpers import WARP_DEVICES, decode, edit_state, random_actions, read_metrics, run_ppo
+from helpers import PICK_CUBE, WARP_DEVICES, decode, edit_state, random_actions, read_metrics, run_ppo
 from manibench import cli
 from manibench.baselines import load_policy
 from manibench.cli.parity.episodes import play, replay
@@ -60,9 +60,9 @@ def test_each_task_moves_as_on_the_cpu(pair, env_id):
 
 
 @on_each_device
-def test_a_policy_keeps_its_success(pair, trained_run):
-    policy = load_policy(trained_run / "final_ckpt.pt")
-    on_warp, on_cpu = (play(env, policy, seed=1).success_once.float().mean().item() for env in pair(num_envs=64))
+def test_a_policy_keeps_its_success(pair):
+    policy, envs = load_policy(PICK_CUBE), pair(env_id="PickCube-v1", num_envs=64)
+    on_warp, on_cpu = (play(env, policy, seed=1).success_once.float().mean().item() for env in envs)
     assert on_cpu > 0.8
     assert on_warp >= on_cpu - 0.05
 
