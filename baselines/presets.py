@@ -69,7 +69,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PickCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "evaluations": 12},
     ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
-    ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_000_000},
+    ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_800_000, "partial_reset": False},
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
     ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
