@@ -17,6 +17,13 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 HAS_GPU = torch.cuda.is_available()  # Asking starts the driver, before any test hides the GPU from its subprocesses.
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "vulkan" in item.fixturenames:  # ManiSkill takes seconds to start.
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not HAS_GPU:
         pytest.skip("It needs an NVIDIA GPU.")

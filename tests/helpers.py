@@ -11,12 +11,16 @@ import pytest
 import torch
 
 from manibench.baselines import ppo, ppo_rgb
+from manibench.envs.tasks import TASKS
 from manibench.envs.tensors import leaves, tree_map
 
 ROOT = Path(__file__).parent.parent
 PICK_CUBE = ROOT / "tests/data/pick_cube_policy.pt"
 SCRIPTS = {"state": ROOT / "baselines/ppo.py", "rgb": ROOT / "baselines/ppo_rgb.py"}
-WARP_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+WARP_DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
+QUICK_TASKS = ("PushCube-v1", "PegInsertionSide-v1", "PickCubeSO100-v1", "TwoRobotPickCube-v1")
+"""Between them they have a wrist camera, geometry that varies, another robot, and two robots."""
+EVERY_TASK = [pytest.param(name, marks=() if name in QUICK_TASKS else pytest.mark.slow) for name in TASKS]
 TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]
 TINY += ["--eval_untrained"]
 

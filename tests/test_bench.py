@@ -19,6 +19,7 @@ def bench(tmp_path, *flags):
     return json.loads((tmp_path / "b.json").read_text())
 
 
+@pytest.mark.slow
 def test_every_task_and_both_kinds_of_camera_get_a_row(tmp_path):
     results = bench(tmp_path, "--tasks")
     assert [row["task"] for row in results["tasks"]] == sorted(TASKS)
@@ -27,6 +28,7 @@ def test_every_task_and_both_kinds_of_camera_get_a_row(tmp_path):
 
 
 @pytest.mark.parametrize("name", memory._REPEATS)
+@pytest.mark.slow
 def test_long_use_leaves_no_thread_and_no_process(name):
     result = memory._in_own_process(name, 2)
     assert (result["threads_left"], result["children_left"]) == (0, 0)
@@ -39,6 +41,7 @@ def test_sizes_are_varied_and_drawn(tmp_path):
     assert Image.open(tmp_path / "plots/b.png").convert("L").getextrema() == (0, 255)
 
 
+@pytest.mark.slow
 def test_the_ray_tracer_and_our_rasterizer_see_the_same_depths(tmp_path):
     assert bench(tmp_path, "--renderers")["renderers"][0]["depths_within_5_mm_of_the_other"] > 0.995
 

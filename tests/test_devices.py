@@ -118,6 +118,7 @@ def test_running_out_of_memory_names_the_flags(tmp_path):
         train(config, extra_loss=exhaust)
 
 
+@pytest.mark.slow
 def test_the_loss_compiles_as_one_graph_and_changes_nothing(tmp_path, monkeypatch):
     """Through torch's tracer and autograd compiler. Generating C++ as well would take a minute."""
     compile_, calls = torch.compile, []

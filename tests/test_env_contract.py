@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import assert_identical, random_actions, rows
+from helpers import QUICK_TASKS, assert_identical, random_actions, rows
 from manibench.envs import UsageError, make
 from manibench.envs.backends import choose_backend
 from manibench.envs.settings import resolve
@@ -23,11 +23,13 @@ def cases():
     test_warp.py runs the others there.
     """
     for env_id in TASKS:
-        yield pytest.param(env_id, {"sim_backend": "mujoco_cpu"}, id=env_id)
+        tier = () if env_id in QUICK_TASKS else pytest.mark.slow
+        yield pytest.param(env_id, {"sim_backend": "mujoco_cpu"}, id=env_id, marks=tier)
         cuda = {"sim_backend": "mujoco_warp", "device": "cuda"}
         yield pytest.param(env_id, cuda, id=f"{env_id}-warp-cuda", marks=pytest.mark.cuda)
     for env_id in ("PushCube-v1", "PegInsertionSide-v1"):
-        yield pytest.param(env_id, {"sim_backend": "mujoco_warp", "device": "cpu"}, id=f"{env_id}-warp-cpu")
+        warp = {"sim_backend": "mujoco_warp", "device": "cpu"}
+        yield pytest.param(env_id, warp, id=f"{env_id}-warp-cpu", marks=pytest.mark.slow)
 
 
 pytestmark = pytest.mark.parametrize(("env_id", "backend"), list(cases()))

@@ -65,6 +65,7 @@ def test_it_evaluates_in_maniskill_too(vulkan, tmp_path):
     ],
     ids=["state", "rgb and depth", "maniskill"],
 )
+@pytest.mark.slow
 def test_onnx_acts_as_the_policy_on_real_observations(tmp_path, make_env, obs_mode, flags):
     folder = run_ppo(obs_mode, tmp_path, "--no_capture_video", "--num_eval_steps=1", "--learning_rate=0.01", *flags)
     cli.main(["export", str(folder / "final_ckpt.pt"), "--format=onnx"])

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from helpers import assert_identical, edit_state
+from helpers import EVERY_TASK, assert_identical, edit_state
 from manibench.cli.parity.episodes import play, play_expert
 from manibench.envs import Expert, UsageError, poses
 from manibench.envs.tasks import TASKS
 from manibench.wrappers import ManiSkillVectorEnv
 
 
-@pytest.mark.parametrize("env_id", TASKS)
+@pytest.mark.parametrize("env_id", EVERY_TASK)
 def test_the_expert_solves_the_task(make_env, env_id):
     """docs/benchmarks.md has the rates over 256 seeds."""
     env = make_env(env_id, num_envs=16)

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import flatdim
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from helpers import EVERY_TASK
 from manibench.baselines import AgentSpec, configure, default_agent, objective
 from manibench.baselines.environments import AgentInputs
 from manibench.baselines.rollout import Collector, EpisodeTotals, Rollout
@@ -71,7 +72,7 @@ def step_and_reset(env, mode):
 
 
 @in_both_modes
-@pytest.mark.parametrize("env_id", TASKS)
+@pytest.mark.parametrize("env_id", EVERY_TASK)
 def test_tasks_stay_on_the_device(meta_env, mode, env_id):
     step_and_reset(meta_env(TASKS[env_id], randomization=True), mode)
 

@@ -66,6 +66,7 @@ def test_a_goal_site_is_in_videos_but_not_in_sensors(make_env):
 
 
 @pytest.mark.parametrize("preset", ["tuned", "maniskill"])
+@pytest.mark.slow
 def test_ppo_takes_several_cameras_and_depth(tmp_path, make_env, preset):
     flags = ["--env_id=TwoRobotPickCube-v1", "--include_depth", "--image_size=36", f"--preset={preset}"]
     short = ["--no_capture_video", "--num_eval_steps=2"]

@@ -131,6 +131,7 @@ def test_view_writes_a_video_and_explains_a_missing_display(tmp_path, capsys, mo
 
 
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="It needs Xvfb.")
+@pytest.mark.slow
 def test_view_opens_mujocos_viewer():
     command = ["xvfb-run", "-a", sys.executable, "-m", "manibench.cli", "view", "PegInsertionSide-v1", "--episodes=1"]
     process = subprocess.run(command, capture_output=True, text=True, timeout=300)

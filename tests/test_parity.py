@@ -10,7 +10,9 @@ import torch
 from helpers import PICK_CUBE, decode, edit_state, run_python
 from manibench import cli
 from manibench.cli.parity import definition, dynamics
+from manibench.cli.parity.check import Check
 from manibench.cli.parity.episodes import play, play_expert
+from manibench.cli.parity.suite import Suite
 from manibench.envs import make
 from manibench.envs.robots.control_modes import JointControl
 from manibench.envs.robots.panda import ARM
@@ -41,12 +43,32 @@ def parity(tmp_path, *arguments):
     return {task: {check["name"] for check in checks} for task, checks in results.items()}
 
 
-def test_every_task_and_control_mode_is_maniskills(vulkan, tmp_path):
-    names = parity(tmp_path)
-    assert names.keys() == {name for name, task in TASKS.items() if task.__module__.startswith("manibench.")}
-    assert {"hand_camera: IoU of peg", "after a step: median ratio of their forces"} <= names["PegInsertionSide-v1"]
-    compared = {name.partition(":")[0] for name in set().union(*names.values())}
-    assert len(compared & PushCube().robot().control_modes.keys()) == 11
+def is_first_with_its_robot(env_id):
+    robots = {name: [robot.uid for robot in task().robots()] for name, task in TASKS.items()}
+    return len(robots[env_id]) == 1 and env_id == next(name for name in robots if robots[name] == robots[env_id])
+
+
+@pytest.mark.parametrize("env_id", TASKS)
+def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, tmp_path, env_id):
+    with_modes = is_first_with_its_robot(env_id)
+    names = parity(tmp_path, env_id, "--control_modes" if with_modes else "--no_control_modes")[env_id]
+    if env_id == "PegInsertionSide-v1":
+        assert {"hand_camera: IoU of peg", "after a step: median ratio of their forces"} <= names
+    robot = TASKS[env_id]().robots()[0]
+    compared = {name.partition(":")[0] for name in names} & robot.control_modes.keys()
+    assert compared == (robot.control_modes.keys() if with_modes else set())
+    if with_modes and robot.uid == "panda":
+        assert len(compared) == 11
+
+
+def test_with_no_task_named_every_task_and_each_robots_modes_are_compared(tmp_path, monkeypatch):
+    monkeypatch.setattr("manibench.cli.parity.run_probe", lambda _: ("ok", ""))
+    monkeypatch.setattr(Suite, "run", lambda *_: [Check("task", 0.0)])
+    monkeypatch.setattr(Suite, "control_modes", lambda _: [Check("modes", 0.0)])
+    cli.main(["parity", f"--json={tmp_path / 'parity.json'}"])
+    results = json.loads((tmp_path / "parity.json").read_text())["tasks"]
+    assert results.keys() == {name for name, task in TASKS.items() if task.__module__.startswith("manibench.")}
+    assert [len(checks) == 2 for checks in results.values()] == [is_first_with_its_robot(name) for name in results]
 
 
 def test_a_grasping_policy_transfers(vulkan, tmp_path):
@@ -54,7 +76,7 @@ def test_a_grasping_policy_transfers(vulkan, tmp_path):
 
     Train it again whenever the physics changes.
     """
-    names = parity(tmp_path, f"--checkpoint={PICK_CUBE}", f"--video={tmp_path}")
+    names = parity(tmp_path, f"--checkpoint={PICK_CUBE}", f"--video={tmp_path}", "--no_control_modes")
     assert "transfer: points lost over 100 episodes" in names["PickCube-v1"]
     assert decode(tmp_path / "PickCube-v1.mp4")[0].shape[1:] == (512, 1024, 3)
 
@@ -124,6 +146,7 @@ class Broken(PushCube):
         ("cube mass", "median drift"),
     ],
 )
+@pytest.mark.slow
 def test_each_check_catches_its_fault(make_env, monkeypatch, fault, caught_by):
     """The intact task stands in for ManiSkill."""
     monkeypatch.setitem(TASKS, "Broken-v0", Broken)

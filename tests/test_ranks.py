@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 
+import pytest
 import torch
 
 from helpers import ROOT, assert_identical, read_metrics, run_python
@@ -23,6 +24,7 @@ def torchrun(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_as_one(tmp_path):
     alone, together = tmp_path / "alone", tmp_path / "together"
     processes = run_python(PROGRAM, alone), torchrun(together)
@@ -48,6 +50,7 @@ def test_two_ranks_learn_as_one(tmp_path):
         assert_identical(results["resumed"], first["weights"])
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job(tmp_path):
     process = torchrun(tmp_path, "die")
     assert process.returncode != 0

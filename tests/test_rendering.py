@@ -88,6 +88,7 @@ def test_eight_samples_at_once_give_what_one_at_a_time_does(patchwork, seed, wid
     assert (errors.max(axis=2) > 2).sum() <= 2  # A sample may lie on an outline, or between two mipmap levels.
 
 
+@pytest.mark.slow
 def test_a_cpu_without_wide_vectors_draws_the_same(tmp_path):
     arguments = {"env_id": "StackCube-v1", "obs_mode": "rgb", "sim_backend": "mujoco_cpu"}
     code = "import sys, torch, warp; warp.config.cpu_compiler_flags = ''; from manibench.envs import make; "

@@ -111,6 +111,7 @@ def test_an_rgb_run_resumes_exactly_from_either_script(tmp_path, during_rollout,
     assert_same_run(tmp_path / "run", expected)
 
 
+@pytest.mark.slow
 def test_the_same_command_finishes_a_run_that_was_killed_and_nobody_else_can_write_it(whole, tmp_path, capsys):
     flags = [*FLAGS, f"--run_dir={tmp_path}", "--resume=auto"]
     with subprocess.Popen([sys.executable, SCRIPTS["state"], *flags], stdout=subprocess.DEVNULL) as process:

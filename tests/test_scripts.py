@@ -45,7 +45,10 @@ def without_times(folder):
 
 @pytest.mark.parametrize("obs_mode", ["state", "rgb"])
 @pytest.mark.parametrize("render_mode", ["rgb_array", "sensors", "all"])
-@pytest.mark.parametrize(("num_envs", "grid"), [(1, (1, 1)), (3, (1, 3)), (8, (2, 4))])
+@pytest.mark.parametrize(
+    ("num_envs", "grid"),
+    [pytest.param(1, (1, 1), marks=pytest.mark.slow), (3, (1, 3)), pytest.param(8, (2, 4), marks=pytest.mark.slow)],
+)
 def test_the_evaluation_video_shows_what_the_policy_did(make_env, tmp_path, obs_mode, render_mode, num_envs, grid):
     view = "human_render_camera_configs"
     folder = run_ppo(
@@ -111,7 +114,7 @@ def test_the_reported_command_resolves_as_in_maniskill():
     assert parse_args("state", ["--preset=maniskill"]).target_kl == 0.1
 
 
-@pytest.mark.parametrize("preset", ["tuned", "maniskill"])
+@pytest.mark.parametrize("preset", ["tuned", pytest.param("maniskill", marks=pytest.mark.slow)])
 def test_the_reported_command_runs_without_a_warning(tmp_path, preset):
     smaller = ["--num_envs=8", "--num_steps=4", "--total_timesteps=64", "--num_eval_envs=2"]
     process = run_python("-W", "error", SCRIPTS["rgb"], *REPORTED_COMMAND, *smaller, f"--preset={preset}", cwd=tmp_path)
@@ -154,12 +157,14 @@ def trained_run(tmp_path_factory):
     return run_ppo("state", tmp_path_factory.mktemp("trained"), *flags, tiny=False)
 
 
+@pytest.mark.slow
 def test_state_ppo_learns(trained_run):
     first, *_, last = (row["eval/success_once"] for row in read_metrics(trained_run) if "eval/success_once" in row)
     assert first < 0.1
     assert last > 0.8
 
 
+@pytest.mark.slow
 def test_evaluate_repeats_the_final_evaluation_and_overwrites_nothing(trained_run, tmp_path, capsys):
     checkpoint = shutil.copy(trained_run / "final_ckpt.pt", tmp_path)
     for _ in range(2):
@@ -202,6 +207,7 @@ def test_a_researchers_network_and_loss(tmp_path):
         load_policy(result.folder / "final_ckpt.pt")
 
 
+@pytest.mark.slow
 def test_the_wheel_installs_only_manibench_and_trains_outside_the_checkout(tmp_path):
     for name in ("envs", "wrappers", "baselines", "cli"):
         shutil.copytree(ROOT / name, tmp_path / "source" / name)

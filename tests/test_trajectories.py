@@ -162,6 +162,7 @@ def test_finished_episodes_survive_a_full_disk(make_env, tmp_path, monkeypatch):
         ("RollBall-v1", []),
     ],
 )
+@pytest.mark.slow
 def test_our_recordings_replay_exactly(tmp_path, capsys, env_id, flags):
     source = demos(capsys, tmp_path / "démo 1.h5", env_id, 3, *flags)
     report = command(capsys, "replay", source, f"--output={tmp_path / 'actions.h5'}", "--num_envs=2")

@@ -14,7 +14,7 @@ on_each_backend = pytest.mark.parametrize(
     "backend",
     [
         {},
-        {"sim_backend": "mujoco_warp", "device": "cpu"},
+        pytest.param({"sim_backend": "mujoco_warp", "device": "cpu"}, marks=pytest.mark.slow),
         pytest.param({"device": "cuda"}, marks=WARP_DEVICES[1].marks),
     ],
     ids=["mujoco_cpu", "warp-cpu", "warp-cuda"],

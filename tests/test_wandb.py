@@ -13,8 +13,8 @@ from helpers import SCRIPTS, TINY, read_metrics, run_python
     ("variables", "message"),
     [
         ({"WANDB_MODE": "offline"}, None),
-        ({}, "you are not logged in"),
-        ({"WANDB_API_KEY": "0" * 40}, "could not start online"),
+        pytest.param({}, "you are not logged in", marks=pytest.mark.slow),
+        pytest.param({"WANDB_API_KEY": "0" * 40}, "could not start online", marks=pytest.mark.slow),
     ],
     ids=["offline", "not logged in", "no network"],
 )

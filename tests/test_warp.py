@@ -23,6 +23,7 @@ from manibench.envs.tasks.tabletop import table_and_floor
 from manibench.envs.warp_runtime import start_warp
 from manibench.wrappers import ManiSkillVectorEnv
 
+pytestmark = pytest.mark.slow
 on_each_device = pytest.mark.parametrize("device", WARP_DEVICES)
 
 

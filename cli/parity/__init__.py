@@ -34,6 +34,8 @@ class Options:
     """Where it is trained."""
     quick: bool = False
     """Use a few episodes and resets: seconds for a task, in place of about a minute."""
+    control_modes: bool = True
+    """Also compare every control mode, on the first task that has each robot."""
     video: Path | None = None
     """A folder for TASK.mp4: the same actions here (left) and in ManiSkill (right)."""
     json: Path | None = None
@@ -60,7 +62,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         suite = Suite(task, QUICK if options.quick else FULL, policy)
         with warnings.catch_warnings(action="ignore"):  # ManiSkill's.
             results[task] = suite.run(options.video and options.video / f"{task}.mp4")
-            if len(robots := TASKS[task]().robots()) == 1 and robots[0].uid not in robots_seen:
+            robots = TASKS[task]().robots()
+            if options.control_modes and len(robots) == 1 and robots[0].uid not in robots_seen:
                 robots_seen.add(robots[0].uid)
                 results[task] += suite.control_modes()
         print_table(f"{task}: mujoco_cpu against ManiSkill on physx_cpu", [check.row() for check in results[task]])
