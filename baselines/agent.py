@@ -38,6 +38,10 @@ class AgentSpec:
     0.3 m/s for fingers that are at rest, so a policy that reads them does not transfer."""
     variance_floor: float = 1e-4
     """Added to each column's variance by the tuned networks' normalisers."""
+    encoder: str = "patches"
+    """How the tuned network reads images when it has no privileged state: `keypoints` or `patches`."""
+    depth_channels: int = 0
+    """How many of the image's channels, the last ones, are depth. Checkpoints before format 3 always say 0."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from manibench.envs.errors import UsageError
 from manibench.envs.files import atomic_path
 from manibench.envs.tensors import leaves, tree_map
 
-FORMAT, FORMAT_VERSION = "manibench-checkpoint", 2
+FORMAT, FORMAT_VERSION = "manibench-checkpoint", 3
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         return _from_maniskill(content)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UsageError(f"{path} is not a manibench checkpoint.")
-    if content.get("format_version") not in (1, FORMAT_VERSION):
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
             f"The checkpoint {path} has format version {content.get('format_version')!r}, and this manibench reads "
             f"up to version {FORMAT_VERSION}. Upgrade manibench."

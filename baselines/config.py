@@ -41,9 +41,9 @@ class Config:
     cudagraphs: bool = False
     """Replay those passes as CUDA graphs."""
     num_threads: int | None = None
-    """CPU threads for simulation. By default, all usable cores."""
+    """CPU threads for simulation, cameras and the critic. By default, all usable cores."""
     torch_threads: int | None = None
-    """CPU threads for the networks. By default, as --num_threads."""
+    """CPU threads within each of torch's operations. By default, as --num_threads."""
     save_model: bool = True
     """Write checkpoints: at each evaluation, by the clock, and when the run is interrupted."""
     checkpoint_minutes: float = 5.0
@@ -114,6 +114,11 @@ class Config:
     """Iterations between evaluations. The final policy is always evaluated."""
     eval_untrained: bool = True
     """Evaluate before the first iteration too."""
+    eval_at_train_success: float | None = None
+    """Also evaluate when this share of training episodes succeed, until an evaluation reaches 90 %, or
+    --stop_at_success. Sampled actions succeed less often than the mean action does."""
+    stop_at_success: float | None = None
+    """End the run at the first evaluation whose success_once is at least this, such as 0.95."""
     eval_partial_reset: bool = False
     """End an evaluation episode at success."""
     eval_reconfiguration_freq: int | None = 1
@@ -158,7 +163,8 @@ class Config:
     target_kl: float | None = 0.2
     """Stop an update when a minibatch's approximate KL divergence passes this."""
     privileged: bool = False
-    """Tuned RGB only: the critic and an auxiliary loss read the simulator's state. The actor never does."""
+    """Tuned RGB only: the simulator's state trains the encoder, by regression, and the critic reads it. The
+    actor never does."""
 
     def __post_init__(self) -> None:
         check_choice("--preset", self.preset, PRESETS)
@@ -192,6 +198,8 @@ class Config:
             source = "the script" if name == "obs_mode" else f"--{name}"
             raise UsageError(f"--env_kwargs cannot set {name}, which comes from {source}.")
         if self.evaluate:
+            if self.stop_at_success is not None:
+                raise UsageError("--stop_at_success ends training, so it cannot go with --evaluate.")
             if ranks.count() > 1:
                 raise UsageError("--evaluate runs in one process. Start it without torchrun.")
             return
@@ -230,6 +238,8 @@ _POSITIVE = ("learning_rate", "clip_coef", "max_grad_norm", "target_kl", "reward
 _FLOAT_RANGES = {
     "gamma": (0, 1),
     "gae_lambda": (0, 1),
+    "eval_at_train_success": (0, 1),
+    "stop_at_success": (0, 1),
     "ent_coef": (0, math.inf),
     "vf_coef": (0, math.inf),
     "action_coef": (0, math.inf),

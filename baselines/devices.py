@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -30,6 +31,11 @@ def place(
 def cpu_threads(config: Config) -> int:
     """Ranks on one machine share its cores."""
     return config.num_threads or max(1, usable_cores() // ranks.count_on_machine())
+
+
+def helper_thread() -> ThreadPoolExecutor:
+    """One thread that does its jobs in order, and on which torch starts no further threads."""
+    return ThreadPoolExecutor(1, "manibench-helper", initializer=torch.set_num_threads, initargs=(1,))
 
 
 @contextlib.contextmanager

@@ -121,6 +121,8 @@ def agent_spec(env: AgentInputs, config: Config) -> AgentSpec:
         gripper_velocities=_gripper_velocities(env.base_env),
         # With less, a cube that is lifted for the first time looks like nothing that the critic has seen.
         variance_floor=1e-3,
+        encoder="keypoints",
+        depth_channels=spaces["rgb"].shape[2] // 4 if config.include_depth else 0,
     )
 
 
@@ -149,6 +151,8 @@ def check_memory(spec: AgentSpec, config: Config, device: torch.device) -> None:
     sample = image + 4 * (spec.state_size + spec.privileged_size + 2 * spec.action_size + 12)
     # The env holds up to three batches of observations. A minibatch's images are also held as floats, with activations.
     needed = sample * (config.batch_size + 3 * config.num_envs) + config.minibatch_size * (16 * image + 20_000)
+    if config.preset == "tuned" and not config.privileged and device.type != "cpu":
+        needed += 64 * image * config.num_envs  # There, every pixel's scores are held at once.
     needed, free = needed // ranks.count(), available_memory(device)
     if needed > free:
         raise UsageError(

@@ -1,5 +1,6 @@
 """Measures a policy on episodes that training never sees."""
 
+from concurrent.futures import Executor, Future
 from pathlib import Path
 
 import torch
@@ -29,12 +30,20 @@ class Evaluator:
         self._env = ManiSkillVectorEnv(
             self._recorder or env, ignore_terminations=whole, record_metrics=True, recover=True
         )
+        self._warming_up: Future | None = None
         self._seed = config.seed + FIRST_EVALUATION_ENV * SEED_STRIDE
         self._num_steps = config.num_eval_steps or env.base_env.max_episode_steps
+
+    def warm_up(self, thread: Executor) -> None:
+        """Load the video's meshes and draw its backdrop on `thread`, so that the first evaluation need not."""
+        if self._recorder is not None:
+            self._warming_up = thread.submit(self._env.base_env.render_envs, [0])
 
     def __call__(self, policy: Policy) -> tuple[dict[str, float], Path | None]:
         """The means over the episodes that ended, and the video. An env that ended none counts as it stands."""
         env, episodes = self._env, EpisodeTotals()
+        if self._warming_up is not None:
+            self._warming_up.result()
         policy.eval()
         observation, info = env.reset(seed=self._seed)
         unfinished = torch.ones(env.num_envs, dtype=torch.bool, device="cpu")

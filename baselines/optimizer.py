@@ -4,6 +4,8 @@ torch's own classes import its compiler, which takes longer than a tenth of a sh
 bfloat16, which most CPUs emulate. This calls torch's fused Adam directly.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -21,27 +23,24 @@ class Optimizer:
         self.learning_rate = learning_rate
         layers = (layer for layer in module.modules() if muon and isinstance(layer, nn.Linear))
         hidden = {x.weight for x in layers if x.out_features >= _FEWEST_OUTPUTS and x.in_features <= _MOST_INPUTS}
-        self._parameters = dict(module.named_parameters())
         self.state: dict[str, dict[str, Tensor]] = {}
         """For each parameter's name, live tensors."""
-        for name, parameter in self._parameters.items():
+        for name, parameter in module.named_parameters():
             self.state[name] = {"momentum": torch.zeros_like(parameter)}
             if parameter not in hidden:
                 self.state[name] |= {"variance": torch.zeros_like(parameter), "step": parameter.new_zeros(()).float()}
-
-    def zero_grad(self) -> None:
-        for parameter in self._parameters.values():
-            parameter.grad = None
+        self._states = {parameter: self.state[name] for name, parameter in module.named_parameters()}
 
     @torch.no_grad()
-    def step(self, skip: Tensor) -> None:
-        """Nothing changes if the scalar `skip` is 1. It stays on the device."""
-        rows = [(p, p.grad, self.state[name]) for name, p in self._parameters.items() if p.grad is not None]
+    def step(self, skip: Tensor, parameters: Iterable[nn.Parameter] | None = None) -> None:
+        """Move these parameters, by default all. Nothing changes if the scalar `skip` is 1. It stays on the device."""
+        chosen = self._states if parameters is None else parameters
+        rows = [(p, p.grad, self._states[p]) for p in chosen if p.grad is not None]
         if adam := [(p, grad, s["momentum"], s["variance"], s["step"]) for p, grad, s in rows if "step" in s]:
-            parameters, gradients, momenta, variances, steps = map(list, zip(*adam, strict=True))
+            weights, gradients, momenta, variances, steps = map(list, zip(*adam, strict=True))
             torch._foreach_add_(steps, [1 - skip] * len(adam))
             torch._fused_adam_(
-                parameters, gradients, momenta, variances, [], steps, lr=self.learning_rate, beta1=_BETAS[0],
+                weights, gradients, momenta, variances, [], steps, lr=self.learning_rate, beta1=_BETAS[0],
                 beta2=_BETAS[1], weight_decay=0.0, eps=_EPSILON, amsgrad=False, maximize=False, found_inf=skip,
             )  # fmt: skip
         taken = 1 - skip

@@ -13,7 +13,7 @@ from manibench.envs.backends import Backend
 from manibench.envs.errors import UsageError, check_choice
 from manibench.envs.tensors import merged
 
-PRESET_VERSIONS = {"tuned": 2, "maniskill": 1}
+PRESET_VERSIONS = {"tuned": 3, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
 
 _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
@@ -30,6 +30,7 @@ _TUNED: dict[str, Any] = {
     "action_coef": 0.01,
     "stagger_episodes": True,
     "num_eval_envs": 256,
+    "eval_at_train_success": 0.72,
     "num_video_envs": 2,
     "tf32": True,
     # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
@@ -43,11 +44,13 @@ _TUNED_RGB: dict[str, Any] = {
     "learning_rate": 1e-3,
     "anneal_lr": False,
 }
+_FROM_PIXELS_ALONE: dict[str, Any] = {**_MUON, "privileged": False, "torch_threads": 1}
 # Left alone, some seeds grasp the object and go on pressing it against the table.
 _GRASPING: dict[str, Any] = {"partial_reset": False, "action_coef": 0.003, "final_action_coef": 0.05}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PushCube-v1", "state"): {
         "total_timesteps": 500_000,
+        "learning_rate": 2e-3,
         "gamma": 0.85,
         "ent_coef": 0.003,
         "rollout_samples": 1024,
@@ -56,17 +59,29 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "eval_untrained": False,  # It would be a sixth of the wait for a policy that works.
     },
     ("PushCube-v1", "rgb"): {
-        **_MUON,
-        "total_timesteps": 615_000,
+        **_FROM_PIXELS_ALONE,
+        "total_timesteps": 400_000,
+        "learning_rate": 2e-3,
         "gamma": 0.85,
-        "ent_coef": 0.0,
-        "action_coef": 0.0,
-        "final_action_coef": 0.03,
+        "ent_coef": 0.003,
         "partial_reset_until": 150_000,
-        "evaluations": 6,
+        "fewest_steps": 2,
+        "evaluations": 4,
+        "eval_untrained": False,
     },
     # Most seeds need half of these steps, but a slow one must find the lift before the learning rate has run out.
-    ("PickCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "evaluations": 12},
+    ("PickCube-v1", "state"): {
+        **_GRASPING,
+        "total_timesteps": 1_000_000,
+        "learning_rate": 2e-3,
+        "gamma": 0.8,
+        "ent_coef": 0.003,
+        "action_coef": 0.025,
+        "rollout_samples": 1024,
+        "eval_at_train_success": 0.16,  # Success needs an arm at rest, which sampled actions seldom give.
+        "evaluations": 3,
+        "eval_untrained": False,
+    },
     ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_800_000, "partial_reset": False},
@@ -142,7 +157,8 @@ def configure(**flags: Any) -> Config:
     # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
     rollout_samples = values.pop("rollout_samples", _ROLLOUT_SAMPLES)
     evaluations = values.pop("evaluations", _EVALUATIONS)
-    values.setdefault("num_steps", max(_FEWEST_STEPS, rollout_samples // values["num_envs"]))
+    fewest_steps = values.pop("fewest_steps", _FEWEST_STEPS)
+    values.setdefault("num_steps", max(fewest_steps, rollout_samples // values["num_envs"]))
     batch_size = values["num_envs"] * values["num_steps"]
     values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES[backend.device.type]))
     values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // evaluations)))

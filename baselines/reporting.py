@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from manibench.baselines import ranks, run_files, runs
+from manibench.baselines import devices, ranks, run_files, runs
 from manibench.baselines.config import Config
 from manibench.baselines.environments import AgentInputs
 from manibench.baselines.evaluation import Evaluator
+from manibench.baselines.evaluation_schedule import EvaluationSchedule, is_good_enough
 from manibench.baselines.policy import Policy
 from manibench.baselines.rollout import Rollout, to_numbers
 from manibench.baselines.saving import Saver
@@ -44,7 +45,14 @@ class Reporter(contextlib.ExitStack):
         self._last_row = kept[-1] if kept else {}
         self._saver = Saver(config, folder, policy, runs.provenance(config, task) | began)
         self._evaluator = self.enter_context(contextlib.closing(Evaluator(eval_env, config, folder / "videos")))
+        # Training videos would start Warp on this thread at the same time.
+        if task.sim_backend == "mujoco_cpu" and devices.cpu_threads(config) > 1 and not config.save_train_video_freq:
+            self._evaluator.warm_up(self.enter_context(devices.helper_thread()))
         self._tracker = self.enter_context(Tracker(config, folder, description, kept))
+        evaluation_steps = config.num_eval_envs * (config.num_eval_steps or task.max_episode_steps)
+        self._schedule = EvaluationSchedule(config, evaluation_steps)
+        for row in kept:
+            self._schedule.note(row)
         self._started = time.perf_counter()
         self._success: dict[str, str] = {}
         self.push(self._save_if_interrupted)
@@ -61,22 +69,25 @@ class Reporter(contextlib.ExitStack):
 
     def between_iterations(self, done: int, training: dict[str, Any]) -> dict[str, float]:
         """Save and evaluate, if it is time to. Returns the evaluation's metrics, if there was one."""
-        config, step = self._config, done * self._config.batch_size
-        evaluates = (done % config.eval_freq == 0 or done == config.num_iterations) if done else config.eval_untrained
+        step = done * self._config.batch_size
+        evaluates = self._schedule.is_due(done)
         self._saver.hold(done, training)
         if evaluates or not done or self._saver.due:
             self._tracker.sync()
             self._saver.save()
         if self._last_row.get("step") == step and "eval/episodes" in self._last_row:  # Before the run was resumed.
-            return {tag[5:]: value for tag, value in self._last_row.items() if tag.startswith("eval/")}
+            metrics = {tag[5:]: value for tag, value in self._last_row.items() if tag.startswith("eval/")}
+            self._save_if_final(done, metrics)
+            return metrics
         if not evaluates:
             return {}
         started = time.perf_counter()
         metrics, video = self._evaluator(self._policy)
-        self._saver.save_if_best(metrics)
-        self._tracker.log(step, _tagged("eval", metrics) | {"time/eval_time": time.perf_counter() - started}, video)
-        self._show_success("eval", metrics.get("success_once"))
         self.progress.write(f"step {step:,}: {summary(metrics)}")
+        self._saver.save_if_best(metrics)
+        self._save_if_final(done, metrics)
+        self._log(step, _tagged("eval", metrics) | {"time/eval_time": time.perf_counter() - started}, video)
+        self._show_success("eval", metrics.get("success_once"))
         return metrics
 
     def log_iteration(
@@ -88,9 +99,20 @@ class Reporter(contextlib.ExitStack):
             "SPS": (iteration - self._first_iteration) * samples / (time.perf_counter() - self._started),
         }
         times = {"rollout_time": rollout_time, "update_time": update_time, "rollout_fps": samples / rollout_time}
-        self._tracker.log(iteration * samples, metrics | _tagged("charts", charts) | _tagged("time", times))
+        self._log(iteration * samples, metrics | _tagged("charts", charts) | _tagged("time", times))
         self._show_success("train", metrics.get("train/success_once"))
         self.progress.update(samples)
+
+    def _log(self, step: int, metrics: dict[str, float], video: Path | None = None) -> None:
+        self._tracker.log(step, metrics, video)
+        self._schedule.note({"step": step, **metrics})
+
+    def _save_if_final(self, done: int, evaluation: dict[str, float]) -> None:
+        """`Saver.save` has already done so for a run that went its whole length."""
+        config = self._config
+        if done < config.num_iterations and is_good_enough(evaluation, config.stop_at_success):
+            self._saver.save_final()
+            self.progress.write(f"Stopping, as success_once has reached --stop_at_success {config.stop_at_success}.")
 
     def _save_if_interrupted(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None and issubclass(error_type, KeyboardInterrupt):

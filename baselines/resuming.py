@@ -15,7 +15,7 @@ from manibench.envs.tensors import merged
 
 _ADJUSTABLE = (
     "total_timesteps", "num_threads", "torch_threads", "device", "checkpoint_minutes", "keep_checkpoints", "track",
-    "import_module",
+    "import_module", "stop_at_success",
 )  # fmt: skip
 """The flags that may differ from those that the run began with."""
 _LOCATION = ("resume", "run_dir", "exp_name")
@@ -32,8 +32,9 @@ def resumed_flags(flags: dict[str, Any]) -> dict[str, Any]:
         if not (folder / "config.json").exists():
             return flags
     description = read_description(folder)
-    names = {field.name for field in dataclasses.fields(Config)}
-    stored = {name: value for name, value in description["config"].items() if name in names}
+    # A flag that is newer than the run gets `Config`'s default, which is the earlier behaviour, and not the preset's.
+    defaults = {field.name: field.default for field in dataclasses.fields(Config)}
+    stored = {name: description["config"].get(name, default) for name, default in defaults.items()}
     backend = {"sim_backend": description["sim_backend"]}
     for name in flags.keys() - {*_ADJUSTABLE, *_LOCATION, *([] if automatic else ["obs_mode"])}:
         if not _agrees(name, flags[name], stored, description):

@@ -40,8 +40,15 @@ class Collector:
     """Steps the training envs with sampled actions. Episodes carry on from one rollout to the next."""
 
     def __init__(
-        self, env: ManiSkillVectorEnv, agent: Agent, observation: Inputs, generator: torch.Generator | None
+        self,
+        env: ManiSkillVectorEnv,
+        agent: Agent,
+        observation: Inputs,
+        generator: torch.Generator | None,
+        keep_images: bool = True,
     ) -> None:
+        """Without `keep_images`, rollouts leave out `rgb`, for an update that reads only what `prepare` made of it."""
+        self._keep_images = keep_images
         self.env, self._agent, self._observation, self._generator = env, agent, observation, generator
         self._device = agent.actor_logstd.device
         self._low, self._high = action_bounds(env.base_env).to(self._device)
@@ -94,6 +101,8 @@ class Collector:
 
     def _store(self, inputs: Inputs, t: int, num_steps: int) -> None:
         for key, value in inputs.items():
+            if key == "rgb" and not self._keep_images:
+                continue
             if key not in self._inputs or len(self._inputs[key]) != num_steps:
                 self._inputs[key] = value.new_empty(num_steps, *value.shape)
             self._inputs[key][t] = value

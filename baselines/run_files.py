@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 
 from manibench.baselines.config import Config
+from manibench.baselines.evaluation_schedule import is_good_enough
 from manibench.envs import UsageError
 from manibench.envs.files import atomic_path
 
@@ -103,7 +104,9 @@ def is_finished(folder: Path) -> bool:
     if not (rows := read_metrics(folder)):
         return False
     config = read_description(folder)["config"]
-    return "eval/episodes" in rows[-1] and rows[-1]["step"] >= config["num_iterations"] * config["batch_size"]
+    last = rows[-1]
+    stopped = is_good_enough({"success_once": last.get("eval/success_once", -1.0)}, config.get("stop_at_success"))
+    return "eval/episodes" in last and (stopped or last["step"] >= config["num_iterations"] * config["batch_size"])
 
 
 def rewind(folder: Path, config: Config, step: int) -> list[dict[str, Any]]:

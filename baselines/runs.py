@@ -1,6 +1,7 @@
 """What a run says about itself."""
 
 import dataclasses
+import functools
 import importlib.metadata
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from manibench.baselines.run_files import RUN_FORMAT_VERSION
 from manibench.envs import BatchedEnv
 from manibench.envs.randomization import check_randomization
 
+_version = functools.cache(importlib.metadata.version)  # Each call parses a package's whole README.
+
 
 def package_versions() -> dict[str, str]:
     packages = ("manibench", "torch", "mujoco-core", "mujoco-warp", "warp-lang", "mani-skill")
-    return {name: importlib.metadata.version(name) for name in packages}
+    return {name: _version(name) for name in packages}
 
 
 def provenance(config: Config, env: BatchedEnv) -> dict[str, Any]:
@@ -70,7 +73,9 @@ def introduction(config: Config, env: BatchedEnv, spec: AgentSpec, device: torch
         height, width, _ = spec.image_shape
         differences.append(f"images: {width}x{height} (--image_size None restores the task's cameras)")
     if config.privileged:
-        differences.append("critic and auxiliary loss: they read simulator state in training (--no_privileged)")
+        differences.append(
+            "NOT from pixels alone: the simulator's state trains the encoder and the critic (--no_privileged)"
+        )
     if env.env_kwargs.get("randomization"):
         differences.append(f"domain randomisation: {check_randomization(env.env_kwargs['randomization'])}")
     if config.stagger_episodes:

@@ -41,12 +41,16 @@ class Saver:
         path = self._folder / f"ckpt_{held.step // config.batch_size + 1}.pt"
         write_checkpoint(path, held)
         if held.step == config.num_iterations * config.batch_size:
-            write_checkpoint(self._folder / "final_ckpt.pt", dataclasses.replace(held, training=None))
+            self.save_final()
         written = numbered_checkpoints(self._folder)
         for old in written[: written.index(path) + 1][: -config.keep_checkpoints]:
             old.unlink()
         self._saved_at = time.monotonic()
         return path
+
+    def save_final(self) -> None:
+        if self._held is not None and self._config.save_model:
+            write_checkpoint(self._folder / "final_ckpt.pt", dataclasses.replace(self._held, training=None))
 
     def save_if_best(self, metrics: dict[str, float]) -> None:
         """Of the policy that is held, and its evaluation."""

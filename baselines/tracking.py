@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from manibench.baselines.config import Config
 
@@ -25,15 +27,14 @@ class Tracker(contextlib.ExitStack):
 
     def __init__(self, config: Config, folder: Path, description: dict[str, Any], kept: list[dict[str, Any]]) -> None:
         """`kept` are the rows that a resumed run already has. Its clock goes on from the last of them."""
-        from torch.utils.tensorboard import SummaryWriter
-
         super().__init__()
         self._start = time.monotonic() - seconds_since_process_start() - (kept[-1]["wall_time"] if kept else 0)
         with contextlib.ExitStack() as opened:
             self._file = opened.enter_context((folder / "metrics.jsonl").open("a", encoding="utf-8", buffering=1))
-            self._board = opened.enter_context(
-                SummaryWriter(str(folder.absolute()), purge_step=kept[-1]["step"] + 1 if kept else None)
-            )
+            self._board = opened.enter_context(contextlib.closing(EventFileWriter(str(folder.absolute()))))
+            if kept:  # TensorBoard then drops the events from this step on.
+                restart = SessionLog(status=SessionLog.START)
+                self._board.add_event(Event(wall_time=time.time(), step=kept[-1]["step"] + 1, session_log=restart))
             self._wandb = None
             if config.track:
                 from manibench.baselines.wandb_log import WandbLog
@@ -47,8 +48,8 @@ class Tracker(contextlib.ExitStack):
         self._file.write(
             json.dumps({"step": step, "wall_time": round(time.monotonic() - self._start, 3), **finite}) + "\n"
         )
-        for tag, value in metrics.items():
-            self._board.add_scalar(tag, value, step)
+        values = [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]
+        self._board.add_event(Event(wall_time=time.time(), step=step, summary={"value": values}))
         if self._wandb is not None:
             self._wandb.log(step, metrics, video)
 

@@ -1,6 +1,7 @@
 """PPO, from top to bottom."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 
 from manibench.baselines import devices, ranks, run_files, runs
-from manibench.baselines.agent import MakeAgent
+from manibench.baselines.agent import Agent, MakeAgent
 from manibench.baselines.checkpoints import Checkpoint, load_weights, read_checkpoint
 from manibench.baselines.config import Config
 from manibench.baselines.environments import (
@@ -22,8 +23,12 @@ from manibench.baselines.environments import (
     start_training_env,
 )
 from manibench.baselines.evaluation import Evaluator
+from manibench.baselines.evaluation_schedule import is_good_enough
 from manibench.baselines.interrupts import interruptible
 from manibench.baselines.networks import default_agent
+from manibench.baselines.networks.keypoints import Keypoints
+from manibench.baselines.networks.layers import SeparateCriticAgent
+from manibench.baselines.networks.tuned import KeypointAgent
 from manibench.baselines.objective import advantages
 from manibench.baselines.policy import Policy
 from manibench.baselines.reporting import Reporter, iteration_metrics, summary
@@ -69,6 +74,8 @@ def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: 
         if config.evaluate:
             return _evaluate_checkpoint(config, eval_env, policy)
 
+        if config.stop_at_success is not None and "success" not in eval_env.base_env.evaluate():
+            raise UsageError(f"{config.env_id} does not define success, so --stop_at_success would never stop it.")
         check_memory(policy.agent.spec, config, device)
         num_envs, first = config.num_envs // ranks.count(), resumed[1].step // config.batch_size if resumed else 0
         env = stack.enter_context(make_env(config, backend, num_envs, config.reconfiguration_freq))
@@ -76,8 +83,14 @@ def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: 
         vector_env, observation = start_training_env(env, config, folder, first)
         stack.callback(vector_env.close)
         generator = torch.Generator(device).manual_seed(config.seed + 1_000_003 * ranks.index())
-        collector = Collector(vector_env, policy.agent, observation, generator)
-        state = TrainingState(collector, Learner(policy.agent, config, generator, extra_loss), generator)
+        # A user's network or loss may read anything, and may tie the critic to the actor.
+        all_ours = make_agent is default_agent and extra_loss is None
+        keep_images = not (all_ours and isinstance(policy.agent, KeypointAgent))
+        collector = Collector(vector_env, policy.agent, observation, generator, keep_images)
+        critic_thread = None
+        if all_ours and _critic_can_learn_beside_actor(policy.agent, config):
+            critic_thread = stack.enter_context(devices.helper_thread())
+        state = TrainingState(collector, Learner(policy.agent, config, generator, extra_loss, critic_thread), generator)
         if resumed:
             state.restore(*resumed)
         reporter = stack.enter_context(Reporter(config, folder, eval_env, policy, first)) if leads else None
@@ -85,18 +98,24 @@ def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: 
     return Result(folder, policy, metrics)
 
 
+def _critic_can_learn_beside_actor(agent: Agent, config: Config) -> bool:
+    spare_core = torch.get_num_threads() == 1 and devices.cpu_threads(config) > 1
+    on_cpu = agent.actor_logstd.device.type == "cpu"
+    return isinstance(agent, SeparateCriticAgent) and on_cpu and spare_core and not config.compile
+
+
 def _learn(
     config: Config, first: int, state: TrainingState, reporter: Reporter | None, check_signals: Callable[[], None]
 ) -> dict[str, float]:
     """Returns the final evaluation's metrics."""
-
-    def between_iterations(done: int) -> dict[str, float]:
+    for done in itertools.count(first):
         snapshot = state.snapshot()
         check_signals()
-        return reporter.between_iterations(done, snapshot) if reporter else {}
-
-    for done in range(first, config.num_iterations):
-        between_iterations(done)
+        evaluation = reporter.between_iterations(done, snapshot) if reporter else {}
+        if config.stop_at_success is not None:
+            evaluation = ranks.gather(evaluation)[0]
+        if done == config.num_iterations or is_good_enough(evaluation, config.stop_at_success):
+            break
         state.learner.schedule(done / config.num_iterations)
         if done * config.batch_size >= (config.partial_reset_until or math.inf):
             state.collector.env.ignore_terminations = True
@@ -118,7 +137,7 @@ def _learn(
         if reporter:
             rate = state.learner.optimizer.learning_rate
             reporter.log_iteration(done + 1, metrics, rate, collected - started, time.perf_counter() - collected)
-    return between_iterations(config.num_iterations)
+    return evaluation
 
 
 def _check_finite(metrics: dict[str, float], iteration: int) -> None:
@@ -143,9 +162,12 @@ def _initial_policy(
     elif config.checkpoint is not None:
         start = Path(config.checkpoint), read_checkpoint(config.checkpoint)
     if start is not None:
-        trained = start[1].spec
-        spec = replace(spec, gripper_velocities=trained.gripper_velocities, variance_floor=trained.variance_floor)
+        of_its_release = ("gripper_velocities", "variance_floor", "encoder", "depth_channels")
+        spec = replace(spec, **{name: getattr(start[1].spec, name) for name in of_its_release})
     agent = make_agent(spec).to(device)
+    for module in agent.modules():
+        if isinstance(module, Keypoints):
+            module.num_threads = devices.cpu_threads(config)
     if start is not None:
         load_weights(agent, start[1], start[0])
     ranks.copy_from_first(agent)

@@ -82,6 +82,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         results = _results(options, env, outcomes)
     rows = [{"metric": name, **results[name]} for name in ("success_once", "success_at_end", "return")]
     print_table(f"{arguments['env_id']} on {backend.name}: {len(outcomes)} episodes, with 95 % intervals", rows)
+    if results["simulator_state_in_training"] and policy.agent.spec.image_shape is not None:
+        print("This policy acts on images, but the simulator's state was used to train it.")
     if results["diverged"]:
         print(f"{results['diverged']} episodes diverged, and count as failures.")
     if options.json is not None:
@@ -104,6 +106,7 @@ def _results(options: Options, env: BatchedEnv, outcomes: list[Outcome]) -> dict
         "checkpoint": str(options.checkpoint),
         "step": checkpoint.step,
         "trained_with": checkpoint.provenance,
+        "simulator_state_in_training": checkpoint.spec.image_shape is None or checkpoint.spec.privileged_size > 0,
         "env_kwargs": env.env_kwargs,
         "sim_backend": env.sim_backend,
         "task_version": env.task_version,

@@ -7,9 +7,12 @@ import pytest
 from PIL import Image
 
 from manibench import cli
+from manibench.baselines import configure
 from manibench.cli.bench import memory
 from manibench.cli.bench.learning import measure_recipe
-from manibench.cli.bench.split import measure_split
+from manibench.cli.bench.processes import one_core_share
+from manibench.cli.bench.sharing import measure_sharing
+from manibench.cli.bench.split import measure_split, update_operations
 from manibench.envs.backends import choose_backend
 from manibench.envs.tasks import TASKS
 
@@ -46,17 +49,39 @@ def test_the_ray_tracer_and_our_rasterizer_see_the_same_depths(tmp_path):
     assert bench(tmp_path, "--renderers")["renderers"][0]["depths_within_5_mm_of_the_other"] > 0.995
 
 
-def test_the_split_finds_every_stage_and_counts_the_updates_arithmetic():
+@pytest.mark.slow
+def test_the_split_finds_every_stage():
     backend = choose_backend("PushCube-v1", "mujoco_cpu", None)
-    flags = {"num_envs": 4, "num_steps": 4, "eval_freq": 2, "num_eval_envs": 2, "capture_video": False}
+    flags = {"num_envs": 256, "eval_freq": 12, "num_eval_envs": 2, "capture_video": False}
     state, rgb = (measure_split("PushCube-v1", backend, mode, **flags) for mode in ("state", "rgb"))
     assert [name for name, value in state.items() if value == 0] == ["rendering_%"]
     assert all(rgb.values())
     assert sum(value for name, value in rgb.items() if name.endswith("%")) == pytest.approx(100)
+
+
+@pytest.mark.slow
+def test_on_one_thread_a_run_uses_one_core_and_on_more_it_does_not(tmp_path):
+    def share(threads):
+        flags = [f"--num_threads={threads}", "--total_timesteps=8192", "--no_capture_video", "--eval_freq=99"]
+        return one_core_share(["ppo", *flags, f"--run_dir={tmp_path}"], tmp_path / "log")
+
+    assert share(1) > share(2)
+
+
+@pytest.mark.slow
+def test_sharing_gives_a_ratio_for_each_kind_of_company_and_leaves_no_process():
+    before = set(psutil.Process().children())
+    row = measure_sharing("PushCube-v1", choose_backend("PushCube-v1", "mujoco_cpu", None), "state", steps=2048)
+    assert min(row["kept_beside_a_busy_process"], row["kept_beside_a_second_run"]) > 0
+    assert set(psutil.Process().children()) <= before
+
+
+def test_the_updates_arithmetic_is_counted():
+    counted = 2 * update_operations(configure(num_envs=4, num_steps=4), choose_backend("PushCube-v1", "mujoco_cpu"))
     # 2 iterations of 4 epochs of 16 samples. A weight takes 6 operations, or 4 in a first layer. Muon's come on top.
     networks = 2 * 4 * 16 * (2 * 35 * 128 * 4 + (2 * 128 * 128 + 9 * 128) * 6)
     muon = 2 * 4 * 2 * 4 * sum(4 * rows**2 * 128 + 2 * rows**3 for rows in (35, 128))
-    assert 1e7 * state["update_GFLOPS"] * state["update_%"] * state["seconds"] == pytest.approx(networks + muon)
+    assert counted == pytest.approx(networks + muon)
 
 
 def test_maniskills_recipe_is_stopped_at_its_time_limit(tmp_path):

@@ -61,9 +61,10 @@ def test_it_evaluates_in_maniskill_too(vulkan, tmp_path):
     [
         ("state", ["--control_mode=pd_joint_pos"]),
         ("rgb", ["--env_id=StackCube-v1", "--include_depth", "--image_size=16"]),
+        ("rgb", ["--env_kwargs=robot_uids=panda_wristcam", "--include_depth", "--image_size=32"]),
         ("rgb", ["--preset=maniskill", "--no_include_state", "--image_size=36"]),
     ],
-    ids=["state", "rgb and depth", "maniskill"],
+    ids=["state", "rgb and depth", "keypoints", "maniskill"],
 )
 @pytest.mark.slow
 def test_onnx_acts_as_the_policy_on_real_observations(tmp_path, make_env, obs_mode, flags):

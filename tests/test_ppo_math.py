@@ -21,7 +21,8 @@ AGENTS = pytest.mark.parametrize(
         {"obs_mode": "state"},
         {"obs_mode": "state", "preset": "maniskill"},
         {"obs_mode": "rgb"},
-        {"obs_mode": "rgb", "privileged": False},
+        {"obs_mode": "rgb", "privileged": True},
+        {"obs_mode": "rgb", "include_depth": True, "randomize": True, "env_kwargs": {"robot_uids": "panda_wristcam"}},
         {"obs_mode": "rgb", "include_state": False},
         {"obs_mode": "rgb", "preset": "maniskill"},
         {"obs_mode": "rgb", "preset": "maniskill", "include_state": False, "image_size": 36},
@@ -145,7 +146,8 @@ def test_a_time_out_bootstraps_from_the_true_final_observation(make_env):
 
 @AGENTS
 def test_the_first_ratio_is_one_and_an_update_has_no_anomaly(flags):
-    config = configure(num_envs=4, num_steps=4, num_minibatches=2, env_kwargs={"max_episode_steps": 5}, **flags)
+    flags = flags | {"env_kwargs": {"max_episode_steps": 5, **flags.get("env_kwargs", {})}}
+    config = configure(num_envs=4, num_steps=4, num_minibatches=2, **flags)
     agent, rollout = collect(config, rollouts=2)
     generator = torch.Generator().manual_seed(0)
     advantages = torch.randn(4, 4, generator=generator)

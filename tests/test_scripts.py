@@ -17,7 +17,10 @@ from manibench import cli
 from manibench.baselines import Agent, configure, load_policy, parse_args, train
 from manibench.baselines.evaluation import FIRST_EVALUATION_ENV
 from manibench.baselines.networks.tuned import TunedStateAgent
+from manibench.baselines.update import Learner
+from manibench.cli.bench.learning import success_rates
 from manibench.envs import UsageError
+from manibench.envs.task_env import TaskEnv
 from manibench.envs.tasks import TASKS
 
 REPORTED_COMMAND = [
@@ -121,11 +124,39 @@ def test_the_reported_command_runs_without_a_warning(tmp_path, preset):
     assert process.returncode == 0, process.stderr
     assert all("steps/s" in line or "s/ steps" in line for line in process.stderr.splitlines() if line.strip())
     assert "2 iterations, batch 32, minibatch 1" in process.stdout
-    assert ("--no_privileged" in process.stdout) is (preset == "tuned")
+    assert "NOT from pixels alone" not in process.stdout
     folder = tmp_path / "runs/rgb-pushcube"
     assert decode(folder / "videos/1.mp4")[0].shape == (51, 512, 2 * (576 if preset == "tuned" else 640), 3)
     assert read_metrics(folder)[-1]["eval/episode_len"] == 50
     assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_cpu"
+
+
+def test_a_run_that_reads_simulator_state_says_so_wherever_it_is_shown(tmp_path, capsys):
+    assert not configure(env_id="PushCube-v1", obs_mode="rgb").privileged
+    folder = run_ppo("rgb", tmp_path, "--env_id=PickCube-v1", "--no_capture_video", "--env_kwargs=max_episode_steps=2")
+    assert "NOT from pixels alone" in capsys.readouterr().out
+    cli.main(["report", str(folder), f"--output={tmp_path / 'report'}"])
+    assert "rgb with simulator state in training" in capsys.readouterr().out
+    cli.main(["evaluate", str(folder / "final_ckpt.pt"), "--episodes=2"])
+    assert "the simulator's state was used to train it" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [{"obs_mode": "state"}, {"obs_mode": "rgb"}, {"preset": "maniskill"}], ids=str)
+def test_the_critics_own_thread_changes_no_bit(tmp_path, monkeypatch, flags):
+    """A loss of zero forces the plain update. The KL limit is low enough to end some updates early."""
+    calls, side_by_side = [], Learner._gradients_side_by_side
+    monkeypatch.setattr(Learner, "_gradients_side_by_side", lambda *args: calls.append(1) or side_by_side(*args))
+    sizes = {"num_envs": 8, "num_steps": 4, "num_minibatches": 2, "total_timesteps": 128, "num_eval_steps": 1}
+    others = {"target_kl": 0.02, "capture_video": False, "num_eval_envs": 1, "run_dir": str(tmp_path)}
+    config = configure(**flags, **sizes, **others, num_threads=2, torch_threads=1)
+    plain = train(config, extra_loss=lambda *_: torch.zeros(()))
+    assert not calls
+    threaded = train(config)
+    assert 4 < len(calls) < 4 * 8
+    assert_identical(threaded.policy.state_dict(), plain.policy.state_dict())
+    assert without_times(threaded.folder) == [
+        {tag: value for tag, value in row.items() if tag != "losses/extra"} for row in without_times(plain.folder)
+    ]
 
 
 def test_flags_win_over_the_preset_in_every_spelling():
@@ -162,6 +193,16 @@ def test_state_ppo_learns(trained_run):
     first, *_, last = (row["eval/success_once"] for row in read_metrics(trained_run) if "eval/success_once" in row)
     assert first < 0.1
     assert last > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--randomize"]], ids=["plain", "randomised"])
+def test_rgb_ppo_learns_from_its_images_alone(tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(TaskEnv, "get_state_obs", None)
+    readme = ["--env_id=PushCube-v1", "--num_envs=1024", "--seed=5", "--no_capture_video", "--stop_at_success=0.92"]
+    policy = load_policy(run_ppo("rgb", tmp_path, *readme, *flags, tiny=False) / "final_ckpt.pt")
+    assert success_rates(policy)[0] > 0.8
+    assert success_rates(policy, swap_images=True)[0] < 0.5
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from manibench.baselines.agent import Agent, AgentSpec
 from manibench.baselines.networks.maniskill import ManiSkillRgbAgent, ManiSkillStateAgent
-from manibench.baselines.networks.tuned import EstimatingRgbAgent, TunedRgbAgent, TunedStateAgent
+from manibench.baselines.networks.tuned import EstimatingRgbAgent, KeypointAgent, TunedRgbAgent, TunedStateAgent
 
 
 def default_agent(spec: AgentSpec) -> Agent:
@@ -11,4 +11,6 @@ def default_agent(spec: AgentSpec) -> Agent:
         return ManiSkillStateAgent(spec) if spec.image_shape is None else ManiSkillRgbAgent(spec)
     if spec.image_shape is None:
         return TunedStateAgent(spec)
-    return EstimatingRgbAgent(spec) if spec.privileged_size > spec.state_size else TunedRgbAgent(spec)
+    if spec.privileged_size > spec.state_size:
+        return EstimatingRgbAgent(spec)
+    return KeypointAgent(spec) if spec.encoder == "keypoints" else TunedRgbAgent(spec)

@@ -36,6 +36,12 @@ def checked_image_shape(spec: AgentSpec, smallest: int) -> tuple[int, int, int]:
     return spec.image_shape
 
 
+class SeparateCriticAgent(Agent):
+    """The critic shares no parameter with the actor, and `forward` adds no loss, so the two can learn side by side."""
+
+    critic: nn.Module
+
+
 class SharedFeaturesAgent(Agent):
     """An actor and a critic on top of one feature vector."""
 
@@ -81,5 +87,9 @@ class Normalizer(nn.Module):
             shift = batch_mean - self.mean
             self.variance.lerp_(batch_variance, share).add_(share * (1 - share) * shift.square())
             self.mean.add_(share * shift)
+        return ((values - self.mean) * self.scale()).clamp_(-10, 10)
+
+    def scale(self) -> Tensor:
+        """What each column is multiplied by."""
         # The floor keeps a column that hardly varies, such as the height of a resting cube, from being magnified.
-        return ((values - self.mean) * ((self.variance + self._floor).rsqrt() * self.kept)).clamp_(-10, 10)
+        return (self.variance + self._floor).rsqrt() * self.kept

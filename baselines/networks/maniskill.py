@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from manibench.baselines.agent import Agent, AgentSpec, Inputs
-from manibench.baselines.networks.layers import GAIN, SharedFeaturesAgent, checked_image_shape, mlp
+from manibench.baselines.agent import AgentSpec, Inputs
+from manibench.baselines.networks.layers import GAIN, SeparateCriticAgent, SharedFeaturesAgent, checked_image_shape, mlp
 
 
-class ManiSkillStateAgent(Agent):
+class ManiSkillStateAgent(SeparateCriticAgent):
     """ManiSkill's `ppo.py` network, with its parameter names."""
 
     def __init__(self, spec: AgentSpec) -> None:

@@ -1,18 +1,26 @@
 """The networks of `--preset tuned`."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor, nn
 
 from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
-from manibench.baselines.networks.layers import Normalizer, SharedFeaturesAgent, checked_image_shape, mlp
+from manibench.baselines.networks.keypoints import Keypoints
+from manibench.baselines.networks.layers import (
+    Normalizer,
+    SeparateCriticAgent,
+    SharedFeaturesAgent,
+    checked_image_shape,
+    mlp,
+)
 
 _CACHED_VALUES = 128 * 64 * 64 * 3
 """A CPU encodes images in chunks of about this size, which stay in its cache."""
 
 
-class TunedStateAgent(Agent):
+class TunedStateAgent(SeparateCriticAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.normalizer = _normalizer(spec.state_size, spec)
@@ -26,6 +34,37 @@ class TunedStateAgent(Agent):
 
     def value(self, inputs: Inputs) -> Tensor:
         return self.critic(inputs["state"])[:, 0]
+
+
+class KeypointAgent(SeparateCriticAgent):
+    """The state networks, on the robot's state and on keypoints whose filters learn from the actor's gradients."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__(spec)
+        _, _, channels = checked_image_shape(spec, 8)
+        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
+        self.keypoints = Keypoints((channels - spec.depth_channels) // 3, with_depth=spec.depth_channels > 0)
+        self.point_normalizer = Normalizer(self.keypoints.size)
+        size = self.keypoints.size + spec.state_size * spec.include_state
+        self.actor_mean, self.critic = _heads(size, spec.action_size)
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        points, slopes = self.keypoints(inputs["rgb"])
+        return {
+            "rgb": inputs["rgb"],
+            "state": _robot_state(self.normalizer, inputs, update_statistics),
+            "points": self.point_normalizer(points.flatten(1), update_statistics),
+            "slopes": slopes * self.point_normalizer.scale().view(points.shape[1:])[:, :, None],
+        }
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        points = inputs["points"]
+        if torch.is_grad_enabled():
+            points = self.keypoints.with_gradient(points, inputs["slopes"])
+        return self.actor_mean(torch.cat([inputs["state"], points], dim=1))
+
+    def value(self, inputs: Inputs) -> Tensor:
+        return self.critic(torch.cat([inputs["state"], inputs["points"]], dim=1))[:, 0]
 
 
 class PatchEncoder(nn.Module):
@@ -118,4 +157,5 @@ def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistic
 
 def _heads(inputs: int, action_size: int) -> tuple[nn.Module, nn.Module]:
     """An actor and a critic."""
-    return mlp([inputs, 128, 128, action_size], nn.ELU, 0.01), mlp([inputs, 128, 128, 1], nn.ELU, 0.1)
+    elu = functools.partial(nn.ELU, inplace=True)  # Its backward pass then needs no exponential.
+    return mlp([inputs, 128, 128, action_size], elu, 0.01), mlp([inputs, 128, 128, 1], elu, 0.1)

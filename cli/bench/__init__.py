@@ -21,6 +21,7 @@ from manibench.cli.bench.plots import Rows, draw_plots
 from manibench.cli.bench.processes import measure_startup
 from manibench.cli.bench.ray_tracer import measure_renderers
 from manibench.cli.bench.scaling import measure_scaling
+from manibench.cli.bench.sharing import measure_sharing
 from manibench.cli.bench.split import measure_split
 from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.bench.tasks import measure_cameras, measure_tasks
@@ -52,7 +53,7 @@ class Options:
     maniskill: bool = True
     """Also time ManiSkill on physx_cpu, on all cores. It needs Vulkan."""
     all: bool = False
-    """Turn on --scaling, --renderers, --startup, --split, --tasks, --experts and --memory."""
+    """Turn on --scaling, --renderers, --startup, --split, --sharing, --tasks, --experts and --memory."""
     scaling: bool = False
     """Also vary the number of envs, the threads and the camera's size."""
     renderers: bool = False
@@ -60,7 +61,9 @@ class Options:
     startup: bool = False
     """Also time the training commands to their first step."""
     split: bool = False
-    """Also split a training run's time into its stages."""
+    """Also split a training run's time into its stages, and give the share of it that uses only one core."""
+    sharing: bool = False
+    """Also time training beside a busy process, and beside a second run."""
     tasks: bool = False
     """Also time every task for 50 steps, and a wrist camera against a fixed one. It takes minutes."""
     experts: bool = False
@@ -108,9 +111,8 @@ def _check(options: Options) -> None:
         raise UsageError("--recipe_seconds needs --learn, which it is compared with.")
     if options.learn and not options.seeds:
         raise UsageError("--learn needs at least one of --seeds.")
-    if (options.learn or options.all or options.split or options.startup) and not TASKS[
-        options.env_id
-    ].has_dense_reward():
+    trains = options.learn or options.all or options.split or options.sharing or options.startup
+    if trains and not TASKS[options.env_id].has_dense_reward():
         raise UsageError(f"{options.env_id} has no dense reward, so its training cannot be timed.")
     if options.plot is not None:
         check_choice("--plot's suffix", options.plot.suffix, (".png", ".svg", ".pdf"))
@@ -133,6 +135,9 @@ def _tables(options: Options, backend: Backend, num_envs: int) -> Iterator[tuple
         yield "startup", f"{task}, start-up with warm caches", measure_startup(task, backend)
     if options.split or options.all:
         yield "split", f"{task}, time in training", [measure_split(task, backend, mode) for mode in ("state", "rgb")]
+    if options.sharing or options.all:
+        shared = [measure_sharing(task, backend, mode) for mode in ("state", "rgb")]
+        yield "sharing", f"{task}, training on a machine that is doing other things", shared
     if options.tasks or options.all:
         yield "tasks", "Each task from state, random actions", measure_tasks(backend, num_envs, _TASK_STEPS, peer)
         yield "cameras", "Drawing 128x128 images of StackCube-v1", measure_cameras(backend, num_envs, _CAMERA_STEPS)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from manibench.baselines import Policy, load_policy
+from manibench.baselines.evaluation_schedule import SOLVED
 from manibench.baselines.run_files import read_metrics
 from manibench.cli.bench.processes import run_command, training_command
-from manibench.cli.report.groups import SOLVED
 from manibench.envs import make
 from manibench.envs.backends import Backend
 
@@ -33,6 +33,7 @@ def measure_learning(env_id: str, backend: Backend, obs_mode: str, seed: int, ru
     once, at_end = success_rates(policy)
     return {
         "observation": obs_mode,
+        "simulator_state_in_training": policy.agent.spec.privileged_size > 0 or obs_mode == "state",
         "seed": seed,
         "seconds_to_90%": _first_solved(rows).get("wall_time"),
         "steps_to_90%": _first_solved(rows).get("step"),

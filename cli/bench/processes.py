@@ -1,11 +1,12 @@
 """Measurements of whole processes: their memory, and how long they take to start."""
 
 import contextlib
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +24,47 @@ def training_command(env_id: str, backend: Backend, obs_mode: str, folder: Path)
     return [*script, f"--env_id={env_id}", *place, f"--run_dir={folder.parent}", f"--exp_name={folder.name}"]
 
 
-def run_command(arguments: Sequence[str], log: Path, enough: Callable[[], bool] = lambda: False) -> float:
-    """Run `manibench` to its end, or until `enough`. Returns the peak gigabytes of it and its children together."""
-    peak, command = 0, [sys.executable, "-m", "manibench.cli", *arguments]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
-        watched = psutil.Process(process.pid)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in (watched, *watched.children(recursive=True))))
-            if enough():
+def watch_command(arguments: Sequence[str], log: Path, interval: float) -> Generator[list[psutil.Process], None, None]:
+    """Run `manibench`, and yield its processes every `interval` seconds. Closing the iterator stops it."""
+    command = [sys.executable, "-m", "manibench.cli", *arguments]
+    with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    yield [process, *process.children(recursive=True)]
+                time.sleep(interval)
+        finally:
+            if process.poll() is None:
                 process.terminate()
-                return peak / 1e9
-            time.sleep(0.2)
     if process.returncode:
         raise SimulationError(f"Training failed; {log} ends with: {log.read_text().strip().splitlines()[-1:]}")
+
+
+def run_command(arguments: Sequence[str], log: Path, enough: Callable[[], bool] = lambda: False) -> float:
+    """Run `manibench` to its end, or until `enough`. Returns the peak gigabytes of it and its children together."""
+    peak = 0
+    with contextlib.closing(watch_command(arguments, log, interval=0.2)) as watched:
+        for processes in watched:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in processes))
+            if enough():
+                break
     return peak / 1e9
+
+
+def one_core_share(arguments: Sequence[str], log: Path) -> float | None:
+    """The share of the command's time, start-up included, in which at most one of its threads can run.
+
+    Only Linux gives each thread's status.
+    """
+    if not psutil.LINUX:
+        return None
+    counts = []
+    for processes in watch_command(arguments, log, interval=0.02):
+        with contextlib.suppress(psutil.Error):
+            threads = [psutil.Process(thread.id) for each in processes for thread in each.threads()]
+            counts.append(sum(thread.status() == psutil.STATUS_RUNNING for thread in threads))
+    return statistics.fmean(count <= 1 for count in counts)
 
 
 def measure_startup(env_id: str, backend: Backend) -> list[dict[str, Any]]:

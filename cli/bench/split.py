@@ -2,20 +2,26 @@
 
 import contextlib
 import io
+import sys
 import tempfile
+import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from manibench.baselines import Config, configure, train
+from manibench.baselines import Config, configure, default_agent, train
+from manibench.baselines.environments import agent_spec, make_env, start_training_env
 from manibench.baselines.evaluation import Evaluator
 from manibench.baselines.rollout import Collector
 from manibench.baselines.update import Learner
+from manibench.cli.bench.processes import one_core_share, training_command
 from manibench.cli.bench.timing import Stopwatch
 from manibench.envs.backends import Backend
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
@@ -23,45 +29,62 @@ from manibench.envs.physics.mujoco_warp import MujocoWarp
 from manibench.envs.rendering.rig import CameraRig
 from manibench.wrappers import ManiSkillVectorEnv
 
-_STAGES = (
-    ("physics", MujocoCpu, "step"),
-    ("physics", MujocoWarp, "step"),
-    ("rendering", CameraRig, "draw"),
-    ("task", ManiSkillVectorEnv, "step"),
-    ("inference", Collector, "collect"),
-    ("update", Learner, "update"),
-    ("evaluation", Evaluator, "__call__"),
-)
-"""Time goes to the innermost of these calls, except that an evaluation keeps all of its own."""
+_STAGES = {
+    MujocoCpu.step.__qualname__: "physics",
+    MujocoWarp.step.__qualname__: "physics",
+    CameraRig.draw.__qualname__: "rendering",
+    ManiSkillVectorEnv.step.__qualname__: "task",
+    Collector.collect.__qualname__: "inference",
+    Learner.update.__qualname__: "update",
+    Evaluator.__call__.__qualname__: "evaluation",
+}
+_SAMPLE_SECONDS = 0.005
 _MATRIX_SIZE, _PRODUCTS = 1024, 20
 
 
 def measure_split(env_id: str, backend: Backend, obs_mode: str, **flags: Any) -> dict[str, Any]:
-    """Over the README's run from its start to its first regular evaluation."""
-    flags = ({"num_envs": 1024} if obs_mode == "rgb" else {}) | flags
-    flags |= {"env_id": env_id, "obs_mode": obs_mode, "sim_backend": backend.name, "device": str(backend.device)}
-    usual, ledger, counter = configure(**flags), _Ledger(backend.device), FlopCounterMode(display=False)
-    flags |= {"eval_untrained": False, "eval_freq": usual.eval_freq}
+    """Over the README's run from its start to its first regular evaluation.
 
-    update = Learner.update
+    The stages are those of the main thread, so on a GPU a stage has the time that it waits, not that of its kernels.
+    """
+    readme = {"num_envs": 1024} if obs_mode == "rgb" else {}
+    place = {"env_id": env_id, "obs_mode": obs_mode, "sim_backend": backend.name, "device": str(backend.device)}
+    usual = configure(**place | readme | flags)
+    flags |= {"eval_freq": usual.eval_freq, "total_timesteps": usual.eval_freq * usual.batch_size}
+    flags |= {"eval_untrained": False, "eval_at_train_success": None}
 
-    def counted(*arguments: Any) -> Any:
-        with counter:
-            return update(*arguments)
-
-    with mock.patch.object(Learner, "update", counted):  # Counting is slow, so it has a run of its own.
-        _train(flags | {"total_timesteps": usual.batch_size, "num_eval_steps": 1})
-    with contextlib.ExitStack() as stack:
-        for name, owner, method in _STAGES:
-            stack.enter_context(mock.patch.object(owner, method, ledger.entry(name)(getattr(owner, method))))
-        with ledger.entry("other"):
-            config = _train(flags | {"total_timesteps": usual.eval_freq * usual.batch_size})
-    total = sum(ledger.seconds.values())
-    shares = {f"{name}_%": 100 * ledger.seconds[name] / total for name in (*(stage[0] for stage in _STAGES), "other")}
-    achieved = counter.get_total_flops() * config.num_iterations / ledger.seconds["update"] / 1e9
+    with tempfile.TemporaryDirectory() as scratch:
+        command = training_command(env_id, backend, obs_mode, Path(scratch) / "whole")
+        one_core = one_core_share([*command, *map(_as_flag, flags.items())], Path(scratch) / "output.txt")
+        config, quiet = configure(**place | readme | flags, run_dir=scratch), io.StringIO()
+        with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet), _sampled_stages() as seconds:
+            train(config)
+    total = sum(seconds.values())
+    shares = {f"{name}_%": 100 * seconds[name] / total for name in (*_STAGES.values(), "other")}
+    achieved = update_operations(config, backend) * config.num_iterations / seconds["update"] / 1e9
     limit = matrix_multiply_rate(backend.device)
     rates = {"update_GFLOPS": achieved, "matmul_GFLOPS": limit, "ratio": achieved / limit}
-    return {"observation": obs_mode, "seconds": total, **shares, **rates}
+    return {"observation": obs_mode, "seconds": total, **shares, "share_on_one_core": one_core, **rates}
+
+
+def stage_of(frame: FrameType) -> str:
+    """The innermost stage on the stack, except that an evaluation keeps all of its own time."""
+    stages = [_STAGES.get(each.f_code.co_qualname) for each, _ in traceback.walk_stack(frame)]
+    return "evaluation" if "evaluation" in stages else next(filter(None, stages), "other")
+
+
+def update_operations(config: Config, backend: Backend) -> int:
+    """The floating-point operations in the matrix products of one update."""
+    with make_env(config, backend, config.num_envs, None) as env, torch.random.fork_rng(devices=[]):
+        agent = default_agent(agent_spec(env, config)).to(backend.device)
+        vector_env, observation = start_training_env(env, config, None)
+        generator = torch.Generator(backend.device).manual_seed(0)
+        rollout = Collector(vector_env, agent, observation, generator).collect(config.num_steps)
+    learner = Learner(agent, config, generator)
+    learner.stops_early = False
+    with FlopCounterMode(display=False) as counter:
+        learner.update(rollout, rollout.rewards)
+    return counter.get_total_flops()
 
 
 def matrix_multiply_rate(device: torch.device) -> float:
@@ -74,32 +97,30 @@ def matrix_multiply_rate(device: torch.device) -> float:
     return watch.rate("timed") / 1e9
 
 
-def _train(flags: dict[str, Any]) -> Config:
-    quiet = io.StringIO()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
-        train(config := configure(**flags, run_dir=folder))
-    return config
+def _as_flag(setting: tuple[str, Any]) -> str:
+    name, value = setting
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no_{name}"
+    return f"--{name}={value}"
 
 
-class _Ledger:
-    def __init__(self, device: torch.device) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._device, self._since = device, time.perf_counter()
-        self._open: list[str] = []
+@contextlib.contextmanager
+def _sampled_stages() -> Iterator[dict[str, float]]:
+    """Yields the seconds that this thread spends in each stage, which another thread counts by looking at its stack."""
+    seconds: dict[str, float] = defaultdict(float)
+    watched, finished = threading.get_ident(), threading.Event()
 
-    @contextlib.contextmanager
-    def entry(self, name: str) -> Iterator[None]:
-        self._settle()
-        self._open.append("evaluation" if "evaluation" in self._open else name)
-        try:
-            yield
-        finally:
-            self._settle()
-            self._open.pop()
+    def sample() -> None:
+        last = time.perf_counter()
+        while not finished.wait(_SAMPLE_SECONDS):
+            now = time.perf_counter()
+            seconds[stage_of(sys._current_frames()[watched])] += now - last
+            last = now
 
-    def _settle(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        since, self._since = self._since, time.perf_counter()
-        if self._open:
-            self.seconds[self._open[-1]] += self._since - since
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield seconds
+    finally:
+        finished.set()
+        sampler.join()

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from manibench.baselines.evaluation_schedule import SOLVED
 from manibench.baselines.run_files import is_finished, read_description, read_metrics
 from manibench.envs import UsageError
 
-SOLVED = 0.9
 COLUMNS = ("step", "wall_time", "eval/success_once", "eval/success_at_end", "eval/return")
 
 _PROVENANCE = ("sim_backend", "task_version", "preset", "preset_version", "ranks")
@@ -93,4 +93,7 @@ def read_groups(folders: Sequence[Path]) -> list[Group]:
 def _label(settings: dict[str, Any], every: list[dict[str, Any]]) -> str:
     alike = [other for other in every if all(other[name] == settings[name] for name in ("env_id", *_ALWAYS_NAMED))]
     differing = [name for name, value in settings.items() if any(other.get(name) != value for other in alike)]
-    return ", ".join([*(settings[name] for name in _ALWAYS_NAMED), *(f"{n}={settings[n]}" for n in differing)])
+    words = [settings[name] for name in _ALWAYS_NAMED]
+    if settings.get("privileged"):
+        words[0] += " with simulator state in training"
+    return ", ".join([*words, *(f"{name}={settings[name]}" for name in differing if name != "privileged")])

@@ -73,7 +73,7 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         pyramid = [] if part.texture is None else list(_mipmaps(part.texture))
         textures.append((len(levels), len(pyramid)))
         levels += pyramid
-    offsets = np.cumsum([0, *(level.size // 3 for level in levels)])
+    offsets = np.cumsum([0, *(level.size for level in levels)])
     return {
         "vertices": _join((part.vertices for part in parts), np.float32, 3),
         "normals": _join((part.normals for part in parts), np.float32, 3),
@@ -92,7 +92,7 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "part_color": _join((255 * part.color ** (1 / _GAMMA) for part in parts), np.float32, 3),
         "part_texture": _join(textures, np.int32, 2),
         "levels": _join(((offsets[i], *level.shape[1::-1]) for i, level in enumerate(levels)), np.int32, 3),
-        "texels": np.pad(_join(levels, np.uint8, 3), ((0, 0), (0, 1))).view("<i4")[:, 0],
+        "texels": _join(levels, np.int32, 1)[:, 0],
     }
 
 
@@ -118,9 +118,10 @@ def _join(arrays: Iterable, dtype: type, width: int) -> np.ndarray:
 
 
 def _mipmaps(texture: np.ndarray) -> Iterator[np.ndarray]:
-    """The texture and its halvings, flipped so that row 0 is v = 0."""
+    """The texture and its halvings, flipped so that row 0 is v = 0. Each is [height, width] of packed texels."""
     image = Image.fromarray(texture[::-1])
-    yield np.asarray(image)
-    while min(image.size) > 1:
+    while True:
+        yield np.frombuffer(image.tobytes("raw", "RGBX"), "<i4").reshape(image.height, image.width)
+        if min(image.size) == 1:
+            return
         image = image.reduce(2)
-        yield np.asarray(image)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from manibench.envs.files import cached_arrays
 from manibench.envs.meshes import visual_parts
 from manibench.envs.scene import Box, Cylinder, Ground, Mesh, Ring, Shape, Sphere
 
@@ -100,8 +101,18 @@ def _ring(ring: Ring, edge_length: float) -> Part:
 
 def _ground(ground: Ground) -> Part:
     corners = _SQUARE * ground.half_size
-    with Image.open(ground.texture) as image:
-        texture = np.asarray(image.convert("RGB"))
     normals = np.tile([0.0, 0.0, 1.0], (4, 1))
     uvs = corners / ground.tile + 0.5
-    return Part(np.c_[corners, np.zeros(4)], normals, _SQUARE_FACES, np.ones(3), uvs, texture)
+    return Part(
+        np.c_[corners, np.zeros(4)], normals, _SQUARE_FACES, np.ones(3), uvs, _read_texture(Path(ground.texture))
+    )
+
+
+def _read_texture(path: Path) -> np.ndarray:
+    """From the disk cache, which is many times quicker than decoding a large PNG."""
+
+    def decode() -> dict[str, np.ndarray]:
+        with Image.open(path) as image:
+            return {"texture": np.asarray(image.convert("RGB"))}
+
+    return cached_arrays(path, "texture 1", decode)["texture"]

@@ -2,7 +2,8 @@
 # Warp compiles these functions to C++ and reads their annotations at run time; they are not Python types.
 """Looks up a texture for one sample. A wrist camera does so for nearly every pixel, so it is kept to integers.
 
-A texel is red | green << 8 | blue << 16. Spread over 64 bits, its three channels are blended in one multiplication.
+A texel is red | green << 8 | blue << 16, and its top byte is ignored. Spread over 64 bits, its three channels are
+blended in one multiplication.
 """
 
 import warp as wp

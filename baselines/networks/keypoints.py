@@ -1,0 +1,127 @@
+"""Finds where things are in an image: a spatial soft arg-max (Levine and others, 2016) over learned colour filters.
+
+The filters read each pixel's contrast, its difference from four pixels around it. That needs no picture of the empty
+scene, so cameras may move, and it changes little with the light or with the colour of a large surface.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor, nn
+
+from manibench.envs.errors import UsageError
+
+FILTERS = 8
+"""For each camera. The CPU's kernel holds them in the lanes of one vector."""
+
+_TEMPERATURE = 32
+"""Scores are divided by this. Contrast is four times a difference of bytes, so a score of 1 is a difference of 8."""
+_FAINTEST = 160
+"""Pixels whose channels' contrasts add up to less are ignored. Wood grain stays below this."""
+_LARGEST_SCORE = 60.0
+"""Scores are cut off here, so that their exponentials can be added in float32."""
+_MOST_CAMERAS = 256
+"""A pixel of all of them must fit in the `RUN` of keypoint_sums.h."""
+_FEWEST_PIXELS_FOR_A_THREAD = 32 * 64 * 64
+
+
+class Keypoints(nn.Module):
+    """Each filter gives one point: the mean of the pixels' places, weighted by the exponential of its score there.
+
+    A point is x and y from -1 to 1, and with depth also the mean depth byte over 255. Where no pixel scores well, it
+    is near zero.
+    """
+
+    def __init__(self, cameras: int, with_depth: bool) -> None:
+        super().__init__()
+        if cameras > _MOST_CAMERAS:
+            raise UsageError(f"The keypoint encoder takes at most {_MOST_CAMERAS} cameras, got {cameras}.")
+        hues = torch.eye(3) - 1 / 3
+        brightness = torch.ones(1, 3)
+        colours = nn.functional.normalize(torch.cat([hues, -hues, brightness, -brightness]), dim=1)
+        self.filters = nn.Parameter(nn.functional.pad(colours, (0, 1)).T.repeat(cameras, 1, 1))
+        """[cameras, 4, FILTERS], on red, green, blue and depth. They start as six hues, bright and dark."""
+        self.coordinates = 3 if with_depth else 2
+        self.size = cameras * self.coordinates * FILTERS
+        self.num_threads = 1
+        """For a CPU. The result does not depend on it."""
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """From uint8 [n, H, W, channels], laid out as `Inputs["rgb"]`, to the points and their slopes.
+
+        The points are [n, cameras, coordinates, FILTERS]. The slopes [n, cameras, coordinates, 4, FILTERS] are each
+        coordinate's derivatives by its filter's four weights. Neither has a gradient: see `with_gradient`.
+        """
+        filters = self.filters.detach() / _TEMPERATURE
+        if images.device.type == "cpu" and not torch.compiler.is_compiling():
+            sums = _weighted_sums_on_cpu(images, filters, self.num_threads)
+        else:
+            sums = weighted_sums(images, filters)
+        means = sums[:, :, : 1 + self.coordinates] / (1 + sums[:, :, :1, :1])  # As if one blank pixel lay at zero.
+        points = means[:, :, 1:, 0]
+        covariances = means[:, :, 1:, 1:] - points[:, :, :, None] * means[:, :, :1, 1:]
+        return points, covariances / _TEMPERATURE
+
+    def with_gradient(self, points: Tensor, slopes: Tensor) -> Tensor:
+        """The same points, flattened to [n, size], with a gradient that reaches the filters through the slopes.
+
+        So a rollout's every sample trains the filters, and no image is looked at twice.
+        """
+        zeros = (self.filters - self.filters.detach())[:, None]
+        return points.flatten(1) + (slopes * zeros).sum(dim=3).flatten(1)
+
+
+def weighted_sums(images: Tensor, filters: Tensor) -> Tensor:
+    """Sum exp(score) * place * value over the pixels, to [n, cameras, 4 places, 5 values, FILTERS].
+
+    The places are 1, x, y and depth. The values are 1 and the four contrasts. Pixels too near the edge to have all
+    their neighbours are left out.
+    """
+    count, height, width, channels = images.shape
+    cameras, reach = len(filters), _reach(images)
+    colours = images[..., : 3 * cameras].reshape(count, height, width, cameras, 3)
+    depths = images[..., 3 * cameras :, None] if channels > 3 * cameras else torch.zeros_like(colours[..., :1])
+    pixels = torch.cat([colours, depths], dim=4).permute(0, 3, 1, 2, 4).float()
+
+    inner, before, after = slice(reach, -reach), slice(None, -2 * reach), slice(2 * reach, None)
+    centres = pixels[:, :, inner, inner]
+    around = pixels[:, :, inner, before] + pixels[:, :, inner, after]
+    around = around + pixels[:, :, before, inner] + pixels[:, :, after, inner]
+    contrast = 4 * centres - around
+    scores = (contrast @ filters[:, None]).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
+    weights = torch.where(contrast.abs().sum(dim=4, keepdim=True) >= _FAINTEST, scores.exp(), 0.0)
+
+    x, y = ((2 * torch.arange(size, device=images.device)[inner] + 1) / size - 1 for size in (width, height))
+    values = nn.functional.pad(contrast, (1, 0), value=1.0).flatten(2, 3).transpose(2, 3)
+    places = (1.0, x[:, None], y[:, None, None], centres[..., 3:] / 255)
+    return torch.stack([values @ (weights * place).flatten(2, 3) for place in places], dim=2)
+
+
+def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, num_threads: int) -> Tensor:
+    import warp as wp  # It takes a second, which a run from state need not wait for.
+
+    from manibench.baselines.networks import keypoint_kernel
+    from manibench.envs.warp_runtime import start_warp
+
+    start_warp()
+    sums = filters.new_empty(len(images), len(filters), 4, 5, FILTERS)
+    settings = [wp.from_torch(filters.contiguous()), _reach(images), _FAINTEST, _LARGEST_SCORE]
+
+    def add_up(some_images: Tensor, their_sums: Tensor) -> None:
+        arguments = [wp.from_torch(some_images.contiguous()), *settings, wp.from_torch(their_sums.view(-1))]
+        wp.launch(keypoint_kernel.weighted_sums, their_sums.shape[:2], arguments, device="cpu")
+
+    threads = max(1, min(num_threads, images.shape[:3].numel() // _FEWEST_PIXELS_FOR_A_THREAD))
+    first, *others = zip(images.tensor_split(threads), sums.tensor_split(threads), strict=True)
+    with ThreadPoolExecutor(threads) as pool:
+        jobs = [pool.submit(add_up, *share) for share in others]
+        if len(images):
+            add_up(*first)
+        for job in jobs:
+            job.result()
+    return sums
+
+
+def _reach(images: Tensor) -> int:
+    """How far a pixel's neighbours are: 3 pixels in an image of 64."""
+    return max(1, 3 * min(images.shape[1:3]) // 64)
