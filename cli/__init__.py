@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         importlib.import_module(_COMMANDS[command][0]).main(arguments, "manibench doctor")
     else:
         from manibench.baselines import plain_errors
-        from manibench.envs.errors import check_choice
+        from manibench.envs.utils.errors import check_choice
 
         with plain_errors():
             module, _ = _COMMANDS[check_choice("command", command, _COMMANDS)]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from manibench.baselines import load_policy
 from manibench.envs import BatchedEnv, Expert, UsageError
-from manibench.envs.errors import check_choice
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.errors import check_choice
 
 Act = Callable[[Any], Tensor]
 

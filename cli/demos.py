@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from manibench.cli.actors import Act, choose_actor
 from manibench.cli.recording import envs_that_fit, observation_arguments
+from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
-from manibench.envs.errors import check_int
-from manibench.envs.seeding import SEED_STRIDE
+from manibench.envs.core.seeding import SEED_STRIDE
+from manibench.envs.utils.errors import check_int
 from manibench.wrappers import RecordEpisode
-from manibench.wrappers.trajectories.writer import check_new_trajectory
 
 _MOST_TRIES_PER_SUCCESS, _FEWEST_TRIES = 50, 200
 

@@ -12,17 +12,17 @@ import tyro
 from tqdm import tqdm
 
 from manibench.baselines import load_policy
-from manibench.baselines.checkpoints import read_checkpoint
-from manibench.baselines.protocol import Outcome, play_episodes
-from manibench.baselines.runs import package_versions
+from manibench.baselines.evaluation.protocol import Outcome, play_episodes
+from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.runs.description import package_versions
 from manibench.cli.table import print_table
+from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, import_tasks, make
 from manibench.envs.backends import choose_backend
-from manibench.envs.errors import check_int
-from manibench.envs.files import atomic_path, check_writable
 from manibench.envs.maniskill.arguments import for_maniskill
 from manibench.envs.tasks import TASKS
-from manibench.wrappers.video import write_states
+from manibench.envs.utils.errors import check_int
+from manibench.envs.utils.files import atomic_path, check_writable
 
 
 @dataclass(frozen=True)

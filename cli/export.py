@@ -8,10 +8,10 @@ from typing import Literal
 import tyro
 
 from manibench.baselines import load_policy
-from manibench.baselines.checkpoints import export_for_maniskill
-from manibench.baselines.onnx_export import export_onnx
+from manibench.baselines.policies.checkpoints import export_for_maniskill
+from manibench.baselines.policies.onnx_export import export_onnx
 from manibench.envs import UsageError
-from manibench.envs.files import check_writable
+from manibench.envs.utils.files import check_writable
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from PIL import Image
 
 from manibench.cli.table import print_table
 from manibench.envs import Expert, import_tasks, make
-from manibench.envs.errors import check_choice
 from manibench.envs.maniskill.registry import known_ids
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.task import all_sensors
+from manibench.envs.utils.errors import check_choice
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def _versions() -> str:
 
 
 def _cores() -> str:
-    from manibench.envs.machine import available_memory, usable_cores
+    from manibench.envs.utils.machine import available_memory, usable_cores
 
     return f"{usable_cores()} usable cores, {available_memory() / 1e9:.1f} GB of free memory"
 

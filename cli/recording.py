@@ -3,9 +3,9 @@
 from typing import Any
 
 from manibench.envs import make
-from manibench.envs.errors import check_int
-from manibench.envs.machine import available_memory
-from manibench.envs.tensors import leaves, merged
+from manibench.envs.utils.errors import check_int
+from manibench.envs.utils.machine import available_memory
+from manibench.envs.utils.tensors import leaves, merged
 
 _MOST_ENVS, _MOST_PHYSX_CPU_ENVS, _MOST_BYTES = 256, 8, 2 << 30
 

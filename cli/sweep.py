@@ -15,8 +15,8 @@ from typing import Literal
 import tyro
 
 from manibench.baselines import parse_args
-from manibench.baselines.interrupts import interruptible
-from manibench.baselines.run_files import is_finished
+from manibench.baselines.runs.interrupts import interruptible
+from manibench.baselines.runs.run_files import is_finished
 from manibench.envs import SimulationError, UsageError
 from manibench.envs.tasks import TASKS
 

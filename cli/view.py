@@ -8,11 +8,11 @@ from pathlib import Path
 import tyro
 
 from manibench.cli.actors import Act, choose_actor
+from manibench.data.video import write_video
 from manibench.envs import BatchedEnv, import_tasks, make
-from manibench.envs.errors import check_int
+from manibench.envs.rendering.viewer import check_display
 from manibench.envs.tasks import TASKS
-from manibench.envs.viewer import check_display
-from manibench.wrappers.video import write_video
+from manibench.envs.utils.errors import check_int
 
 _STEPS_AFTER_SUCCESS = 15
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import torch
 
-from manibench.envs.errors import UsageError, check_choice
-from manibench.envs.files import atomic_path, cache_dir
 from manibench.envs.maniskill.registry import known_ids
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.files import atomic_path, cache_dir
 
 SIM_BACKENDS = ("auto", "mujoco_cpu", "mujoco_warp", "physx_cpu", "physx_cuda")
 _OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
@@ -92,7 +92,7 @@ def automatic_backend(device: torch.device) -> Backend:
 
 def gpu_problem(device: torch.device) -> str | None:
     """Why Warp cannot be trusted with this GPU, if it cannot. The verdict is kept for a GPU, driver and versions."""
-    from manibench.envs.warp_runtime import describe_gpu
+    from manibench.envs.utils.warp_runtime import describe_gpu
 
     if (gpu := describe_gpu(device)) is None:
         return "torch can use the GPU but Warp cannot (it needs NVIDIA driver 580 or newer)"

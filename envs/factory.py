@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from manibench.envs.backends import Backend, choose_backend
-from manibench.envs.base import BatchedEnv
-from manibench.envs.errors import UsageError, check_choice, check_int
-from manibench.envs.machine import available_memory, usable_cores
+from manibench.envs.core.base import BatchedEnv
+from manibench.envs.core.modes import RENDER_MODES, ObsMode
 from manibench.envs.maniskill.env import ManiSkillEnv
 from manibench.envs.maniskill.hosts import Host, LocalHost, ProcessHost, backend_arguments
 from manibench.envs.maniskill.registry import modules_for
-from manibench.envs.modes import RENDER_MODES, ObsMode
-from manibench.envs.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
-from manibench.envs.task_checks import check_task
-from manibench.envs.task_env import TaskEnv
+from manibench.envs.native.checks import check_task
+from manibench.envs.native.env import TaskEnv
+from manibench.envs.native.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.errors import UsageError, check_choice, check_int
+from manibench.envs.utils.machine import available_memory, usable_cores
 
 MAX_ENVS = 2**20
 

@@ -12,7 +12,7 @@ import torch
 
 from manibench.baselines import ppo, ppo_rgb
 from manibench.envs.tasks import TASKS
-from manibench.envs.tensors import leaves, tree_map
+from manibench.envs.utils.tensors import leaves, tree_map
 
 ROOT = Path(__file__).parent.parent
 PICK_CUBE = ROOT / "tests/data/pick_cube_policy.pt"

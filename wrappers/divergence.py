@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manibench.envs import BatchedEnv
 from manibench.envs.physics.base import Fault
-from manibench.envs.tensors import leaves, tree_map
+from manibench.envs.utils.tensors import leaves, tree_map
 
 MOST_DUMPS = 20
 
@@ -24,7 +24,7 @@ def flag_divergence(env: BatchedEnv, observation: Any, reward: Tensor) -> Tensor
 
 def save_dumps(env: BatchedEnv, action: Any, folder: Path) -> None:
     """For each of `env.diverged`, a trajectory of one step: the action, from the state that the env was left in."""
-    from manibench.wrappers.trajectories.writer import TrajectoryWriter
+    from manibench.data.trajectories.writer import TrajectoryWriter
 
     state, seeds = env.get_state_dict(), env.episode_seeds().tolist()
     parts = [action[name] for name in env.single_action_space] if isinstance(action, Mapping) else [action]  # type: ignore[attr-defined]

@@ -7,8 +7,8 @@ import gymnasium
 import torch
 from torch import Tensor
 
-from manibench.envs.errors import UsageError
-from manibench.envs.tensors import flatten
+from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.tensors import flatten
 from manibench.wrappers.base import BatchedObservationWrapper, BatchedWrapper
 
 

@@ -12,13 +12,13 @@ import gymnasium
 import numpy as np
 import torch
 
-from manibench.envs.errors import UsageError, check_choice, check_float, check_int
+from manibench.data.video_series import Film
+from manibench.envs.utils.errors import UsageError, check_choice, check_float, check_int
 from manibench.wrappers.base import BatchedWrapper, find_wrapper
-from manibench.wrappers.film import Film
 from manibench.wrappers.render import RenderGrid
 
 if TYPE_CHECKING:
-    from manibench.wrappers.trajectories.buffer import EpisodeBuffer
+    from manibench.wrappers.episode_buffer import EpisodeBuffer
 
 
 class RecordEpisode(BatchedWrapper):
@@ -188,8 +188,8 @@ class RecordEpisode(BatchedWrapper):
         ]
 
     def _make_buffer(self, name: str | None, source_type: str | None, source_desc: str | None) -> "EpisodeBuffer":
-        from manibench.wrappers.trajectories.buffer import EpisodeBuffer
-        from manibench.wrappers.trajectories.writer import TrajectoryWriter, free_trajectory_path
+        from manibench.data.trajectories.writer import TrajectoryWriter, free_trajectory_path
+        from manibench.wrappers.episode_buffer import EpisodeBuffer
 
         folder = self.output_dir
         path = folder / f"{name}.h5" if name else free_trajectory_path(folder, time.strftime("%Y%m%d_%H%M%S"))

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from manibench.envs.errors import UsageError, check_choice, check_int
+from manibench.envs.utils.errors import UsageError, check_choice, check_int
 from manibench.wrappers.base import BatchedWrapper
 
 DEFAULT_ENVS_SHOWN = 16

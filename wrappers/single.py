@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 from torch import Tensor
 
-from manibench.envs.errors import UsageError
-from manibench.envs.tensors import tree_map
+from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.tensors import tree_map
 from manibench.wrappers.base import BatchedWrapper
 from manibench.wrappers.metrics import EpisodeMetrics
 

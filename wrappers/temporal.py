@@ -6,8 +6,8 @@ import gymnasium
 import torch
 from torch import Tensor
 
-from manibench.envs.errors import check_int
-from manibench.envs.tensors import tree_map
+from manibench.envs.utils.errors import check_int
+from manibench.envs.utils.tensors import tree_map
 from manibench.wrappers.base import BatchedWrapper
 
 

@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from manibench.envs import BatchedEnv, make
-from manibench.envs.tensors import owned, tree_map
+from manibench.envs.utils.tensors import owned, tree_map
 from manibench.wrappers.base import current_observation
 from manibench.wrappers.divergence import flag_divergence, save_dumps
 from manibench.wrappers.metrics import EpisodeMetrics

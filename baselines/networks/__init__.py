@@ -1,6 +1,6 @@
 """The presets' networks."""
 
-from manibench.baselines.agent import Agent, AgentSpec
+from manibench.baselines.networks.agent import Agent, AgentSpec
 from manibench.baselines.networks.maniskill import ManiSkillRgbAgent, ManiSkillStateAgent
 from manibench.baselines.networks.tuned import EstimatingRgbAgent, KeypointAgent, TunedRgbAgent, TunedStateAgent
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor, nn
 
-from manibench.envs.errors import UsageError
+from manibench.envs.utils.errors import UsageError
 
 FILTERS = 8
 """For each camera. The CPU's kernel holds them in the lanes of one vector."""
@@ -101,7 +101,7 @@ def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, num_threads: int) -> 
     import warp as wp  # It takes a second, which a run from state need not wait for.
 
     from manibench.baselines.networks import keypoint_kernel
-    from manibench.envs.warp_runtime import start_warp
+    from manibench.envs.utils.warp_runtime import start_warp
 
     start_warp()
     sums = filters.new_empty(len(images), len(filters), 4, 5, FILTERS)

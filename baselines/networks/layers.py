@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from manibench.baselines import ranks
-from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
-from manibench.envs.errors import UsageError
+from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs, Prediction
+from manibench.envs.utils.errors import UsageError
 
 GAIN = math.sqrt(2)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from manibench.baselines.agent import AgentSpec, Inputs
+from manibench.baselines.networks.agent import AgentSpec, Inputs
 from manibench.baselines.networks.layers import GAIN, SeparateCriticAgent, SharedFeaturesAgent, checked_image_shape, mlp
 
 

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from manibench.baselines.agent import Agent, AgentSpec, Inputs, Prediction
+from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs, Prediction
 from manibench.baselines.networks.keypoints import Keypoints
 from manibench.baselines.networks.layers import (
     Normalizer,

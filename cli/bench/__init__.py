@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from manibench.baselines.runs import package_versions
+from manibench.baselines.runs.description import package_versions
 from manibench.cli.bench.experts import measure_experts
 from manibench.cli.bench.learning import measure_learning, measure_recipe
 from manibench.cli.bench.memory import measure_growth, measure_leaks
@@ -28,10 +28,10 @@ from manibench.cli.bench.tasks import measure_cameras, measure_tasks
 from manibench.cli.table import print_table
 from manibench.envs import UsageError
 from manibench.envs.backends import Backend, choose_backend
-from manibench.envs.errors import check_choice, check_float, check_int
-from manibench.envs.files import atomic_path, check_writable
-from manibench.envs.machine import usable_cores
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.errors import check_choice, check_float, check_int
+from manibench.envs.utils.files import atomic_path, check_writable
+from manibench.envs.utils.machine import usable_cores
 
 _TASK_STEPS, _CAMERA_STEPS, _EXPERT_EPISODES, _TRACED_ENVS_ON_A_CPU = 50, 15, 256, 16
 

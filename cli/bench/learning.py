@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from manibench.baselines import Policy, load_policy
-from manibench.baselines.evaluation_schedule import SOLVED
-from manibench.baselines.run_files import read_metrics
+from manibench.baselines.runs.run_files import read_metrics
+from manibench.baselines.runs.schedule import SOLVED
 from manibench.cli.bench.processes import run_command, training_command
 from manibench.envs import make
 from manibench.envs.backends import Backend

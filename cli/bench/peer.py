@@ -8,8 +8,8 @@ import torch
 
 from manibench.cli.bench.timing import Stopwatch
 from manibench.envs import SimulationError, UsageError
-from manibench.envs.machine import usable_cores
 from manibench.envs.maniskill.hosts import ProcessHost, backend_arguments
+from manibench.envs.utils.machine import usable_cores
 
 
 class Peer:

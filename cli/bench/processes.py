@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from manibench.baselines.run_files import read_metrics
+from manibench.baselines.runs.run_files import read_metrics
 from manibench.envs import SimulationError
 from manibench.envs.backends import Backend
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from manibench.cli.bench.timing import Stopwatch, random_actions
 from manibench.envs import make
 from manibench.envs.backends import Backend
-from manibench.envs.rendering.camera import Camera
+from manibench.envs.native.env import TaskEnv
 from manibench.envs.rendering.geometry import scene_parts
-from manibench.envs.scene import Pose, Scene
-from manibench.envs.task_env import TaskEnv
-from manibench.envs.warp_runtime import start_warp
+from manibench.envs.scene.camera import Camera
+from manibench.envs.scene.description import Pose, Scene
+from manibench.envs.utils.warp_runtime import start_warp
 
 _TASK = "PushCube-v1"
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from manibench.baselines.run_files import read_metrics
+from manibench.baselines.runs.run_files import read_metrics
 from manibench.cli.bench.processes import run_command, training_command
 from manibench.envs.backends import Backend
 

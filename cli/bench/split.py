@@ -17,10 +17,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from manibench.baselines import Config, configure, default_agent, train
-from manibench.baselines.environments import agent_spec, make_env, start_training_env
-from manibench.baselines.evaluation import Evaluator
-from manibench.baselines.rollout import Collector
-from manibench.baselines.update import Learner
+from manibench.baselines.algorithms.ppo.rollout import Collector
+from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines.evaluation.during_training import Evaluator
+from manibench.baselines.runs.environments import agent_spec, make_env, start_training_env
 from manibench.cli.bench.processes import one_core_share, training_command
 from manibench.cli.bench.timing import Stopwatch
 from manibench.envs.backends import Backend

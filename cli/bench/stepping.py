@@ -8,7 +8,7 @@ from manibench.cli.bench.peer import Peer, start_peer
 from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
 from manibench.envs import BatchedEnv, make
 from manibench.envs.backends import Backend
-from manibench.envs.task_env import TaskEnv
+from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks import TASKS
 
 _BARE, _STATE, _ONE_THREAD, _RGB = "bare physics", "state", "state, one thread", "rgb 128x128"

@@ -15,9 +15,9 @@ from manibench.cli.doctor import run_probe
 from manibench.cli.parity.suite import FULL, QUICK, Suite
 from manibench.cli.table import print_table
 from manibench.envs import UsageError
-from manibench.envs.errors import check_choice
 from manibench.envs.maniskill.driver import VULKAN_FIX
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.errors import check_choice
 
 
 @dataclass(frozen=True)

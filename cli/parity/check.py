@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from manibench.envs.tensors import flatten
+from manibench.envs.utils.tensors import flatten
 
 
 @dataclass(frozen=True)

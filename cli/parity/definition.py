@@ -14,7 +14,7 @@ from torch import Tensor
 from manibench.cli.parity.check import Check, largest, largest_difference
 from manibench.cli.parity.episodes import Episodes
 from manibench.envs import BatchedEnv
-from manibench.envs.tensors import flatten, leaves, tree_map
+from manibench.envs.utils.tensors import flatten, leaves, tree_map
 
 
 def same_state(recorded: Sequence[Episodes], env: BatchedEnv) -> Iterator[Check]:

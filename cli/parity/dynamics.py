@@ -11,10 +11,10 @@ from torch import Tensor
 from manibench.cli.parity.check import Check, largest, largest_difference
 from manibench.cli.parity.episodes import Episodes, play, replay
 from manibench.envs import BatchedEnv
+from manibench.envs.native.env import TaskEnv
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.robots import ROBOTS
-from manibench.envs.task_env import TaskEnv
-from manibench.envs.tensors import tree_map
+from manibench.envs.utils.tensors import tree_map
 
 _STEPS = 50
 """How long actions are replayed without feedback."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs import BatchedEnv, Expert
-from manibench.envs.task_env import TaskEnv
+from manibench.envs.native.env import TaskEnv
 
 
 @dataclass(frozen=True)

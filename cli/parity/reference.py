@@ -9,7 +9,7 @@ from torch import Tensor
 from manibench.envs.backends import Backend
 from manibench.envs.maniskill.env import ManiSkillEnv
 from manibench.envs.maniskill.hosts import SerialHost, backend_arguments
-from manibench.envs.task_env import TaskEnv
+from manibench.envs.native.env import TaskEnv
 
 _HIDDEN = ("task", "contacts")
 

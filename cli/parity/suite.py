@@ -14,9 +14,9 @@ from manibench.cli.parity.reference import Reference
 from manibench.cli.parity.video import write_side_by_side
 from manibench.envs import make
 from manibench.envs.maniskill.arguments import for_maniskill
-from manibench.envs.task_env import TaskEnv
+from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks import TASKS
-from manibench.envs.tensors import tree_map
+from manibench.envs.utils.tensors import tree_map
 
 
 @dataclass(frozen=True)

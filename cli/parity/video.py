@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manibench.data.video import write_video
 from manibench.envs import BatchedEnv
 from manibench.wrappers import RenderGrid
-from manibench.wrappers.video import write_video
 
 
 def write_side_by_side(

@@ -13,13 +13,13 @@ from tqdm import tqdm
 from manibench.cli.recording import envs_that_fit, observation_arguments
 from manibench.cli.replay.batch import load_batch
 from manibench.cli.replay.player import Player
+from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
 from manibench.envs.backends import choose_backend
-from manibench.envs.errors import check_int
-from manibench.envs.files import check_writable
 from manibench.envs.maniskill.arguments import for_maniskill
-from manibench.wrappers.trajectories.reader import TrajectoryFile
-from manibench.wrappers.trajectories.writer import check_new_trajectory
+from manibench.envs.utils.errors import check_int
+from manibench.envs.utils.files import check_writable
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError
-from manibench.envs.errors import check_int
-from manibench.envs.tensors import leaves, tree_map
-from manibench.wrappers.trajectories.reader import TrajectoryFile
+from manibench.envs.utils.errors import check_int
+from manibench.envs.utils.tensors import leaves, tree_map
 
 
 @dataclass(frozen=True)

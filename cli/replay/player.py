@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from manibench.cli.replay.batch import Batch
+from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError
-from manibench.envs.states import merged_state
-from manibench.envs.task_env import TaskEnv
-from manibench.envs.tensors import flatten, leaves, tree_map
+from manibench.envs.core.states import merged_state
+from manibench.envs.native.env import TaskEnv
+from manibench.envs.utils.tensors import flatten, leaves, tree_map
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
 from manibench.wrappers.base import BatchedWrapper
-from manibench.wrappers.video import write_states
 
 
 class FollowStates(BatchedWrapper):

@@ -10,7 +10,7 @@ import tyro
 from manibench.cli.report.curves import draw_curves
 from manibench.cli.report.groups import read_groups
 from manibench.cli.table import format_table, print_table
-from manibench.envs.files import check_writable
+from manibench.envs.utils.files import check_writable
 
 
 @dataclass(frozen=True)

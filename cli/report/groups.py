@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from manibench.baselines.evaluation_schedule import SOLVED
-from manibench.baselines.run_files import is_finished, read_description, read_metrics
+from manibench.baselines.runs.run_files import is_finished, read_description, read_metrics
+from manibench.baselines.runs.schedule import SOLVED
 from manibench.envs import UsageError
 
 COLUMNS = ("step", "wall_time", "eval/success_once", "eval/success_at_end", "eval/return")

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manibench.envs.errors import UsageError, check_choice
+from manibench.envs.core.modes import IMAGE_KINDS
 from manibench.envs.maniskill.registry import import_tasks
-from manibench.envs.modes import IMAGE_KINDS
-from manibench.envs.tensors import flatten, leaves, tree_map
+from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.tensors import flatten, leaves, tree_map
 
 VULKAN_FIX = (
     "ManiSkill needs a Vulkan device even for state observations. With an NVIDIA card, install the driver's Vulkan "

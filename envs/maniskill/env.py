@@ -9,13 +9,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from manibench.envs.backends import Backend
-from manibench.envs.base import DEFAULT_SEED, BatchedEnv
-from manibench.envs.errors import UsageError, check_int
+from manibench.envs.core.base import DEFAULT_SEED, BatchedEnv
+from manibench.envs.core.seeding import Seed
+from manibench.envs.core.states import merged_state
 from manibench.envs.maniskill.hosts import Host, LocalHost
 from manibench.envs.rendering.rig import CameraImages
-from manibench.envs.seeding import Seed
-from manibench.envs.states import merged_state
-from manibench.envs.tensors import tree_map
+from manibench.envs.utils.errors import UsageError, check_int
+from manibench.envs.utils.tensors import tree_map
 
 
 class ManiSkillEnv(BatchedEnv):

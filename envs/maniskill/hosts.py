@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv
 
-from manibench.envs.errors import SimulationError, UsageError
 from manibench.envs.maniskill.driver import VULKAN_FIX, Driver
-from manibench.envs.tensors import tree_map
+from manibench.envs.utils.errors import SimulationError, UsageError
+from manibench.envs.utils.tensors import tree_map
 
 
 def backend_arguments(device: torch.device) -> dict[str, Any]:

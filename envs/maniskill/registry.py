@@ -8,9 +8,9 @@ import re
 import sys
 from pathlib import Path
 
-from manibench.envs.errors import UsageError
-from manibench.envs.files import maniskill_asset
-from manibench.envs.gym_ids import register_with_gymnasium
+from manibench.envs.core.gym_ids import register_with_gymnasium
+from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.files import maniskill_asset
 
 _imported: list[str] = []
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import mujoco
 from torch import Tensor
 
-from manibench.envs.errors import SimulationError
+from manibench.envs.utils.errors import SimulationError
 
 
 class Fault(enum.IntFlag):

@@ -6,8 +6,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from manibench.envs.meshes import convex_hull
-from manibench.envs.scene import (
+from manibench.envs.scene.description import (
     DEFAULT_FRICTION,
     Actor,
     Articulation,
@@ -22,6 +21,7 @@ from manibench.envs.scene import (
     Shape,
     Sphere,
 )
+from manibench.envs.scene.meshes import convex_hull
 
 GRAVITY = 9.81
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manibench.envs.physics.base import Fault, Physics
 from manibench.envs.physics.model import CONTACT_SLOTS
-from manibench.envs.warp_runtime import start_warp, torch_stream
+from manibench.envs.utils.warp_runtime import start_warp, torch_stream
 
 _DERIVED_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0", "geom_rbound", "geom_aabb")
 

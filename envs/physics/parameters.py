@@ -7,7 +7,7 @@ from torch import Tensor
 
 from manibench.envs.physics.base import Physics
 from manibench.envs.physics.model import geom_name
-from manibench.envs.scene import Actor, Scene
+from manibench.envs.scene.description import Actor, Scene
 
 
 def per_env_fields(scene: Scene, randomized: Mapping[str, float]) -> tuple[str, ...]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from manibench.envs.rendering.camera import Camera
 from manibench.envs.rendering.parts import Part, shape_parts
-from manibench.envs.scene import Actor, Box, Mesh, Pose, Scene
+from manibench.envs.scene.camera import Camera
+from manibench.envs.scene.description import Actor, Box, Mesh, Pose, Scene
 
 LANES = 8
 """As in lanes.h."""

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from manibench.envs.errors import check_choice
-from manibench.envs.poses import compose
-from manibench.envs.rendering.camera import Camera, moving_parameters
-from manibench.envs.scene import Scene
+from manibench.envs.scene.camera import Camera, moving_parameters
+from manibench.envs.scene.description import Scene
+from manibench.envs.utils.errors import check_choice
+from manibench.envs.utils.poses import compose
 
 if TYPE_CHECKING:
-    from manibench.envs.rendering.parallel_rasterizer import ParallelRasterizer
-    from manibench.envs.rendering.rasterizer import Rasterizer
+    from manibench.envs.rendering.cpu.rasterizer import Rasterizer
+    from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
 
 CameraImages = dict[str, dict[str, Tensor]]
 """Camera name, then kind of image, then [num_envs, height, width, channels]."""
@@ -94,9 +94,9 @@ class CameraRig:
 
     def _rasterizer(self, name: str, frame: Looks) -> "Rasterizer | ParallelRasterizer":
         if name not in self._rasterizers:
-            from manibench.envs.rendering.parallel_rasterizer import ParallelRasterizer
-            from manibench.envs.rendering.rasterizer import Rasterizer
-            from manibench.envs.rendering.view import View
+            from manibench.envs.rendering.backdrop import View
+            from manibench.envs.rendering.cpu.rasterizer import Rasterizer
+            from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
 
             steady, threads = frame.keys() <= {"poses", "boxes"}, self._num_threads
             view = View(self._scene, self.cameras[name], frame["poses"][:1], self._antialias, steady)

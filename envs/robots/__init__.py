@@ -1,4 +1,4 @@
-"""Robot descriptions and their controllers."""
+"""Descriptions of robots, and of their control modes."""
 
 from collections.abc import Callable
 

@@ -4,12 +4,12 @@ import functools
 import math
 from dataclasses import replace
 
-from manibench.envs.files import maniskill_asset
-from manibench.envs.rendering.camera import Camera
 from manibench.envs.robots.control_modes import JointControl, arm_control_modes
 from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
-from manibench.envs.robots.urdf import load_urdf
-from manibench.envs.scene import Articulation, Drive, Pose
+from manibench.envs.scene.camera import Camera
+from manibench.envs.scene.description import Articulation, Drive, Pose
+from manibench.envs.scene.urdf import load_urdf
+from manibench.envs.utils.files import maniskill_asset
 
 ARM = tuple(f"panda_joint{number}" for number in range(1, 8))
 FINGERS = ("panda_finger_joint1", "panda_finger_joint2")

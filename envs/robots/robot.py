@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from manibench.envs.errors import check_choice
-from manibench.envs.rendering.camera import Camera
 from manibench.envs.robots.control_modes import ControlMode, JointControl
-from manibench.envs.scene import Articulation, Drive, Joint, Pose, Vec3
+from manibench.envs.scene.camera import Camera
+from manibench.envs.scene.description import Articulation, Drive, Joint, Pose, Vec3
+from manibench.envs.utils.errors import check_choice
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import functools
 import math
 from dataclasses import replace
 
-from manibench.envs.files import maniskill_asset
 from manibench.envs.robots.control_modes import JointControl
 from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
-from manibench.envs.robots.urdf import load_urdf
-from manibench.envs.scene import Drive, Mesh
+from manibench.envs.scene.description import Drive, Mesh
+from manibench.envs.scene.urdf import load_urdf
+from manibench.envs.utils.files import maniskill_asset
 
 _GRIPPER = Gripper(("gripper",), ("Fixed_Jaw", "Moving_Jaw"), max_angle=110.0)
 _GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.05)

@@ -1,4 +1,4 @@
-"""The tasks, one in each file, and what a task of your own is written with. See docs/custom_tasks.md.
+"""The tasks, in a folder for each family, and what a task of your own is written with. See docs/custom_tasks.md.
 
 ManiSkill defines the scenes, resets, rewards and success rules of the tasks here.
 """
@@ -6,16 +6,15 @@ ManiSkill defines the scenes, resets, rewards and success rules of the tasks her
 import importlib
 import pkgutil
 
-from manibench.envs import poses
-from manibench.envs.experts import moves
-from manibench.envs.experts.script import CLOSED, OPEN, Move, Progress
-from manibench.envs.rendering.camera import Camera, look_at
+from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.robots.control_modes import JointControl, arm_control_modes
 from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
-from manibench.envs.robots.urdf import load_urdf
-from manibench.envs.scene import Actor, Articulation, Box, Cylinder, Drive, Joint, Link, Mesh, Pose, Sphere
-from manibench.envs.seeding import EpisodeRandom
-from manibench.envs.tasks.tabletop import TabletopTask, base_camera, render_camera, table_and_floor
+from manibench.envs.scene.camera import Camera, look_at
+from manibench.envs.scene.description import Actor, Articulation, Box, Cylinder, Drive, Joint, Link, Mesh, Pose, Sphere
+from manibench.envs.scene.urdf import load_urdf
+from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting.script import CLOSED, OPEN, Move, Progress
+from manibench.envs.tasks.tabletop.base import TabletopTask, base_camera, render_camera, table_and_floor
 from manibench.envs.tasks.task import (
     TASKS,
     Task,
@@ -26,7 +25,8 @@ from manibench.envs.tasks.task import (
     replace_on_success,
     replace_where,
 )
-from manibench.envs.world import World
+from manibench.envs.utils import poses
+from manibench.envs.world.world import World
 
 __all__ = [
     "CLOSED", "OPEN", "TASKS", "Actor", "Articulation", "Box", "Camera", "Cylinder", "Drive", "EpisodeRandom",
@@ -36,5 +36,5 @@ __all__ = [
     "with_drives", "with_grip",
 ]  # fmt: skip
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -8,14 +8,14 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from manibench.envs.errors import UsageError, check_choice
-from manibench.envs.experts.script import Progress, Stage
-from manibench.envs.gym_ids import register_with_gymnasium
-from manibench.envs.rendering.camera import Camera
+from manibench.envs.core.gym_ids import register_with_gymnasium
+from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.robots.robot import Robot
-from manibench.envs.scene import Actor, Articulation, Scene
-from manibench.envs.seeding import EpisodeRandom
-from manibench.envs.world import World
+from manibench.envs.scene.camera import Camera
+from manibench.envs.scene.description import Actor, Articulation, Scene
+from manibench.envs.tasks.scripting.script import Progress, Stage
+from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.world.world import World
 
 Terms = dict[str, Tensor]
 

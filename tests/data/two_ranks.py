@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from manibench.baselines import AgentSpec, configure, default_agent, ranks, train
-from manibench.baselines.objective import log_probability
-from manibench.baselines.rollout import EpisodeTotals, Rollout
-from manibench.baselines.update import Learner
+from manibench.baselines.algorithms.ppo.objective import log_probability
+from manibench.baselines.algorithms.ppo.rollout import EpisodeTotals, Rollout
+from manibench.baselines.algorithms.ppo.update import Learner
 
 folder, dies = Path(sys.argv[1]), sys.argv[2:] == ["die"]
 rank, count = ranks.index(), ranks.count()

@@ -1,0 +1,1 @@
+"""The learning algorithms, one in each folder."""

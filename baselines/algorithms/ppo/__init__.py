@@ -1,0 +1,1 @@
+"""Proximal policy optimisation (Schulman and others, 2017)."""

@@ -1,0 +1,193 @@
+"""Presets: the value of every flag that the user did not give."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from manibench.baselines.algorithms.ppo.config import Config, check_range
+from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.runs.devices import place
+from manibench.baselines.runs.resuming import resumed_flags
+from manibench.envs import import_tasks
+from manibench.envs.backends import Backend
+from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.tensors import merged
+
+PRESET_VERSIONS = {"tuned": 3, "maniskill": 1}
+"""Raised whenever a preset's values or networks change."""
+
+_MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
+"""For state and for RGB. Its other values are the defaults of `Config`."""
+
+_MUON: dict[str, Any] = {"optimizer": "muon", "anneal_lr": True}
+_TUNED: dict[str, Any] = {
+    "num_envs": 256,
+    "total_timesteps": 1_500_000,
+    **_MUON,
+    "learning_rate": 1.3e-3,
+    "gamma": 0.9,
+    "ent_coef": 0.005,
+    "action_coef": 0.01,
+    "stagger_episodes": True,
+    "num_eval_envs": 256,
+    "eval_at_train_success": 0.72,
+    "num_video_envs": 2,
+    "tf32": True,
+    # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
+    "torch_threads": 1,
+}
+_TUNED_RGB: dict[str, Any] = {
+    "image_size": 64,
+    "privileged": True,
+    "torch_threads": None,
+    "optimizer": "adam",
+    "learning_rate": 1e-3,
+    "anneal_lr": False,
+}
+_FROM_PIXELS_ALONE: dict[str, Any] = {**_MUON, "privileged": False, "torch_threads": 1}
+# Left alone, some seeds grasp the object and go on pressing it against the table.
+_GRASPING: dict[str, Any] = {"partial_reset": False, "action_coef": 0.003, "final_action_coef": 0.05}
+_TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
+    ("PushCube-v1", "state"): {
+        "total_timesteps": 500_000,
+        "learning_rate": 2e-3,
+        "gamma": 0.85,
+        "ent_coef": 0.003,
+        "rollout_samples": 1024,
+        "partial_reset_until": 100_000,  # Whole episodes from the start take far longer to find the push.
+        "evaluations": 6,
+        "eval_untrained": False,  # It would be a sixth of the wait for a policy that works.
+    },
+    ("PushCube-v1", "rgb"): {
+        **_FROM_PIXELS_ALONE,
+        "total_timesteps": 400_000,
+        "learning_rate": 2e-3,
+        "gamma": 0.85,
+        "ent_coef": 0.003,
+        "partial_reset_until": 150_000,
+        "fewest_steps": 2,
+        "evaluations": 4,
+        "eval_untrained": False,
+    },
+    # Most seeds need half of these steps, but a slow one must find the lift before the learning rate has run out.
+    ("PickCube-v1", "state"): {
+        **_GRASPING,
+        "total_timesteps": 1_000_000,
+        "learning_rate": 2e-3,
+        "gamma": 0.8,
+        "ent_coef": 0.003,
+        "action_coef": 0.025,
+        "rollout_samples": 1024,
+        "eval_at_train_success": 0.16,  # Success needs an arm at rest, which sampled actions seldom give.
+        "evaluations": 3,
+        "eval_untrained": False,
+    },
+    ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
+    ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
+    ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_800_000, "partial_reset": False},
+    ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
+    ("PlaceSphere-v1", "state"): _GRASPING,
+    ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
+    ("StackCube-v1", "state"): _GRASPING | {"total_timesteps": 3_000_000, "final_action_coef": 0.1},
+    # Small actions find the grasp, but this slow arm needs large ones to reach a far cube in time.
+    ("PickCubeSO100-v1", "state"): {
+        "total_timesteps": 3_500_000,
+        "partial_reset": False,
+        "gamma": 0.93,
+        "action_coef": 0.08,
+        "final_action_coef": 0.0,
+    },
+    ("RollBall-v1", "state"): {
+        "total_timesteps": 4_200_000,
+        "partial_reset": False,
+        "gamma": 0.97,
+        "ent_coef": 0.0,
+        "rollout_samples": 4096,
+    },
+    ("PushT-v1", "state"): {"partial_reset": False, "gamma": 0.97, "ent_coef": 0.0, "rollout_samples": 4096},
+    ("PegInsertionSide-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000},
+    ("TwoRobotPickCube-v1", "state"): _GRASPING | {"ent_coef": 0.0},
+    ("TwoRobotStackCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "ent_coef": 0.0},
+}
+# Each PhysX scene on a CPU takes a fifth of a second to build.
+_TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
+# A GPU takes about as long for thousands of samples as for hundreds, so it gets more envs and larger minibatches.
+_TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
+# Progress follows the number of iterations more than the number of samples, so rollouts are short.
+_ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 8
+_ABSOLUTE_MODES = ("pd_joint_pos", "pd_joint_pos_vel", "pd_ee_pose")
+"""Those in which an action of zero does not mean keeping still."""
+_MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
+
+
+def configure(**flags: Any) -> Config:
+    """A run's settings: the given flags, by their names in `Config`, then the checkpoint's, then the preset's.
+
+    With `resume`, they are the run's own.
+    """
+    names = [field.name for field in dataclasses.fields(Config)]
+    for name, value in flags.items():
+        check_range(check_choice("setting", name, names), value)
+    if flags.get("resume") is not None:
+        flags = resumed_flags(flags | {"resume": str(flags["resume"])})
+    if flags.get("checkpoint") is not None and flags.get("resume") in (None, "auto"):
+        flags = _with_checkpoint(flags | {"checkpoint": str(flags["checkpoint"])})
+    if flags.get("import_module") is not None:
+        import_tasks(flags["import_module"])
+        if str(flags["import_module"]).endswith(".py"):  # So that --resume finds it from any folder.
+            flags["import_module"] = str(Path(flags["import_module"]).absolute())
+    env_id = flags["env_id"] = str(flags.get("env_id", Config.env_id)).removeprefix("manibench/")
+    robots = flags.get("env_kwargs", {}).get("robot_uids")
+    backend, _ = place(env_id, flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device"), robots)
+    visual = flags.get("obs_mode") == "rgb"
+    if flags.get("preset") == "maniskill":
+        return Config(**_MANISKILL[visual] | flags)
+    for_task = _TUNED_TASKS.get((env_id, "rgb" if visual else "state"), {})
+    values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | _tuned_for(backend) | flags
+    if backend.device.type == "cuda" and "total_timesteps" not in flags:
+        values["total_timesteps"] = max(1_000_000, 3 * values["total_timesteps"])  # Its iterations are larger.
+    if "partial_reset" in flags and "partial_reset_until" not in flags:
+        values["partial_reset_until"] = None
+    if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
+        values["action_coef"] = 0.0
+    if (values.get("control_mode") in _ABSOLUTE_MODES or "action_coef" in flags) and "final_action_coef" not in flags:
+        values["final_action_coef"] = None
+    if backend.name == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
+        values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
+    # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
+    rollout_samples = values.pop("rollout_samples", _ROLLOUT_SAMPLES)
+    evaluations = values.pop("evaluations", _EVALUATIONS)
+    fewest_steps = values.pop("fewest_steps", _FEWEST_STEPS)
+    values.setdefault("num_steps", max(fewest_steps, rollout_samples // values["num_envs"]))
+    batch_size = values["num_envs"] * values["num_steps"]
+    values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES[backend.device.type]))
+    values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // evaluations)))
+    return Config(**values)
+
+
+def _tuned_for(backend: Backend) -> dict[str, Any]:
+    return _TUNED_GPU if backend.device.type == "cuda" else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
+
+
+def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's weights fit only its own task, inputs and network, so it supplies those, and flags must agree."""
+    checkpoint = read_checkpoint(flags["checkpoint"])
+    env_kwargs = dict(checkpoint.env_kwargs)
+    fixed: dict[str, Any] = {
+        name: env_kwargs.pop(name) for name in ("env_id", "obs_mode", "control_mode") if name in env_kwargs
+    }
+    fixed["preset"] = checkpoint.spec.preset
+    if fixed["obs_mode"] == "rgb+depth":
+        fixed |= {"obs_mode": "rgb", "include_depth": True}
+    elif fixed["obs_mode"] == "rgb" and checkpoint.describes_env:
+        fixed["include_depth"] = False
+    if fixed["obs_mode"] == "rgb":
+        fixed |= {"include_state": checkpoint.spec.include_state, "privileged": checkpoint.spec.privileged_size > 0}
+    if checkpoint.spec.image_shape is not None and flags.get("image_size") is not None:
+        fixed["image_size"] = checkpoint.spec.image_shape[0]
+    for name, value in fixed.items():
+        if flags.get(name, value) != value:
+            advice = "Use the other PPO script." if name == "obs_mode" else f"Leave out --{name}."
+            raise UsageError(f"{flags['checkpoint']} was trained with {name} {value!r}, not {flags[name]!r}. {advice}")
+    env_kwargs.pop("reconfiguration_freq", None)
+    return {"image_size": None} | fixed | flags | {"env_kwargs": merged(env_kwargs, flags.get("env_kwargs", {}))}

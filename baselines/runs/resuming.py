@@ -1,0 +1,104 @@
+"""`--resume`: finds the run, its settings, and the checkpoint to carry on from."""
+
+import dataclasses
+import hashlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.policies.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint
+from manibench.baselines.runs.run_files import read_description
+from manibench.envs import UsageError
+from manibench.envs.utils.tensors import merged
+
+_ADJUSTABLE = (
+    "total_timesteps", "num_threads", "torch_threads", "device", "checkpoint_minutes", "keep_checkpoints", "track",
+    "import_module", "stop_at_success",
+)  # fmt: skip
+"""The flags that may differ from those that the run began with."""
+_LOCATION = ("resume", "run_dir", "exp_name")
+
+
+def resumed_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """All the run's own flags; or under `auto`, if it has not begun, the given ones with a name that will find it."""
+    if flags.get("evaluate"):
+        raise UsageError("--resume continues training, so it cannot go with --evaluate. Use --checkpoint.")
+    folder = Path(flags["resume"])
+    if automatic := flags["resume"] == "auto":
+        flags = flags | {"exp_name": flags.get("exp_name") or _stable_name(flags)}
+        folder = Path(flags.get("run_dir", Config.run_dir)) / flags["exp_name"]
+        if not (folder / "config.json").exists():
+            return flags
+    description = read_description(folder)
+    # A flag that is newer than the run gets `Config`'s default, which is the earlier behaviour, and not the preset's.
+    defaults = {field.name: field.default for field in dataclasses.fields(Config)}
+    stored = {name: description["config"].get(name, default) for name, default in defaults.items()}
+    backend = {"sim_backend": description["sim_backend"]}
+    for name in flags.keys() - {*_ADJUSTABLE, *_LOCATION, *([] if automatic else ["obs_mode"])}:
+        if not _agrees(name, flags[name], stored, description):
+            raise UsageError(
+                f"{folder} began with --{name} {stored.get(name)!r}, so it cannot resume with {flags[name]!r}. Leave "
+                "the flag out, or start a new run from its weights with --checkpoint."
+            )
+    location = {"resume": str(folder), "run_dir": str(folder.resolve().parent), "exp_name": folder.resolve().name}
+    return stored | backend | {name: flags[name] for name in _ADJUSTABLE if name in flags} | location
+
+
+def checkpoint_to_resume(config: Config) -> tuple[Path, Checkpoint] | None:
+    """The newest that is whole. None if this run is new, or was stopped before its first."""
+    if config.resume in (None, "auto"):
+        return None
+    folder, problems = Path(str(config.resume)), []
+    if not config.save_model:
+        raise UsageError(f"{folder} began with --no_save_model, so it has nothing to resume from.")
+    for path in reversed(numbered_checkpoints(folder)):
+        try:
+            checkpoint = read_checkpoint(path)
+            if checkpoint.training is None:
+                raise UsageError(f"{path} holds only weights. Start a new run from them with --checkpoint.")
+        except UsageError as error:
+            problems.append(error)
+            continue
+        if checkpoint.step > config.num_iterations * config.batch_size:
+            raise UsageError(f"--total_timesteps is {config.total_timesteps:,}, but {path} is at {checkpoint.step:,}.")
+        for problem in problems:
+            print(f"{problem} Resuming from {path.name}.", file=sys.stderr)
+        return path, checkpoint
+    if problems:
+        raise problems[0]
+    if (folder / "final_ckpt.pt").exists() or _has_trained(folder):
+        raise UsageError(f"{folder} has no ckpt_N.pt to resume from. Start a new run with --checkpoint.")
+    return None
+
+
+def check_same_experiment(path: Path, began: dict[str, Any], now: dict[str, Any]) -> None:
+    """Of two `runs.provenance` dicts."""
+    for name in ("sim_backend", "task_version"):
+        if began.get(name) != now[name]:
+            raise UsageError(
+                f"{path} has {name} {began.get(name)!r}, and this manibench has {now[name]!r}, so the run would not be "
+                "one experiment. Start a new run from its weights with --checkpoint."
+            )
+
+
+def _has_trained(folder: Path) -> bool:
+    return (folder / "metrics.jsonl").exists() and b"losses/" in (folder / "metrics.jsonl").read_bytes()
+
+
+def _agrees(name: str, value: Any, stored: dict[str, Any], description: dict[str, Any]) -> bool:
+    value = json.loads(json.dumps(value, default=str))
+    if name == "env_kwargs":  # A checkpoint may have added to them.
+        return merged(stored[name], value) == stored[name]
+    if name == "sim_backend":
+        return value in ("auto", stored[name], description[name])
+    return stored.get(name) == (value.removeprefix("manibench/") if name == "env_id" else value)
+
+
+def _stable_name(flags: dict[str, Any]) -> str:
+    """The same for the same command."""
+    defining = {name: value for name, value in flags.items() if name not in (*_ADJUSTABLE, *_LOCATION)}
+    digest = hashlib.sha256(json.dumps(defining, sort_keys=True, default=str).encode()).hexdigest()[:8]
+    task = str(flags.get("env_id", Config.env_id)).replace("/", "-")
+    return f"{task}__ppo_{flags.get('obs_mode', Config.obs_mode)}__{flags.get('seed', Config.seed)}__{digest}"

@@ -1,0 +1,1 @@
+"""Files of episodes: trajectories, datasets and videos."""

@@ -1,0 +1,1 @@
+"""ManiSkill's trajectory format. docs/formats.md describes it."""

@@ -1,0 +1,97 @@
+"""Reads trajectories that we or ManiSkill wrote."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from manibench.data.trajectories.writer import FORMAT_VERSION
+from manibench.envs import UsageError
+from manibench.envs.utils.errors import check_int, check_mapping
+
+_NOT_OF_THE_TASK = ("num_envs", "sim_backend", "render_backend", "render_mode", "device", "num_threads")
+
+
+class TrajectoryFile:
+    """A context manager. Either file of the pair may be named."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).with_suffix(".h5") if Path(path).suffix == ".json" else Path(path)
+        if not self.path.is_file():
+            raise UsageError(f"The trajectory {self.path} {'is a folder' if self.path.is_dir() else 'does not exist'}.")
+        index = self.path.with_suffix(".json")
+        if not index.is_file():
+            raise UsageError(f"{index} is missing. It belongs beside {self.path.name}, and says what the task is.")
+        try:
+            self._describe(check_mapping("its content", json.loads(index.read_bytes())))
+        except KeyError as error:
+            raise UsageError(f"{index} does not describe a trajectory: it has no {error}.") from error
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise UsageError(f"Cannot read {index}: {error}") from error
+        with self._reading():
+            self._file = h5py.File(self.path, "r", locking=False)
+            missing = {f"traj_{episode['episode_id']}" for episode in self.episodes} - self._file.keys()
+        if missing:
+            self.close()
+            raise UsageError(f"{index.name} lists {min(missing)}, which {self.path} does not hold.")
+
+    def read(self, episode: int, key: str, steps: int | slice = slice(None)) -> Any:
+        """An array or nested arrays, such as "actions", of `episodes[episode]`. None if it was not recorded."""
+        with self._reading():
+            group = self._child(self._file, f"traj_{self.episodes[episode]['episode_id']}")
+            return self._arrays(self._child(group, key), steps) if key in group else None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> "TrajectoryFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _describe(self, content: dict[str, Any]) -> None:
+        ours, info = content.get("manibench"), content["env_info"]
+        if ours is not None and ours["format_version"] != FORMAT_VERSION:
+            raise UsageError(
+                f"it has format version {ours['format_version']!r}, and this manibench reads version "
+                f"{FORMAT_VERSION}. Upgrade manibench."
+            )
+        self.by_maniskill = ours is None or ours["sim_backend"].startswith("physx")
+        """Whether PhysX simulated it."""
+        self.episodes: list[dict[str, Any]] = [check_mapping("an episode", each) for each in content["episodes"]]
+        for episode in self.episodes:
+            for key in ("episode_id", "elapsed_steps"):
+                check_int(key, episode[key], 0)
+        given = ours["env_kwargs"] if ours else {"env_id": info["env_id"]} | info["env_kwargs"]
+        kwargs = {name: value for name, value in given.items() if value is not None and name not in _NOT_OF_THE_TASK}
+        if self.episodes and isinstance(mode := self.episodes[0].get("control_mode"), str):
+            kwargs["control_mode"] = mode
+        self.env_kwargs: dict[str, Any] = kwargs | {"env_id": str(kwargs["env_id"])}
+        """`make(**env_kwargs)` builds the task."""
+
+    def _child(self, group: h5py.Group, key: str) -> Any:
+        if not isinstance(group.get(key, getlink=True), h5py.HardLink):
+            raise ValueError(f"{key} is a link")
+        return group[key]
+
+    def _arrays(self, node: Any, steps: int | slice) -> Any:
+        if isinstance(node, h5py.Group):
+            return {key: self._arrays(self._child(node, key), steps) for key in node}
+        if node.dtype.kind not in "biuf" or node.external or node.is_virtual:
+            raise ValueError(f"{node.name} is not numbers stored in the file")
+        return np.asarray(node[steps], np.int32 if node.dtype == np.uint16 else None)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError:
+            raise
+        except Exception as error:  # h5py reports damage as nearly any kind of error.
+            raise UsageError(f"The trajectory {self.path} is truncated, damaged or not one: {error}") from error

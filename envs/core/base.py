@@ -1,0 +1,252 @@
+"""The batched env interface, and the parts of it that do not depend on a simulator."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from torch import Tensor
+
+from manibench.envs.core.modes import RENDER_MODES
+from manibench.envs.core.seeding import EpisodeRandom, Seed, expand_seed
+from manibench.envs.physics.base import Fault, raise_faults
+from manibench.envs.rendering.mosaic import as_picture, mosaic
+from manibench.envs.rendering.rig import CameraImages
+from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.tensors import flatten, leaves, owned, space_of, tree_map
+
+DEFAULT_SEED = 2022
+"""The seed of an env that was never given one."""
+
+
+class BatchedEnv(gymnasium.Env, ABC):
+    """`num_envs` copies of a task. Everything that goes in or comes out is a tensor on `device`, one row for each env.
+
+    Nothing resets by itself; `ManiSkillVectorEnv` adds that. Returned tensors belong to the caller.
+    """
+
+    num_envs: int
+    device: torch.device
+    sim_backend: str
+    obs_mode: str
+    reward_mode: str
+    control_mode: str
+    sim_freq: int
+    control_freq: int
+    max_episode_steps: int
+    reconfiguration_freq: int
+    task_version: int | str
+    single_action_space: spaces.Space
+    single_observation_space: spaces.Space
+    elapsed_steps: Tensor
+    """int32 [num_envs], the steps since each env's reset."""
+    env_kwargs: dict[str, Any]
+    """The arguments of `make` that define the task: never a backend, a device or a batch size."""
+    segmentation_id_map: dict[int, Any]
+    """From a segmentation id to the link or actor, which has a `name`. Id 0 is the empty background."""
+
+    metadata = {"render_modes": list(RENDER_MODES)}  # noqa: RUF012
+
+    def __init__(self, num_envs: int, device: torch.device, render_mode: str | None) -> None:
+        self.num_envs, self.device, self.render_mode = num_envs, device, render_mode
+        self.elapsed_steps = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        """`Fault` flags of the steps since they were last read."""
+        self.recovers = False
+        """If set, an env that diverges is no error: `check_faults` lists it in `diverged`, for the caller to reset."""
+        self.diverged = torch.empty(0, dtype=torch.int64, device="cpu")
+        self._seeds = torch.zeros(num_envs, dtype=torch.int64, device=device)
+        self._episodes = torch.zeros_like(self._seeds)
+
+    @abstractmethod
+    def get_obs(self) -> Any:
+        """The current observation."""
+
+    @abstractmethod
+    def get_state_obs(self) -> Tensor:
+        """What `obs_mode="state"` would observe now, [num_envs, n], whatever this env's mode is."""
+
+    @abstractmethod
+    def get_reward(self, obs: Any, action: Any, info: Any) -> Tensor:
+        """The reward [num_envs] of the current state. The arguments are ManiSkill's."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, Tensor]:
+        """`success`, and whatever else the task puts in `info`."""
+
+    @abstractmethod
+    def get_state_dict(self) -> dict[str, Any]:
+        """`actors/NAME` [num_envs, 13] and `articulations/NAME` [num_envs, 13 + 2 dof], in ManiSkill's columns."""
+
+    @abstractmethod
+    def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
+        """Set the envs `env_idx` (by default all) from a state that has one row for each of them."""
+
+    @abstractmethod
+    def _camera_names(self) -> tuple[list[str], list[str]]:
+        """The cameras that are only for people, and the sensors."""
+
+    @abstractmethod
+    def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
+        """The named cameras' images of the envs `env_idx`."""
+
+    def camera_names(self, mode: str) -> list[str]:
+        """The cameras that a render mode shows."""
+        viewers, sensors = self._camera_names()
+        return {"rgb_array": viewers, "sensors": sensors}.get(mode, viewers + sensors)
+
+    def check_faults(self, mask: Tensor | None = None) -> Tensor:
+        """Raise if a step has failed since the last check. On a CPU, `step` does this itself.
+
+        On a GPU it waits for the device, so it also fetches `mask` (bool [num_envs]), and returns its indices.
+        """
+        faults, mask = torch.stack([self.faults, self.faults if mask is None else mask]).cpu()
+        self.faults.zero_()
+        if self.recovers:
+            self.diverged = (faults & int(Fault.DIVERGED)).nonzero()[:, 0]
+            faults = faults.index_fill(0, self.diverged, 0)  # Diverging also fills buffers.
+        raise_faults(faults)
+        return mask.nonzero()[:, 0]
+
+    def episode_seeds(self) -> Tensor:
+        """int64 [num_envs, 3]: each env's seed, its episode since that seed, and a 32-bit seed for ManiSkill.
+
+        A seed that fits is ManiSkill's own for the first episode. The rest are hashed.
+        """
+        hashed = EpisodeRandom(self._seeds, self._episodes).integers(2**31)
+        short = torch.where((self._episodes == 0) & (self._seeds < 2**32), self._seeds, hashed)
+        return torch.stack([self._seeds, self._episodes, short], dim=1)
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that `restore` needs to carry on from here. On `mujoco_cpu` it carries on bit for bit."""
+        return owned({"counters": self._counters(), "simulator": self._simulator_snapshot()})
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """`snapshot` must come from an env that was made with the same arguments."""
+        tree_map(Tensor.copy_, self._counters(), snapshot["counters"])
+        self._restore_simulator(snapshot["simulator"])
+
+    def get_state(self) -> Tensor:
+        """The state dict as one tensor [num_envs, n]."""
+        return flatten(self.get_state_dict())
+
+    def set_state(self, state: Tensor, env_idx: Any = None) -> None:
+        """The inverse of `get_state`."""
+        self.set_state_dict(self._unflatten_state(state), env_idx)
+
+    def render(self) -> Any:
+        """uint8 [num_envs, height, width, 3], in the env's `render_mode`."""
+        return self.render_envs()
+
+    def render_envs(self, env_idx: Any = None, cameras: Collection[str] | None = None) -> Tensor:
+        """As `render`, but draws only the envs `env_idx`, and from `cameras` if given: [len(env_idx), H, W, 3]."""
+        if cameras is None:
+            if self.render_mode is None:
+                raise UsageError(f"This env has no render_mode. Pass one to make(): {', '.join(RENDER_MODES)}.")
+            cameras = self.camera_names(self.render_mode)
+        if not cameras:
+            raise UsageError(f"There is no camera to render. This env has: {', '.join(self.camera_names('all'))}.")
+        names = [check_choice("camera", name, self.camera_names("all")) for name in cameras]
+        images = self._capture(self.indices(env_idx), names)
+        return mosaic([as_picture(kind, image) for name in names for kind, image in images[name].items()])
+
+    def indices(self, env_idx: Any) -> Tensor:
+        """int64 [n] on the device, from None (all envs), a bool mask, or indices."""
+        if env_idx is None:
+            return torch.arange(self.num_envs, device=self.device)
+        index = torch.atleast_1d(torch.as_tensor(env_idx))  # Checked where it is: on the CPU that costs no waiting.
+        if index.dtype == torch.bool and index.shape == (self.num_envs,):
+            index = index.nonzero()[:, 0]
+        whole = len(index) == 0 or not (index.is_floating_point() or index.dtype == torch.bool)
+        if index.ndim != 1 or not whole or ((index < 0) | (index >= self.num_envs)).any():
+            raise UsageError(f"env_idx must be a list of indices from 0 to {self.num_envs - 1}, got {env_idx!r}.")
+        return index.to(self.device, torch.int64, non_blocking=self.device.type == "cuda")
+
+    def update_obs_space(self, observation: Any) -> None:
+        """Derive the observation spaces from a batched observation."""
+        self.single_observation_space = space_of(observation)
+        self.__dict__.pop("observation_space", None)
+
+    @functools.cached_property
+    def observation_space(self) -> spaces.Space:  # type: ignore[override]
+        """Built on first use: a batched `Box` of images holds four arrays as large as the batch."""
+        return batch_space(self.single_observation_space, self.num_envs)
+
+    @functools.cached_property
+    def action_space(self) -> spaces.Space:  # type: ignore[override]
+        """Batched, except that with one env it is that env's space, as in ManiSkill."""
+        return self.single_action_space if self.num_envs == 1 else batch_space(self.single_action_space, self.num_envs)
+
+    def _counters(self) -> dict[str, Tensor]:
+        return {"seeds": self._seeds, "episodes": self._episodes, "elapsed_steps": self.elapsed_steps}
+
+    def _simulator_snapshot(self) -> dict[str, Any]:
+        return self.get_state_dict()
+
+    def _restore_simulator(self, snapshot: Mapping[str, Any]) -> None:
+        self.set_state_dict(snapshot)
+
+    def _mask(self, index: Tensor) -> Tensor:
+        return torch.zeros(self.num_envs, dtype=torch.bool, device=self.device).index_fill_(0, index, True)
+
+    def _start_episodes(self, index: Tensor, seed: Seed | None) -> Tensor:
+        """Move the envs `index` on to their next episode, or to the first one of `seed`. Returns them as a mask."""
+        mask = self._mask(index)
+        if seed is None:
+            self._episodes += mask
+        else:
+            envs = list(range(self.num_envs)) if len(index) == self.num_envs else index.tolist()
+            seeds = torch.zeros(self.num_envs, dtype=torch.int64, device="cpu")
+            seeds[envs] = seeds.new_tensor(expand_seed(seed, envs, self.num_envs))
+            self._seeds = torch.where(mask, seeds.to(self.device), self._seeds)
+            self._episodes.masked_fill_(mask, 0)
+            # Nothing draws from Gymnasium's generator, but its checker expects a seeded reset to set it.
+            self._np_random, self._np_random_seed = gymnasium.utils.seeding.np_random(int(seeds.max()))
+        self.elapsed_steps.masked_fill_(mask, 0)
+        return mask
+
+    def _checked_action(self, action: Any, space: spaces.Space) -> Tensor:
+        """float32 [num_envs, action size] on the device. One env also takes an action without the batch axis.
+
+        Several robots take a dict of actions, or the same actions side by side, which is how they are returned.
+        """
+        if isinstance(space, spaces.Dict):
+            if not isinstance(action, Mapping):
+                return self._checked_action(action, spaces.flatten_space(space))
+            if action.keys() != set(space):
+                raise UsageError(f"An action must have the keys {list(space)}, got {list(action)}.")
+            return torch.cat([self._checked_action(action[name], part) for name, part in space.items()], dim=1)
+        expected = (self.num_envs, *(space.shape or ()))
+        try:
+            tensor = action.detach() if isinstance(action, Tensor) else torch.from_numpy(np.array(action, np.float32))
+        except (TypeError, ValueError):
+            raise UsageError(f"An action must be an array of shape {list(expected)}, got {action!r}.") from None
+        if tensor.shape != expected and (1, *tensor.shape) != expected:
+            raise UsageError(
+                f"An action for {self.num_envs} envs under {self.control_mode} must have shape {list(expected)}, "
+                f"got {list(tensor.shape)}."
+            )
+        tensor = tensor.to(self.device, torch.float32).reshape(expected)
+        if self.device.type != "cpu":
+            self.faults |= ~tensor.isfinite().all(dim=1) * int(Fault.BAD_ACTION)
+            return tensor.nan_to_num(0.0, 0.0, 0.0)
+        if not tensor.isfinite().all():
+            envs = (~tensor.isfinite()).nonzero()[:, 0].unique().tolist()
+            raise UsageError(f"The action holds NaN or infinity for {len(envs)} envs, first of all env {envs[0]}.")
+        return tensor
+
+    def _unflatten_state(self, state: Any) -> Any:
+        if isinstance(state, Mapping):
+            return state
+        layout = self.get_state_dict()
+        sizes = [leaf.shape[1] for leaf in leaves(layout)]
+        rows = torch.atleast_2d(torch.as_tensor(state, device=self.device))
+        if rows.shape[1:] != (sum(sizes),):
+            raise UsageError(f"A flat state must have {sum(sizes)} columns, got shape {list(rows.shape)}.")
+        pieces = iter(rows.split(sizes, dim=1))
+        return tree_map(lambda _: next(pieces), layout)

@@ -1,0 +1,143 @@
+"""Names the mistakes in a user's task before anything is built on it."""
+
+import dataclasses
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manibench.envs.backends import Backend
+from manibench.envs.native.settings import EnvSettings
+from manibench.envs.native.simulation import Simulation
+from manibench.envs.physics.mujoco_cpu import MujocoCpu
+from manibench.envs.scene.description import Actor, Articulation, Box, Cylinder, Mesh, Pose, Shape, Sphere
+from manibench.envs.tasks.task import Task, assemble
+from manibench.envs.utils.errors import UsageError, check_choice, check_float
+
+_ENVS = 17
+"""A size that nothing else has, so that a wrong axis cannot pass for the batch's."""
+_DEEPEST_OVERLAP = 0.003
+
+
+def check_task(task: Task, settings: EnvSettings) -> None:
+    """Build a few envs on the CPU, reset them, and look at what the task returns."""
+    try:
+        _check_scene(task, settings.control_mode)
+        cpu = Backend("mujoco_cpu", torch.device("cpu"))
+        simulation = Simulation(task, dataclasses.replace(settings, backend=cpu, num_envs=_ENVS, num_threads=1))
+        everyone, seeds = torch.ones(_ENVS, dtype=torch.bool, device="cpu"), torch.arange(_ENVS, device="cpu")
+        simulation.reset(everyone, everyone, seeds, torch.zeros_like(seeds))
+        _check_overlaps(simulation)
+        _check_terms(task, simulation)
+    except UsageError as error:
+        raise UsageError(f"In the task {type(task).__name__}: {error}") from error
+
+
+def _check_scene(task: Task, control_mode: str) -> None:
+    scene, robots = assemble(task, control_mode)
+    if repeated := [name for name, count in Counter(scene.body_names).items() if count > 1]:
+        raise UsageError(f"two bodies are named {repeated[0]!r}.")
+    for index, articulation in enumerate(scene.articulations):
+        _check_articulation(articulation, is_robot=index < len(robots))
+    for name, body in zip(scene.body_names, scene.bodies, strict=True):
+        if not isinstance(body.shapes, tuple | list) or not all(isinstance(shape, Shape) for shape in body.shapes):
+            raise UsageError(f"the shapes of {name} must be a tuple, such as (Box(...),).")
+        for shape in body.shapes:
+            _check_shape(name, shape)
+    for actor in scene.actors:
+        _check_actor(actor)
+
+
+def _check_articulation(articulation: Articulation, is_robot: bool) -> None:
+    names = [link.name for link in articulation.links]
+    if not articulation.joints or articulation.links[0].parent or articulation.links[0].joint:
+        raise UsageError(
+            f"{articulation.name} needs a first link with no parent and no joint, then at least one joint."
+        )
+    path = names[:1]
+    for link in articulation.links[1:]:
+        if check_choice(f"parent of {link.name}", link.parent, names) not in path:
+            raise UsageError(f"list the links of {articulation.name} branch by branch: {link.name} is out of place.")
+        path = [*path[: path.index(str(link.parent)) + 1], link.name]
+    for joint in articulation.joints:
+        check_choice(f"kind of {joint.name}", joint.kind, ("revolute", "prismatic"))
+        if is_robot and joint.drive is None:
+            raise UsageError(f"the robot's joint {joint.name} has no drive. Use `with_drives`.")
+
+
+def _check_shape(body: str, shape: Shape) -> None:
+    if isinstance(shape, Mesh) and not Path(shape.path).is_file():
+        raise UsageError(f"the mesh file of {body}, {shape.path}, does not exist.")
+    sizes: dict[type, tuple[str, ...]] = {
+        Box: ("half_size",), Mesh: ("scale",), Sphere: ("radius",), Cylinder: ("radius", "half_length"),
+    }  # fmt: skip
+    for name in sizes.get(type(shape), ()):
+        value, count = getattr(shape, name), 3 if name in ("half_size", "scale") else 1
+        if np.size(value) != count:
+            raise UsageError(f"the {name} of {body} must have {count} numbers, got {value!r}.")
+        for number in np.ravel(value).tolist():
+            check_float(f"the {name} of {body}", number, 0, math.inf, open_=True)
+
+
+def _check_actor(actor: Actor) -> None:
+    check_choice(f"kind of {actor.name}", actor.kind, ("dynamic", "kinematic", "fixed"))
+    solid = [shape for shape in actor.shapes if shape.collides]
+    if actor.kind == "dynamic" and not solid:
+        raise UsageError(f"{actor.name} is dynamic, so it needs a shape that collides. A marker is kind='kinematic'.")
+    if actor.resizable:
+        if actor.kind == "fixed" or not all(isinstance(s, Box) and s.pose.q == Pose().q for s in actor.shapes):
+            raise UsageError(f"{actor.name} is resizable, so it must not be fixed, and its shapes are unrotated boxes.")
+        if actor.kind == "dynamic" and (len(solid) > 1 or any(solid[0].pose.p)):
+            raise UsageError(f"{actor.name} is resizable and dynamic, so one box collides, centred on its origin.")
+
+
+def _check_overlaps(simulation: Simulation) -> None:
+    """A rare overlap is no mistake: some of ManiSkill's own resets have them."""
+    physics, overlaps = simulation.physics, Counter[tuple[str, ...]]()
+    assert isinstance(physics, MujocoCpu)
+    for env in range(_ENVS):
+        overlaps.update({pair for pair, depth in physics.overlaps(env) if depth > _DEEPEST_OVERLAP})
+    for (first, second), count in overlaps.most_common(1):
+        if count > _ENVS // 3:
+            raise UsageError(
+                f"{first} and {second} overlap by more than {1000 * _DEEPEST_OVERLAP:g} mm in {count} of {_ENVS} "
+                "resets. A body's position is its centre, and the table's top is at z = 0."
+            )
+
+
+def _check_terms(task: Task, simulation: Simulation) -> None:
+    world = simulation.world
+    info = _checked("evaluate", task.evaluate(world))
+    for name in {"success"} | (info.keys() & {"fail"}):
+        if name not in info or info[name].shape != (_ENVS,) or info[name].dtype != torch.bool:
+            got = f"{info[name].dtype} {_shape(info[name])}" if name in info else f"only {list(info)}"
+            raise UsageError(f"evaluate must return {name!r} as a bool tensor [num_envs], got {got}.")
+    _checked("observe", task.observe(world, info))
+    _checked("observe_state", task.observe_state(world, info))
+    if task.has_dense_reward():
+        action = torch.zeros(_ENVS, sum(each.size for each in simulation.controllers.values()), device="cpu")
+        if not (terms := _checked("reward_terms", task.reward_terms(world, action, info))):
+            raise UsageError("reward_terms returns no terms.")
+        for name, term in terms.items():
+            if term.shape != (_ENVS,) or not term.is_floating_point():
+                raise UsageError(f"the reward term {name!r} must be float [num_envs], got {term.dtype} {_shape(term)}.")
+
+
+def _checked(method: str, terms: Any) -> dict[str, Tensor]:
+    if not isinstance(terms, dict):
+        raise UsageError(f"{method} must return a dict of named tensors, got a {type(terms).__name__}.")
+    for name, value in terms.items():
+        if not isinstance(value, Tensor) or value.shape[:1] != (_ENVS,):
+            got = _shape(value) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise UsageError(f"{name!r} from {method} must be a tensor [num_envs, ...], got {got}.")
+        if not value.isfinite().all():
+            raise UsageError(f"{name!r} from {method} holds NaN or infinity after a reset.")
+    return terms
+
+
+def _shape(tensor: Tensor) -> str:
+    return f"[{', '.join('num_envs' if size == _ENVS else str(size) for size in tensor.shape)}]"

@@ -1,0 +1,221 @@
+"""Runs one of our tasks: action, controller, physics, then the task's terms and the cameras."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from manibench.envs.core.base import DEFAULT_SEED, BatchedEnv
+from manibench.envs.core.modes import ObsMode
+from manibench.envs.core.seeding import Seed
+from manibench.envs.native.settings import EnvSettings
+from manibench.envs.native.simulation import Simulation, StateDict
+from manibench.envs.rendering.points import as_point_cloud, as_raw_textures
+from manibench.envs.rendering.rig import CameraImages, CameraRig
+from manibench.envs.tasks.task import Task, Terms
+from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.machine import one_torch_thread
+from manibench.envs.utils.tensors import flatten, leaves, owned, tree_map
+from manibench.envs.world.world import World
+
+if TYPE_CHECKING:
+    from manibench.envs.rendering.viewer import Viewer
+
+_RESET_OPTIONS = ("env_idx", "reconfigure", "reset_to_env_states", "reuse_images")
+
+
+class TaskEnv(BatchedEnv):
+    def __init__(self, task: Task, settings: EnvSettings) -> None:
+        super().__init__(settings.num_envs, settings.backend.device, settings.render_mode)
+        self._simulation: Simulation | None = None
+        self.task, self.task_version = task, task.version
+        self.sim_backend, self.reward_mode = settings.backend.name, settings.reward_mode
+        self.obs_mode, self._obs_mode = settings.obs_mode, ObsMode.parse(settings.obs_mode)
+        self.sim_freq, self.control_freq = settings.sim_freq, settings.control_freq
+        self.max_episode_steps, self.reconfiguration_freq = settings.max_episode_steps, settings.reconfiguration_freq
+        self.metadata = {**self.metadata, "render_fps": self.control_freq}
+
+        simulation = Simulation(task, settings)
+        scene = simulation.world.scene
+        self.control_mode, self.single_action_space = settings.control_mode, simulation.action_space
+        self.segmentation_id_map = {index + 1: body for index, body in enumerate(scene.bodies)}
+        threads = settings.num_threads if self.sim_backend == "mujoco_cpu" else None
+        sensed = replace(scene, actors=tuple(a.invisible() if a.hidden else a for a in scene.actors))
+        self._sensors = CameraRig(sensed, settings.sensors, self.device, antialias=False, num_threads=threads)
+        self._viewers = CameraRig(scene, settings.render_cameras, self.device, antialias=True, num_threads=threads)
+        self._simulation, self.faults = simulation, simulation.physics.faults
+
+        self._resets = 0
+        self._window: Viewer | None = None
+        self._last_images: tuple[CameraImages, list[int]] | None = None
+        self.update_obs_space(self.reset(seed=DEFAULT_SEED)[0])
+
+    @property
+    def simulation(self) -> Simulation:
+        if self._simulation is None:
+            raise UsageError("This env is closed.")
+        return self._simulation
+
+    @property
+    def world(self) -> World:
+        return self.simulation.world
+
+    @one_torch_thread()
+    def reset(self, seed: Seed | None = None, options: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Start new episodes, and observe every env.
+
+        A seed starts an env's sequence of episodes; without one, the env goes on to the next episode of its sequence.
+
+        Options:
+            env_idx: reset only these envs.
+            reset_to_env_states: `{"env_states": state}` starts from a state, with a row for each env that is reset.
+            reconfigure: draw the task's geometry again. A seed does so too.
+            reuse_images: copy the other envs' images from the last observation, which the caller has not changed.
+        """
+        options = {check_choice("reset option", key, _RESET_OPTIONS): value for key, value in (options or {}).items()}
+        simulation, index = self.simulation, self.indices(options.get("env_idx"))
+        if "reset_to_env_states" in options:
+            given = self._unflatten_state(options["reset_to_env_states"]["env_states"])
+            simulation.set_state(simulation.checked_state(given, index), mask := self._start_episodes(index, seed))
+        else:
+            mask = self._start_episodes(index, seed)
+            every = 1 if options.get("reconfigure") else self.reconfiguration_freq
+            reconfigured = (self._episodes % every if every else self._episodes) == 0
+            simulation.reset(mask, mask & reconfigured, self._seeds, self._episodes)
+
+        info = self.get_info()
+        observation = self._observe(info, mask if options.get("reuse_images") else None)
+        due = self.reconfiguration_freq > 0 and self._resets % self.reconfiguration_freq == 0
+        self._resets += 1
+        return observation, info | {"reconfigure": bool(options.get("reconfigure")) or due}
+
+    @one_torch_thread()
+    def step(self, action: Any) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:  # type: ignore[override]
+        """Apply actions [num_envs, action size] for one control step. With None the drives keep their targets."""
+        simulation = self.simulation
+        if action is not None:
+            action = self._checked_action(action, self.single_action_space)
+        simulation.step(action, undo_divergence=self.recovers)
+        if self.device.type == "cpu" and not self.recovers:
+            self.check_faults()
+        self.elapsed_steps += 1
+
+        info = self.get_info()
+        reward, terms = self._reward(action, info)
+        truncated = self.elapsed_steps >= self.max_episode_steps
+        terminated = info["success"] | info.get("fail", False)
+        return self._observe(info), reward, terminated, truncated, info | {"reward_terms": terms}
+
+    def evaluate(self) -> Terms:
+        return owned(self.task.evaluate(self.world))
+
+    def get_info(self) -> dict[str, Any]:
+        return {"elapsed_steps": self.elapsed_steps.clone(), **self.evaluate()}
+
+    def get_obs(self, info: Terms | None = None) -> Any:
+        return self._observe(info or self.get_info())
+
+    def get_reward(self, obs: Any, action: Tensor | None, info: Terms) -> Tensor:
+        return self._reward(action, info)[0]
+
+    def get_state_obs(self) -> Tensor:
+        return flatten(self._measure(self.get_info(), ground_truth=True))
+
+    def get_state_dict(self) -> StateDict:
+        return self.simulation.get_state_dict()
+
+    def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
+        index = self.indices(env_idx)
+        self.simulation.set_state(self.simulation.checked_state(state, index), self._mask(index))
+        self._last_images = None
+
+    def render(self) -> Any:
+        """With `render_mode="human"`, show the first env in a window, and return that `Viewer`."""
+        if self.render_mode != "human":
+            return super().render()
+        if self._window is None:
+            from manibench.envs.rendering.viewer import Viewer
+
+            self._window = Viewer(self.world.scene, next(iter(self._viewers.cameras.values()), None))
+        self._window.show(self.world.physics.body_poses[0], tree_map(lambda rows: rows[0], self.simulation.looks))
+        return self._window
+
+    def close(self) -> None:
+        if self._simulation is not None:
+            for part in (self._window, self._sensors, self._viewers, self._simulation.physics):
+                if part is not None:
+                    part.close()
+        self._simulation = self._last_images = self._window = None
+
+    def _simulator_snapshot(self) -> dict[str, Any]:
+        return self.simulation.tensors()
+
+    def _restore_simulator(self, snapshot: Mapping[str, Any]) -> None:
+        tree_map(Tensor.copy_, self.simulation.tensors(), snapshot)
+        self.simulation.refresh(self._mask(self.indices(None)))
+        self._last_images = None
+
+    def _camera_names(self) -> tuple[list[str], list[str]]:
+        return list(self._viewers.cameras), list(self._sensors.cameras)
+
+    def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
+        poses, kinds = self.world.physics.body_poses[env_idx], self._obs_mode.images or ("rgb", "depth")
+        looks = {name: rows[env_idx] for name, rows in self.simulation.looks.items()}
+        unshifted = {name: rows for name, rows in looks.items() if name != "shifts"}
+        return self._viewers.draw(poses, unshifted, ("rgb",), names) | self._sensors.draw(poses, looks, kinds, names)
+
+    def _reward(self, action: Tensor | None, info: Terms) -> tuple[Tensor, Terms]:
+        if self.reward_mode == "none":
+            return torch.zeros(self.num_envs, dtype=torch.float32, device=self.device), {}
+        if self.reward_mode == "sparse":
+            return info["success"].float() - (info["fail"].float() if "fail" in info else 0), {}
+        terms = self.task.reward_terms(self.world, action, info)
+        if self.reward_mode == "normalized_dense":
+            terms = {name: term / self.task.max_reward for name, term in terms.items()}
+        first, *others = terms.values()
+        return sum(others, first.clone()), terms
+
+    def _measure(self, info: Terms, *, ground_truth: bool) -> dict[str, Any]:
+        """Everything in an observation but the images, as views."""
+        simulation, extra = self.simulation, self.task.observe(self.world, info)
+        if ground_truth:
+            extra = extra | self.task.observe_state(self.world, info)
+        agents = [
+            {"qpos": robot.qpos, "qvel": robot.qvel} | ({"controller": controller.state} if controller.state else {})
+            for robot, controller in zip(self.world.robots, simulation.controllers.values(), strict=True)
+        ]
+        return {"agent": simulation.by_robot(agents), "extra": extra}
+
+    def _observe(self, info: Terms, changed: Tensor | None = None) -> Any:
+        mode = self._obs_mode
+        if not mode.state and not mode.images:
+            return {}
+        measured = self._measure(info, ground_truth=mode.state)
+        values: Any = flatten(measured) if mode.flat else owned(measured)
+        if not mode.images:
+            return values
+        parameters = self._sensors.parameters(self.world.physics.body_poses, self.simulation.looks)
+        cameras: dict[str, Any] = {"sensor_param": parameters, "sensor_data": self._sense(changed)}
+        if self.obs_mode == "sensor_data":
+            cameras["sensor_data"] = as_raw_textures(cameras["sensor_data"], parameters)
+        elif self.obs_mode == "pointcloud":
+            cameras |= {"sensor_data": {}, "pointcloud": as_point_cloud(cameras["sensor_data"], parameters)}
+        return cameras | {"state": values} if mode.flat else values | cameras
+
+    def _sense(self, changed: Tensor | None) -> CameraImages:
+        """The sensors' images. Given a mask of changed envs, the rest are copied from the last images if possible."""
+        previous = None
+        if changed is not None and self._last_images is not None:
+            images, versions = self._last_images
+            previous = images if versions == _versions(images) else None
+        poses, looks = self.world.physics.body_poses, self.simulation.looks
+        images = self._sensors.draw(poses, looks, self._obs_mode.images, changed=changed, previous=previous)
+        self._last_images = None if torch.is_inference_mode_enabled() else (images, _versions(images))
+        return tree_map(lambda image: image, images)  # In dicts of its own, which the caller may edit.
+
+
+def _versions(images: CameraImages) -> list[int]:
+    """Torch counts in-place changes, such as those of a wrapper that augments the images."""
+    return [image._version for image in leaves(images)]

@@ -1,0 +1,129 @@
+"""Checks the arguments of `make` for one of our tasks, and fills in the task's defaults."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from manibench.envs.backends import Backend
+from manibench.envs.core.modes import REWARD_MODES, ObsMode
+from manibench.envs.scene.camera import Camera, configure_cameras
+from manibench.envs.tasks.task import Task, all_sensors
+from manibench.envs.utils.errors import UsageError, check_choice, check_int, check_mapping
+from manibench.envs.world.randomization import check_randomization
+
+_SHARED_ARGUMENTS = (
+    "obs_mode", "reward_mode", "control_mode", "sensor_configs", "human_render_camera_configs", "sim_config",
+    "reconfiguration_freq", "max_episode_steps", "randomization",
+)  # fmt: skip
+
+MEANINGLESS_ARGUMENTS = ("render_backend", "shader_dir", "viewer_camera_configs", "enhanced_determinism")
+"""ManiSkill's arguments that change nothing here."""
+
+_ONLY_FALSE = ("enable_shadow", "parallel_in_single_scene")
+
+# The model is fitted to these values of ManiSkill's `sim_config`, so others are refused.
+_FIXED_SIM_CONFIG: dict[str, dict[str, Any]] = {
+    "scene_config": {
+        "gravity": (0, 0, -9.81), "bounce_threshold": 2.0, "sleep_threshold": 0.005, "contact_offset": 0.02,
+        "rest_offset": 0, "solver_position_iterations": 15, "solver_velocity_iterations": 1, "enable_pcm": True,
+        "enable_tgs": True, "enable_ccd": False, "enable_enhanced_determinism": False,
+        "enable_friction_every_iteration": True, "cpu_workers": 0,
+    },
+    "default_materials_config": {"static_friction": 0.3, "dynamic_friction": 0.3, "restitution": 0},
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    backend: Backend
+    num_envs: int
+    num_threads: int
+    obs_mode: str
+    reward_mode: str
+    control_mode: str
+    render_mode: str | None
+    sensors: tuple[Camera, ...]
+    render_cameras: tuple[Camera, ...]
+    sim_freq: int
+    control_freq: int
+    max_episode_steps: int
+    reconfiguration_freq: int
+    nconmax: int
+    njmax: int
+    physics_freq: int
+    randomization: dict[str, float]
+
+
+def resolve(
+    task_type: type[Task],
+    arguments: Mapping[str, Any],
+    backend: Backend,
+    num_envs: int,
+    num_threads: int,
+    render_mode: str | None,
+) -> tuple[Task, EnvSettings]:
+    """`arguments` holds the arguments that were given and are not None."""
+    own = [field.name for field in dataclasses.fields(task_type)]
+    for name, value in arguments.items():
+        check_choice("argument", name, (*_SHARED_ARGUMENTS, *own, *MEANINGLESS_ARGUMENTS, *_ONLY_FALSE))
+        if name in _ONLY_FALSE and value:
+            raise UsageError(f"{name}={value!r} is not supported on the MuJoCo backends.")
+    missing = [name for name in ("max_episode_steps", "sensors", "render_cameras") if not hasattr(task_type, name)]
+    if missing := [*missing, *sorted(task_type.__abstractmethods__)]:
+        raise UsageError(f"The task {task_type.__name__} must define {', '.join(missing)}.")
+    task = task_type(**{name: arguments[name] for name in own if name in arguments})
+    obs_mode = arguments.get("obs_mode", "state")
+    ObsMode.parse(obs_mode)
+    control_modes = list(task.robots()[0].control_modes)
+    sim_config = check_mapping("sim_config", arguments.get("sim_config", {}))
+    sim_freq, control_freq = _frequencies(sim_config)
+    views, varies = "human_render_camera_configs", any(actor.resizable for actor in task.actors())
+    return task, EnvSettings(
+        backend=backend,
+        nconmax=check_int("sim_config nconmax", sim_config.get("nconmax", task.nconmax), 1, 10_000),
+        njmax=check_int("sim_config njmax", sim_config.get("njmax", task.njmax), 1, 10_000),
+        num_envs=num_envs,
+        num_threads=num_threads,
+        obs_mode=obs_mode,
+        reward_mode=_reward_mode(task, arguments.get("reward_mode")),
+        control_mode=check_choice("control_mode", arguments.get("control_mode", control_modes[0]), control_modes),
+        render_mode=render_mode,
+        sensors=configure_cameras("sensor_configs", all_sensors(task), arguments.get("sensor_configs")),
+        render_cameras=configure_cameras(views, task.render_cameras, arguments.get(views)),
+        sim_freq=sim_freq,
+        physics_freq=sim_freq * task.refinement,
+        control_freq=control_freq,
+        max_episode_steps=check_int("max_episode_steps", arguments.get("max_episode_steps", task.max_episode_steps)),
+        reconfiguration_freq=check_int("reconfiguration_freq", arguments.get("reconfiguration_freq", int(varies)), 0),
+        randomization=check_randomization(arguments.get("randomization", False)),
+    )
+
+
+def _reward_mode(task: Task, given: Any) -> str:
+    if given is None:
+        return "normalized_dense" if task.has_dense_reward() else "none"
+    if "dense" in check_choice("reward_mode", given, REWARD_MODES) and not task.has_dense_reward():
+        raise UsageError(f"{type(task).__name__} has no dense reward. Use reward_mode 'sparse' or 'none'.")
+    return given
+
+
+def _frequencies(config: dict[str, Any]) -> tuple[int, int]:
+    for key, value in config.items():
+        check_choice(
+            "sim_config key",
+            key,
+            ("sim_freq", "control_freq", "nconmax", "njmax", "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG),
+        )
+        if key in _FIXED_SIM_CONFIG:
+            fixed = _FIXED_SIM_CONFIG[key]
+            for name, given in check_mapping(f"sim_config {key}", value).items():
+                if not np.array_equal(given, fixed[check_choice(f"sim_config {key} key", name, fixed)]):
+                    raise UsageError(f"sim_config {key}.{name} must stay {fixed[name]} on the MuJoCo backends.")
+    sim_freq = check_int("sim_config sim_freq", config.get("sim_freq", 100), 20, 10_000)
+    control_freq = check_int("sim_config control_freq", config.get("control_freq", 20))
+    if sim_freq % control_freq:
+        raise UsageError(f"sim_config sim_freq ({sim_freq}) must be a multiple of control_freq ({control_freq}).")
+    return sim_freq, control_freq

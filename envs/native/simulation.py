@@ -1,0 +1,178 @@
+"""A task in motion: its physics, controllers and per-env parameters, and the state that restores them all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mujoco
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from manibench.envs.core.seeding import EpisodeRandom
+from manibench.envs.core.states import merged_state
+from manibench.envs.native.settings import EnvSettings
+from manibench.envs.physics.base import Fault, Physics
+from manibench.envs.physics.model import build_spec
+from manibench.envs.physics.mujoco_cpu import MujocoCpu
+from manibench.envs.physics.parameters import Parameters, per_env_fields
+from manibench.envs.tasks.task import Task, assemble
+from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.tensors import leaves, owned, tree_map
+from manibench.envs.world import randomization
+from manibench.envs.world.bodies import ActorView, ArticulationView
+from manibench.envs.world.controllers import Controller
+from manibench.envs.world.world import World
+
+StateDict = dict[str, Any]
+
+_GEOMETRY_STREAM = 1
+_PHYSICS_STATE = ("qpos", "qvel", "ctrl", "warmstart", "mocap_pos", "mocap_quat", "contact_forces")
+
+
+class Simulation:
+    def __init__(self, task: Task, settings: EnvSettings) -> None:
+        self._task, self._amounts, self._num_cameras = task, settings.randomization, len(settings.sensors)
+        scene, robots = assemble(task, settings.control_mode)
+        try:
+            spec = build_spec(scene, 1 / settings.physics_freq)
+        except UsageError:
+            raise
+        except ValueError as error:
+            cause = " ".join(str(error).removeprefix("Error: ").split())
+            raise UsageError(f"MuJoCo cannot build the scene of {type(task).__name__}: {cause}") from error
+        self.physics = _physics(spec, settings, per_env_fields(scene, self._amounts))
+        self.world = world = World(scene, robots, spec.compile(), self.physics, task.variables)
+        self.controllers = {
+            view.description.uid: Controller(world, view, view.description.control_modes[settings.control_mode])
+            for view in world.robots
+        }
+        boxes: dict[str, spaces.Space] = {uid: controller.action_space for uid, controller in self.controllers.items()}
+        self.action_space: spaces.Space = spaces.Dict(boxes) if len(boxes) > 1 else next(iter(boxes.values()))
+        self._parameters = Parameters(scene, self.physics)
+        zeros = torch.zeros(world.num_envs, dtype=torch.int64, device=world.device)
+        self._randomized = randomization.draw(self._amounts, scene, self._num_cameras, zeros, zeros)
+        self.looks: dict[str, Tensor] = {}
+        """What cameras need beside the poses. See `CameraRig.draw`."""
+
+    def reset(self, mask: Tensor, reconfigured: Tensor, seeds: Tensor, episodes: Tensor) -> None:
+        """Start the envs in `mask` on an episode, with new geometry for those in `reconfigured`."""
+        world = self.world
+        self.physics.clear(mask)
+        if world.scene.resizable:
+            with world.editing(reconfigured):
+                self._task.reconfigure(world, EpisodeRandom(seeds, episodes, _GEOMETRY_STREAM))
+        with world.editing(mask):
+            drawn = randomization.draw(self._amounts, world.scene, self._num_cameras, seeds, episodes)
+            tree_map(world.write, self._randomized, drawn)
+            self._task.reset(world, EpisodeRandom(seeds, episodes))
+            self._settle(mask)
+
+    def step(self, action: Tensor | None, undo_divergence: bool) -> None:
+        """With `undo_divergence`, an env that diverges is put back as it was before the step. Its fault stays."""
+        physics, before = self.physics, owned(self.tensors()) if undo_divergence else None
+        if action is not None:
+            self.act(action)
+        physics.step()
+        if before is None:
+            return
+        diverged = (physics.faults & int(Fault.DIVERGED)) != 0
+        if diverged.device.type != "cpu" or diverged.any():  # A GPU is not asked, as that would wait for it.
+            for now, earlier in zip(leaves(self.tensors()), leaves(before), strict=True):
+                now.copy_(torch.where(diverged.view(-1, *[1] * (now.ndim - 1)), earlier, now))
+            physics.update_poses(diverged)
+
+    def act(self, action: Tensor) -> None:
+        """`action` is [num_envs, size], with the robots' parts side by side."""
+        start = 0
+        for controller in self.controllers.values():
+            controller.apply(action[:, start : start + controller.size])
+            start += controller.size
+
+    def by_robot(self, values: list[Any]) -> Any:
+        """As ManiSkill has them: the value of the only robot, or a dict of several robots' values."""
+        return values[0] if len(values) == 1 else dict(zip(self.controllers, values, strict=True))
+
+    def get_state_dict(self) -> StateDict:
+        bodies = {group: {name: v.get_state() for name, v in views.items()} for group, views in self._bodies().items()}
+        return bodies | owned(tree_map(Tensor.float, self._extras()))
+
+    def checked_state(self, given: Mapping[str, Any], env_idx: Tensor) -> StateDict:
+        """The state of every env, with the user's rows in place of the envs `env_idx`.
+
+        Controllers' targets and contact forces belong with the poses, so if the user left them out, they stay out.
+        """
+        current = self.get_state_dict()
+        merged = merged_state(current, given, env_idx)
+        for group, views in self._bodies().items():
+            for name, view in views.items():
+                if view.fixed and not _same_pose(merged[group][name][:, :7], pose := current[group][name][:, :7]):
+                    raise UsageError(f"state/{group}/{name} moves a body that is fixed at {pose[0].tolist()}.")
+        return {key: value for key, value in merged.items() if key in given or key not in ("controller", "contacts")}
+
+    def set_state(self, state: StateDict, mask: Tensor) -> None:
+        extras = {key: value for key, value in self._extras().items() if key in state}
+        self.physics.clear(mask)
+        with self.world.editing(mask):
+            for group, views in self._bodies().items():
+                for name, view in views.items():
+                    view.set_state(state[group][name])
+            tree_map(self.world.write, {key: extras[key] for key in extras.keys() - {"controller"}}, state)
+            self._settle(mask)
+            if "controller" in extras:
+                tree_map(self.world.write, extras["controller"], state["controller"])
+
+    def tensors(self) -> dict[str, Any]:
+        """Live views of everything that decides the next step, at full precision. After writing, call `refresh`."""
+        extras = {key: value for key, value in self._extras().items() if key != "contacts"}
+        return {"physics": {name: getattr(self.physics, name) for name in _PHYSICS_STATE}, **extras}
+
+    def refresh(self, mask: Tensor) -> None:
+        """Bring the model, the looks and the poses in line with the state of the envs in `mask`."""
+        resizable = self.world.scene.resizable
+        boxes = self._task.boxes(self.world) if resizable else {}
+        self.looks = randomization.looks(self._randomized)
+        if resizable:
+            self.looks["boxes"] = torch.cat([_checked_boxes(boxes, a.name, len(a.shapes)) for a in resizable], dim=1)
+        self._parameters.apply(mask, boxes, self._randomized)
+        self.physics.update_poses(mask)
+
+    def _settle(self, mask: Tensor) -> None:
+        self.refresh(mask)
+        for controller in self.controllers.values():
+            controller.hold()
+
+    def _bodies(self) -> dict[str, Mapping[str, ActorView | ArticulationView]]:
+        actors = {actor.name: self.world.actors[actor.name] for actor in self.world.scene.actors if actor.in_state_dict}
+        return {"actors": actors, "articulations": self.world.articulations}
+
+    def _extras(self) -> dict[str, Any]:
+        """Live views of the state beyond the bodies. ManiSkill's has only `controller`."""
+        world, targets = self.world, [controller.state for controller in self.controllers.values()]
+        pairs = world.scene.contact_sensors
+        extras = {
+            "controller": self.by_robot(targets) if any(targets) else {},
+            "task": world.variables,
+            "randomization": self._randomized,
+            "contacts": {"forces": self.physics.contact_forces.view(world.num_envs, -1)} if pairs else {},
+        }
+        return {key: value for key, value in extras.items() if value}
+
+
+def _physics(spec: mujoco.MjSpec, settings: EnvSettings, per_env: tuple[str, ...]) -> Physics:
+    substeps, num_envs = settings.physics_freq // settings.control_freq, settings.num_envs
+    if settings.backend.name == "mujoco_cpu":
+        return MujocoCpu(spec, num_envs, substeps, settings.num_threads, per_env)
+    from manibench.envs.physics.mujoco_warp import MujocoWarp
+
+    return MujocoWarp(spec, num_envs, substeps, settings.backend.device, settings.nconmax, settings.njmax, per_env)
+
+
+def _checked_boxes(boxes: Mapping[str, Tensor], name: str, count: int) -> Tensor:
+    if name not in boxes or boxes[name].shape[1:] != (count, 6):
+        raise UsageError(f"The task's `boxes` must give {name!r} a tensor of shape [num_envs, {count}, 6].")
+    return boxes[name]
+
+
+def _same_pose(first: Tensor, second: Tensor) -> bool:
+    same_sign = torch.where((first[:, 3:] * second[:, 3:]).sum(1, keepdim=True) < 0, -second[:, 3:], second[:, 3:])
+    return torch.allclose(first, torch.cat([second[:, :3], same_sign], dim=1), rtol=0, atol=1e-4)

@@ -1,0 +1,84 @@
+"""What a camera needs before it can draw any env. It is prepared on the CPU, whichever device draws."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import warp as wp
+from torch import Tensor
+
+from manibench.envs.rendering.cpu import cpu_kernels
+from manibench.envs.rendering.geometry import LANES, pack, scene_parts
+from manibench.envs.rendering.kernels import samples, stages
+from manibench.envs.scene.camera import FROM_OPENCV, Camera
+from manibench.envs.scene.description import Scene
+from manibench.envs.utils.warp_runtime import start_warp, to_struct
+
+CPU = torch.device("cpu")
+_FORMATS = {"rgb": (torch.uint8, 3), "depth": (torch.int16, 1), "segmentation": (torch.int16, 1)}
+
+
+class View:
+    """What never moves is drawn here, once, into the `blank` images that every env's images start from."""
+
+    def __init__(self, scene: Scene, camera: Camera, poses: Tensor, antialias: bool, steady: bool) -> None:
+        """`poses` is any env's `body_poses` [1, nbody, 7]. Anti-aliasing takes 2 x 2 samples, and gives only rgb.
+
+        Unless the camera, the lights and the colours are `steady`, everything is drawn for each env.
+        """
+        start_warp()
+        self.size, self.antialias = (camera.height, camera.width), antialias
+        self.lens = lens = _lens(camera, 2 if antialias else 1)
+        lens.smooth_textures = steady or antialias
+        static, self.moving = (
+            {name: torch.from_numpy(array) for name, array in pack(parts).items()}
+            for parts in scene_parts(scene, camera, steady)
+        )
+        fine = {k: torch.zeros(1, lens.height, lens.width, n, dtype=t, device=CPU) for k, (t, n) in _FORMATS.items()}
+        keys = torch.zeros(lens.height * lens.width + LANES, dtype=torch.int64, device=CPU)
+        inputs = [
+            to_struct(stages.Geometry, static, CPU),
+            lens,
+            to_struct(samples.Backdrop, {"keys": torch.zeros_like(keys)}, CPU),
+            to_struct(stages.Frame, {"poses": poses}, CPU),
+            wp.zeros(1, dtype=int, device="cpu"),
+            False,
+            wp.from_torch(keys),
+            to_struct(samples.Scratch, self.scratch(1, CPU, static, serial=True), CPU),
+            to_struct(samples.Images, fine, CPU),
+        ]
+        wp.launch(cpu_kernels.draw_envs, 1, inputs, device="cpu")
+        self.backdrop = {"colors": fine["rgb"].view(-1, 3), "keys": keys}
+        self.blank = {kind: image[0] for kind, image in fine.items()}
+        if antialias:
+            total = fine["rgb"].view(camera.height, 2, camera.width, 2, 3).sum(dim=(1, 3), dtype=torch.int16)
+            self.blank = {"rgb": ((total + 2) // 4).to(torch.uint8)}
+
+    def scratch(
+        self, slots: int, device: torch.device, geometry: Mapping[str, Tensor] | None = None, serial: bool = False
+    ) -> dict[str, Tensor]:
+        """The tensors of a `samples.Scratch` for `slots` envs at once. `serial` is for `draw_envs`."""
+        vertices, faces, levels = (len((geometry or self.moving)[name]) for name in ("vertices", "faces", "levels"))
+        samples = self.lens.height * self.lens.width
+        tensors = {
+            "shading": torch.empty(slots * faces, 3, dtype=torch.float32, device=device),
+            "texturing": torch.empty(slots * faces if levels else 0, 3, 3, dtype=torch.float32, device=device),
+            "keys": torch.zeros(slots * samples + LANES, dtype=torch.int64, device=device),  # Lanes pass the end.
+        }
+        if not serial:
+            return tensors | {"points": torch.empty(slots * vertices, 4, dtype=torch.float32, device=device)}
+        lists = {"textured": faces, "drawn": 4}
+        return tensors | {name: torch.empty(size, dtype=torch.int32, device=device) for name, size in lists.items()}
+
+
+def _lens(camera: Camera, samples_per_side: int) -> Any:
+    parameters = camera.parameters()
+    rotation, scale = parameters["extrinsic_cv"][:, :3], np.diag([samples_per_side, samples_per_side, 1])
+    lens = stages.Lens()
+    lens.projection = wp.mat33(scale @ parameters["intrinsic_cv"] @ rotation)
+    lens.intrinsics = wp.mat33(scale @ parameters["intrinsic_cv"] @ FROM_OPENCV[:3, :3].T)
+    lens.eye, lens.forward = wp.vec3(camera.pose.p), wp.vec3(rotation[2])
+    lens.width, lens.height = camera.width * samples_per_side, camera.height * samples_per_side
+    lens.inverse_near, lens.inverse_far = 1 / camera.near, 1 / camera.far
+    return lens

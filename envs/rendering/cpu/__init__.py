@@ -1,0 +1,1 @@
+"""The rasterizer for a CPU, where each thread draws whole envs."""

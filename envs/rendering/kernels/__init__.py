@@ -1,0 +1,1 @@
+"""The Warp functions that the CPU's rasterizer and the GPU's share."""

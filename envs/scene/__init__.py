@@ -1,0 +1,1 @@
+"""Descriptions of bodies, joints and cameras, and the files that they are read from."""

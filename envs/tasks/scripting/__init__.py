@@ -1,0 +1,1 @@
+"""What a task's scripted expert is written with."""

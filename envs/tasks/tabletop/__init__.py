@@ -1,0 +1,1 @@
+"""ManiSkill's tasks on a table, one in each file."""

@@ -1,0 +1,104 @@
+"""PlugCharger-v1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from manibench.envs.core.seeding import EpisodeRandom
+from manibench.envs.robots.panda import REST
+from manibench.envs.robots.robot import Robot
+from manibench.envs.scene.description import Actor, Box, Pose, Vec3
+from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
+from manibench.envs.tasks.tabletop.base import TabletopTask, render_camera, table_and_floor
+from manibench.envs.tasks.task import Terms, distance, register_task
+from manibench.envs.utils import poses
+from manibench.envs.world.world import World
+
+BODY, PRONG, SOCKET = (0.02, 0.015, 0.012), (0.008, 0.00075, 0.0032), (0.01, 0.05, 0.05)
+"""Half sizes."""
+PRONG_OFFSET, CLEARANCE = 0.007, 0.0005
+_WHITE, _GOLD = (1.0, 1.0, 1.0), ((219 / 255) ** 2.2, (181 / 255) ** 2.2, (57 / 255) ** 2.2)
+
+
+@register_task("PlugCharger-v1")
+@dataclass(frozen=True, kw_only=True)
+class PlugCharger(TabletopTask):
+    """Pick up a charger and plug it into a socket whose slots leave 0.5 mm on each side.
+
+    Reset: the charger lies at x from -10 to -2.6 cm and within 20 cm of y = 0, turned by up to 60 degrees. The socket
+    hangs 10 cm up, at x from 1 to 10 cm and within 10 cm of y = 0, facing the robot to within 22.5 degrees.
+
+    Success: the charger is within 5 mm and 0.2 rad of being plugged in.
+
+    Reward: sparse only.
+    """
+
+    max_episode_steps = 200
+    render_cameras = render_camera((0.3, 0.4, 0.1), (0.0, 0.0, 0.0), mount="receptacle")
+    supported_robots = ("panda_wristcam",)
+    nconmax, njmax = 96, 384
+
+    robot_uids: str | Sequence[str] = "panda_wristcam"
+
+    def robot(self) -> Robot:
+        return super().robot().resting_at(REST)
+
+    def actors(self) -> tuple[Actor, ...]:
+        prongs = [_block(PRONG, PRONG[0], side * PRONG_OFFSET) for side in (1, -1)]
+        charger = Actor("charger", (*prongs, _block(BODY, -BODY[0])))
+        (depth, outer, _), slot_y, slot_z = SOCKET, PRONG[1] + CLEARANCE, PRONG[2] + CLEARANCE
+        side_y, side_z = (outer - slot_y - PRONG_OFFSET) / 2, (outer - slot_z) / 2
+        gold = Box((depth, slot_y, slot_z), color=_GOLD, collides=False)
+        socket = (
+            *(_block((depth, outer, side_z), -depth, z=side * (outer - side_z)) for side in (1, -1)),
+            *(_block((depth, side_y, outer), -depth, side * (outer - side_y)) for side in (1, -1)),
+            _block((depth, PRONG_OFFSET - slot_y, slot_z), -depth),
+            *(replace(gold, pose=Pose((-depth, side * (PRONG_OFFSET / 2 + slot_y), 0.0))) for side in (-1, 1)),
+        )
+        return *table_and_floor(), charger, Actor("receptacle", socket, "kinematic")
+
+    def reset(self, world: World, rng: EpisodeRandom) -> None:
+        self.reset_robot(world, rng)
+        spot = rng.in_box((-0.1, -0.2, BODY[2]), (-0.01 - 2 * PRONG[0], 0.2, BODY[2]))
+        world.actor("charger").set_pose(spot, rng.yaw(-math.pi / 3, math.pi / 3))
+        spot = rng.in_box((0.01, -0.1, 0.1), (0.1, 0.1, 0.1))
+        world.actor("receptacle").set_pose(spot, rng.yaw(7 * math.pi / 8, 9 * math.pi / 8))
+
+    def evaluate(self, world: World) -> Terms:
+        charger, goal = world.actor("charger"), _goal(world)
+        gap = distance(goal[:, :3], charger.p)
+        angle = poses.angle_of(poses.multiply(poses.conjugate(goal[:, 3:]), charger.q))
+        return {"obj_to_goal_dist": gap, "obj_to_goal_angle": angle, "success": (gap <= 0.005) & (angle <= 0.2)}
+
+    def observe_state(self, world: World, info: Terms) -> Terms:
+        charger, socket = world.actor("charger").pose, world.actor("receptacle").pose
+        return {"charger_pose": charger, "receptacle_pose": socket, "goal_pose": _goal(world)}
+
+    def expert(self, world: World, progress: Progress) -> list[Stage]:
+        """The hand leans away from the socket, to keep its camera clear."""
+        robot, charger, goal = world.robot, world.actor("charger"), _goal(world)
+        spot = poses.to_world(charger.pose, world.constant(-0.025, 0.0, 0.003))
+        grasp = moves.tilted(moves.pointing_down(spot, poses.yaw_of(charger.q)), 0.6)
+
+        def charger_at(x: Tensor | float) -> Tensor:
+            spot = poses.to_world(goal, x * world.constant(1.0, 0.0, 0.0))
+            return moves.carrying(robot, charger, poses.join(spot, goal[:, 3:]))
+
+        ahead = (poses.to_local(goal, charger.p)[:, :1] + 0.004).clamp(max=0)
+        return [
+            *moves.pick(grasp, height=0.03),
+            Move(charger_at(-0.05), CLOSED, within=0.01),
+            Move(charger_at(-0.02), CLOSED, within=0.0003, patience=25),
+            Move(charger_at(ahead), CLOSED),
+        ]
+
+
+def _block(half_size: Vec3, x: float, y: float = 0.0, z: float = 0.0) -> Box:
+    return Box(half_size, pose=Pose((x, y, z)), color=_WHITE)
+
+
+def _goal(world: World) -> Tensor:
+    return poses.compose(world.actor("receptacle").pose, world.constant(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0))

@@ -1,0 +1,101 @@
+"""PullCubeTool-v1."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from manibench.envs.core.seeding import EpisodeRandom
+from manibench.envs.scene.description import Actor, Box, Pose
+from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
+from manibench.envs.tasks.tabletop.base import BLUE, RED, TabletopTask, base_camera, cube, table_and_floor
+from manibench.envs.tasks.task import Terms, distance, nearness, register_task
+from manibench.envs.utils import poses
+from manibench.envs.world.world import World
+
+HALF_WIDTH = 0.025
+
+
+@register_task("PullCubeTool-v1")
+@dataclass(frozen=True, kw_only=True)
+class PullCubeTool(TabletopTask):
+    """Use an L-shaped tool to pull in a 4 cm cube that is out of reach.
+
+    Reset: the tool's handle starts at x and y from -30 to -10 cm, and points along x. The cube is at x from 5 to
+    25 cm and y from -25 to 5 cm, turned by up to 30 degrees.
+
+    Success: the cube is within 60 cm of the robot's base, in x and y.
+
+    Reward, divided by 5 when normalised: up to 2 for reaching the handle and 2 for grasping it; then up to 1.5 for
+    bringing the hook behind the cube, and up to 3 for pulling. A cube pushed past x = 0.5 m costs 2. Success adds 5.
+
+    ManiSkill averages `cube_progress` and `cube_distance` over the batch. Here each env has its own.
+    """
+
+    max_episode_steps = 100
+    max_reward = 5.0
+    sensors = base_camera((0.3, 0.0, 0.5))
+    graspable = ("l_shape_tool",)
+    expert_steps = 200
+
+    def actors(self) -> tuple[Actor, ...]:
+        handle = Box((0.1, HALF_WIDTH, HALF_WIDTH), pose=Pose((0.1, 0.0, 0.0)), color=RED, density=500.0)
+        hook = Box((HALF_WIDTH, 0.05, HALF_WIDTH), pose=Pose((0.175, 0.05, 0.0)), color=RED)
+        return *table_and_floor(), cube("cube", BLUE), Actor("l_shape_tool", (handle, hook))
+
+    def reset(self, world: World, rng: EpisodeRandom) -> None:
+        self.reset_robot(world, rng)
+        world.actor("l_shape_tool").set_pose(rng.in_box((-0.3, -0.3, HALF_WIDTH), (-0.1, -0.1, HALF_WIDTH)))
+        spot = rng.in_box((0.05, -0.25, 0.025), (0.25, 0.05, 0.025))
+        world.actor("cube").set_pose(spot, rng.yaw(-math.pi / 6, math.pi / 6))
+
+    def evaluate(self, world: World) -> Terms:
+        centre, base = world.actor("cube").p, world.robot.root.p
+        success, gap = distance(centre[:, :2], base[:, :2]) < 0.6, distance(centre, base + world.constant(0.035, 0, 0))
+        reward = torch.stack([*self.reward_terms(world, None, {"success": success}).values()], dim=1).sum(dim=1)
+        outcomes = dict.fromkeys(("success", "success_once", "success_at_end"), success)
+        return outcomes | {
+            "cube_progress": nearness(gap, 3.0),
+            "cube_distance": gap,
+            "reward": reward / self.max_reward,
+        }
+
+    def observe_state(self, world: World, info: Terms) -> Terms:
+        return {"cube_pose": world.actor("cube").pose, "tool_pose": world.actor("l_shape_tool").pose}
+
+    def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
+        robot, tool, centre = world.robot, world.actor("l_shape_tool"), world.actor("cube").p
+        grasped = robot.is_grasping(tool, max_angle=20)
+        hook_gap = distance(tool.p, centre - world.constant(0.07, 0.067, 0.0))
+        home = robot.root.p + world.constant(0.05, 0.0, 0.0)
+        progress = 1 - distance(centre, home) / distance(world.constant(0.45, 0.0, 0.01), home)
+        return {
+            "reach": 2 * nearness(distance(robot.tcp.p, tool.p + world.constant(0.02, 0.0, 0.0))),
+            "grasp": 2 * grasped.float(),
+            "hook": 1.5 * nearness(hook_gap, 3.0) * grasped,
+            "pull": 3 * progress * ((hook_gap < 0.05) & grasped),
+            "pushed_away": -2 * (centre[:, 0] > 0.5).float(),
+            "success": 5 * info["success"].float(),
+        }
+
+    def expert(self, world: World, progress: Progress) -> list[Stage]:
+        """It leans forwards, which lengthens its reach, and pulls straight towards its base."""
+        robot, tool = world.robot, world.actor("l_shape_tool")
+        handle = poses.to_world(tool.pose, world.constant(0.09, 0.0, 0.012))
+        grasp = progress.held("grasp", moves.tilted(moves.pointing_down(handle, poses.yaw_of(tool.q)), 0.4), since=1)
+        centre = progress.held("cube", world.actor("cube").p, since=4)
+        outwards = centre - robot.root.p
+        frame = poses.join(centre, poses.from_yaw(poses.arctan(outwards[:, 1], outwards[:, 0])))
+
+        def tool_at(x: float, z: float) -> Tensor:
+            return moves.carrying(robot, tool, poses.compose(frame, world.constant(x, -0.062, z, 1.0, 0.0, 0.0, 0.0)))
+
+        return [
+            *moves.pick(grasp),
+            Move(moves.raised(grasp, 0.07), CLOSED, within=0.02),
+            Move(tool_at(-0.115, 0.06), CLOSED, within=0.01),
+            Move(tool_at(-0.115, 0.008), CLOSED, patience=20),
+            Move(tool_at(-0.47, 0.008), CLOSED, speed=0.3),
+        ]

@@ -1,0 +1,175 @@
+"""PushT-v1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manibench.envs.core.seeding import EpisodeRandom
+from manibench.envs.robots.robot import Robot
+from manibench.envs.scene.description import Actor, Box, Pose, Ring
+from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting.script import Move, Progress, Stage
+from manibench.envs.tasks.tabletop.base import FACING_UP, TARGET_RED, TabletopTask, render_camera, table_and_floor
+from manibench.envs.tasks.task import Terms, distance, nearness, register_task, replace_on_success
+from manibench.envs.utils import poses
+from manibench.envs.world.world import World
+
+GOAL, GOAL_YAW = (-0.156, -0.1), 5 * math.pi / 3
+_BLOCKS = (((0.0, -0.0375), (0.1, 0.025)), ((0.0, 0.0625), (0.025, 0.075)))
+"""The centre and half sizes of the T's bar, and of its stem."""
+_GREY = (128 / 255, 128 / 255, 128 / 255)
+
+# ManiSkill measures the overlap on a grid of 64 x 64 cells that spans 30 cm. The T is these columns and rows of it.
+_CELLS, _CELLS_PER_METRE = 64, 64 / 0.3
+_T_CELLS = [
+    (x, y) for xs, ys in ((range(10, 53), range(18, 29)), (range(26, 37), range(29, 61))) for x in xs for y in ys
+]
+_COLUMNS, _ROWS = zip(*_T_CELLS, strict=True)
+_IN_T = tuple(np.isin(np.arange(_CELLS**2), [x * _CELLS + y for x, y in _T_CELLS]).tolist())
+
+_PUSHES = (
+    *((x, -0.0625, 0.0, 1.0) for x in (-0.085, -0.045, 0.0, 0.045, 0.085)),
+    *((side * x, -0.0125, 0.0, -1.0) for side in (-1, 1) for x in (0.055, 0.085)),
+    *((side * 0.1, -0.0375, -side, 0.0) for side in (-1, 1)),
+    *((side * 0.025, y, -side, 0.0) for side in (-1, 1) for y in (0.015, 0.06, 0.12)),
+    (0.0, 0.1375, 0.0, -1.0),
+)
+"""Where the expert may push: a point on the T's outline, and the inward normal."""
+_GYRATION = 0.08
+
+
+@register_task("PushT-v1")
+@dataclass(frozen=True, kw_only=True)
+class PushT(TabletopTask):
+    """Push a T-shaped block with a rod until it covers a grey T on the table.
+
+    Reset: the block's centre is within 10 cm of the goal's in x, and from 10 cm below to 20 cm above it in y, at any
+    yaw. The rod starts over the grey dot.
+
+    Success: the block covers 90 % of the goal, counted on ManiSkill's grid of 4.7 mm cells.
+
+    Reward, at most 3: up to 0.5 for the block's yaw, up to 0.5 for its position, and up to 0.05 for the rod's nearness
+    to it. Success gives 3.
+    """
+
+    max_episode_steps = 100
+    max_reward = 3.0
+    render_cameras = render_camera((0.3, 0.0, 0.6), (-0.1, 0.0, 0.1))
+    supported_robots = ("panda_stick",)
+    expert_steps = 600
+
+    robot_uids: str | Sequence[str] = "panda_stick"
+
+    def robot(self) -> Robot:
+        return super().robot().resting_at((0.662, 0.212, 0.086, -2.685, -0.115, 2.898, 1.673))
+
+    def actors(self) -> tuple[Actor, ...]:
+        goal = (Box((*size, 1e-4), pose=Pose((*at, 0.0)), color=_GREY, collides=False) for at, size in _BLOCKS)
+        return (
+            *table_and_floor(color=(0.8, 0.8, 0.8)),
+            _tee(),
+            Actor("goal_Tee", tuple(goal), "kinematic", Pose.from_rpy((*GOAL, 1e-3), yaw=GOAL_YAW)),
+            Actor("goal_ee", (Ring(0.02, color=_GREY),), "kinematic", Pose((-0.321, 0.284, 1e-3), FACING_UP)),
+        )
+
+    def reset(self, world: World, rng: EpisodeRandom) -> None:
+        self.reset_robot(world, rng)
+        x, y = GOAL
+        spot, q = rng.in_box((x - 0.1, y - 0.1, 0.021), (x + 0.1, y + 0.2, 0.021)), rng.yaw()
+        world.actor("Tee").set_pose(spot, torch.where(q[:, 3:] < 0, -q, q))
+
+    def evaluate(self, world: World) -> Terms:
+        return {"success": _coverage(world) >= 0.9}
+
+    def observe_state(self, world: World, info: Terms) -> Terms:
+        return {"goal_pos": world.actor("goal_Tee").p, "obj_pose": world.actor("Tee").pose}
+
+    def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
+        block = world.actor("Tee")
+        terms = {
+            "yaw": (((_yaw(block.q) - GOAL_YAW).cos() + 1) / 2).square() / 2,
+            "position": nearness(distance(block.p[:, :2], world.actor("goal_Tee").p[:, :2])).square() / 2,
+            "reach": nearness(distance(block.p, world.robot.tcp.p)).sqrt() / 20,
+        }
+        return replace_on_success(terms, info["success"], self.max_reward)
+
+    def expert(self, world: World, progress: Progress) -> list[Stage]:
+        """Again and again: make the push whose slide and turn best match what is left to do, while it helps."""
+        tool, block = world.robot.tool, world.actor("Tee")
+        x, y, along_x, along_y = world.constant(*(n for push in _PUSHES for n in push)).view(-1, 4).T
+        effects = torch.nn.functional.normalize(
+            torch.stack([along_x, along_y, (x * along_y - y * along_x) / _GYRATION], 1)
+        )
+        left = poses.compose(poses.invert(block.pose), world.actor("goal_Tee").pose)
+        error = torch.stack([left[:, 0], left[:, 1], _GYRATION * poses.yaw_of(left[:, 3:])], dim=1)
+        gains = (error[:, None] * effects).sum(dim=2)
+        chosen = progress.held("push", gains.argmax(dim=1))
+        gain, solved = gains.gather(1, chosen[:, None])[:, 0], self.evaluate(world)["success"]
+        yaw = progress.held("yaw", poses.yaw_of(tool.q))
+
+        def rod_at(depth: Tensor | float, height: float) -> Tensor:
+            local = [x[chosen] + depth * along_x[chosen], y[chosen] + depth * along_y[chosen], torch.zeros_like(gain)]
+            spot = poses.to_world(block.pose, torch.stack(local, dim=1)) * world.constant(1.0, 1.0, 0.0)
+            return moves.pointing_down(moves.raised(spot, height), yaw)
+
+        clear = tool.p[:, 2] > 0.046
+        spent = solved | (gain < 0.0005 + 0.25 * error.norm(dim=1))
+        return [
+            Move(
+                moves.pointing_down(moves.raised(tool.p, 0.06 - tool.p[:, 2]), yaw),
+                until=clear & ~solved,
+                patience=10**6,
+            ),
+            Move(rod_at(-0.02, 0.055), within=0.008),
+            Move(rod_at(-0.016, 0.015), within=0.008, patience=12),
+            Move(
+                rod_at(0.5 * gain.clamp(0, 0.04) + 0.0006 * progress.steps - 0.005, 0.012),
+                until=spent,
+                patience=40,
+                speed=0.25,
+            ),
+            Move(rod_at(-0.02, 0.025), within=0.008, patience=3, then=0),
+        ]
+
+
+def _tee() -> Actor:
+    """ManiSkill's has friction 3, which makes 1.65 against the table and the rod.
+
+    Sliding on that much, a body climbs in MuJoCo. So its top and bottom have a third of the friction, and it has
+    three times the weight, which takes the same force to push. Its sides keep the full friction.
+    """
+    shapes = []
+    for (x, y), (length, width) in _BLOCKS:
+        whole = Box((length, width, 0.02), pose=Pose((x, y, 0.0)), color=TARGET_RED, collides=False)
+        solid = replace(whole, visible=False, collides=True)
+        sides = replace(solid, half_size=(length, width, 0.018), friction=3.0, density=1000 * 0.02 / 0.018)
+        shapes += [
+            whole,
+            sides,
+            replace(solid, half_size=(length - 0.002, width - 0.002, 0.02), friction=0.8, density=0.0),
+        ]
+    return Actor("Tee", tuple(shapes), gravity_scale=3.0)
+
+
+def _yaw(q: Tensor) -> Tensor:
+    """ManiSkill's estimate, from 0 to 2 pi, which takes the block to be flat."""
+    return 2 * torch.where(q[:, 3] < 0, -q[:, 0], q[:, 0]).clamp(-1, 1).acos()
+
+
+def _coverage(world: World) -> Tensor:
+    """The share of the goal's cells that a point of the block falls in. ManiSkill's points are half a cell off."""
+    block, half = world.actor("Tee"), _CELLS / 2
+    x, y = world.constant(*_COLUMNS) - half + 0.5, world.constant(*_ROWS) - half + 1.5
+    turn = (_yaw(block.q) - GOAL_YAW)[:, None]
+    offset = _CELLS_PER_METRE * (block.p[:, :2] - world.constant(*GOAL))
+    cos, sin = math.cos(GOAL_YAW), math.sin(GOAL_YAW)
+    across, up = half + cos * offset[:, :1] + sin * offset[:, 1:], half + cos * offset[:, 1:] - sin * offset[:, :1]
+    columns = (turn.cos() * x).sub_(turn.sin() * y).add_(across).clamp_(0, _CELLS - 1).floor_()
+    rows = (turn.sin() * x).add_(turn.cos() * y).add_(up).clamp_(0, _CELLS - 1).floor_()
+    cells = rows.add_(columns, alpha=_CELLS).nan_to_num_().long()
+    hit = torch.zeros(world.num_envs, _CELLS**2, dtype=torch.uint8, device=world.device).scatter_(1, cells, 1)
+    return hit.mul_(world.constant(*_IN_T).byte()).sum(dim=1, dtype=torch.int16) / len(_T_CELLS)

@@ -1,0 +1,96 @@
+"""StackCube-v1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from manibench.envs.core.seeding import EpisodeRandom
+from manibench.envs.scene.description import Actor
+from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
+from manibench.envs.tasks.tabletop.base import GREEN, RED, TabletopTask, cube, scatter, table_and_floor
+from manibench.envs.tasks.task import Terms, distance, nearness, register_task, replace_on_success, replace_where
+from manibench.envs.world.bodies import ActorView
+from manibench.envs.world.world import World
+
+SIZE = 0.04
+
+
+@register_task("StackCube-v1")
+@dataclass(frozen=True, kw_only=True)
+class StackCube(TabletopTask):
+    """Put a red 4 cm cube on a green one, and let go.
+
+    Reset: both lie in a 20 x 40 cm area whose centre is within 10 cm of the origin, at any yaw and clear of each other.
+
+    Success: the red cube is on the green one, at rest and not grasped.
+
+    Reward, at most 8, in stages: up to 2 for reaching the red cube; from 4 to 5 for carrying it to its place; from 6
+    to 7 once it is there, for opening the gripper and for the cube's stillness. Success gives 8.
+    """
+
+    max_episode_steps = 50
+    max_reward = 8.0
+    graspable = ("cubeA",)
+    expert_steps = 120
+
+    robot_uids: str | Sequence[str] = "panda_wristcam"
+
+    def actors(self) -> tuple[Actor, ...]:
+        return *table_and_floor(), cube("cubeA", RED), cube("cubeB", GREEN)
+
+    def reset(self, world: World, rng: EpisodeRandom) -> None:
+        self.reset_robot(world, rng)
+        centre = rng.in_box((-0.1, -0.1, SIZE / 2), (0.1, 0.1, SIZE / 2))
+        spots = scatter(rng, 2, (-0.1, -0.2, 0.0), (0.1, 0.2, 0.0), apart=math.sqrt(2) * SIZE + 0.002)
+        for name, spot in zip(("cubeA", "cubeB"), spots, strict=True):
+            world.actor(name).set_pose(centre + spot, rng.yaw())
+
+    def evaluate(self, world: World) -> Terms:
+        top = world.actor("cubeA")
+        grasped, stacked = world.robot.is_grasping(top), is_stacked(top, world.actor("cubeB"))
+        static = top.is_static(angular=0.5)
+        return {
+            "is_cubeA_grasped": grasped,
+            "is_cubeA_on_cubeB": stacked,
+            "is_cubeA_static": static,
+            "success": stacked & static & ~grasped,
+        }
+
+    def observe_state(self, world: World, info: Terms) -> Terms:
+        top, bottom, tcp = world.actor("cubeA"), world.actor("cubeB"), world.robot.tcp.p
+        return {
+            "cubeA_pose": top.pose,
+            "cubeB_pose": bottom.pose,
+            "tcp_to_cubeA_pos": top.p - tcp,
+            "tcp_to_cubeB_pos": bottom.p - tcp,
+            "cubeA_to_cubeB_pos": bottom.p - top.p,
+        }
+
+    def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
+        top, grasped = world.actor("cubeA"), info["is_cubeA_grasped"]
+        goal = world.actor("cubeB").p + world.constant(0.0, 0.0, SIZE)
+        terms = {"reach": 2 * nearness(distance(world.robot.tcp.p, top.p))}
+        terms = replace_where(terms, grasped, carry=4 + nearness(distance(goal, top.p)))
+        released = torch.where(grasped, world.robot.openness, 1.0)
+        terms = replace_where(terms, info["is_cubeA_on_cubeB"], release=6 + (released + stillness(top)) / 2)
+        return replace_on_success(terms, info["success"], self.max_reward)
+
+    def expert(self, world: World, progress: Progress) -> list[Stage]:
+        robot, top, bottom = world.robot, world.actor("cubeA"), world.actor("cubeB")
+        grasp = moves.pointing_down(top.p, progress.held("yaw", moves.grasp_yaw(robot, top, bottom)))
+        lifted = moves.raised(progress.held("grasp", grasp, since=2), SIZE + 0.015)
+        stacked = moves.carrying(robot, top, moves.raised(bottom.p, SIZE + 0.001))
+        return [*moves.pick(grasp, 0.8), Move(lifted, CLOSED, within=0.015), *moves.place(robot, stacked, 0.015)]
+
+
+def is_stacked(top: ActorView, bottom: ActorView) -> Tensor:
+    offset = top.p - bottom.p
+    return (offset[:, :2].norm(dim=1) <= SIZE / math.sqrt(2) + 0.005) & ((offset[:, 2] - SIZE).abs() <= 0.005)
+
+
+def stillness(actor: ActorView) -> Tensor:
+    return nearness(10 * actor.linear_velocity.norm(dim=1) + actor.angular_velocity.norm(dim=1), 1.0)

@@ -1,0 +1,118 @@
+"""TwoRobotStackCube-v1."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from manibench.envs.core.seeding import EpisodeRandom
+from manibench.envs.scene.description import Actor
+from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
+from manibench.envs.tasks.tabletop.base import (
+    BLUE,
+    FACING_UP,
+    GREEN,
+    TwoArmTask,
+    cube,
+    render_camera,
+    table_and_floor,
+    target,
+)
+from manibench.envs.tasks.tabletop.stack_cube import SIZE, is_stacked
+from manibench.envs.tasks.task import Terms, distance, nearness, register_task, replace_on_success, replace_where
+from manibench.envs.utils import poses
+from manibench.envs.world.world import World
+
+GOAL_RADIUS = 0.06
+
+
+@register_task("TwoRobotStackCube-v1")
+@dataclass(frozen=True, kw_only=True)
+class TwoRobotStackCube(TwoArmTask):
+    """The right arm brings a green 4 cm cube to a target, and the left arm puts a blue one on top.
+
+    Reset: the blue cube is within 5 cm of (0, -0.15) in x and y, and the green one within 5 cm of (0, 0.15), at any
+    yaw. The target is at y = -0.1 m, within 5 cm of x = 0.
+
+    Success: the green cube is within 6 cm of the target's centre, the blue one is on it, and neither is grasped.
+
+    Reward, at most 10, in stages: up to 0.5 for reaching the cubes; from 2.5 to 3 with the blue one grasped, for
+    bringing the green one to the target; from 4 to 7 once it is there, for stacking and for the right arm's
+    withdrawal; from 8 to 9 for letting go. Success gives 10.
+    """
+
+    max_episode_steps = 100
+    max_reward = 10.0
+    render_cameras = render_camera((0.6, 0.2, 0.4), (-0.1, 0.0, 0.1))
+    graspable = ("cubeA", "cubeB")
+    expert_steps = 220
+
+    def actors(self) -> tuple[Actor, ...]:
+        return *table_and_floor(), cube("cubeA", BLUE), cube("cubeB", GREEN), target("goal_region", GOAL_RADIUS)
+
+    def reset(self, world: World, rng: EpisodeRandom) -> None:
+        self.reset_robot(world, rng)
+        world.actor("cubeA").set_pose(rng.in_box((-0.05, -0.2, SIZE / 2), (0.05, -0.1, SIZE / 2)), rng.yaw())
+        world.actor("cubeB").set_pose(rng.in_box((-0.05, 0.1, SIZE / 2), (0.05, 0.2, SIZE / 2)), rng.yaw())
+        world.actor("goal_region").set_pose(rng.in_box((-0.05, -0.1, 1e-3), (0.05, -0.1, 1e-3)), FACING_UP)
+
+    def evaluate(self, world: World) -> Terms:
+        (left, right), top, bottom = world.robots, world.actor("cubeA"), world.actor("cubeB")
+        top_held, bottom_held = left.is_grasping(top), right.is_grasping(bottom)
+        stacked, placed = is_stacked(top, bottom), _distance_to_goal(world) < GOAL_RADIUS
+        return {
+            "is_cubeA_grasped": top_held,
+            "is_cubeB_grasped": bottom_held,
+            "is_cubeA_on_cubeB": stacked,
+            "cubeB_placed": placed,
+            "success": stacked & placed & ~top_held & ~bottom_held,
+        }
+
+    def observe_state(self, world: World, info: Terms) -> Terms:
+        (left, right), top, bottom = world.robots, world.actor("cubeA"), world.actor("cubeB")
+        return {
+            "goal_region_pos": world.actor("goal_region").p,
+            "cubeA_pose": top.pose,
+            "cubeB_pose": bottom.pose,
+            "left_arm_tcp_to_cubeA_pos": top.p - left.tcp.p,
+            "right_arm_tcp_to_cubeB_pos": bottom.p - right.tcp.p,
+            "cubeA_to_cubeB_pos": bottom.p - top.p,
+        }
+
+    def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
+        (left, right), top, bottom = world.robots, world.actor("cubeA").p, world.actor("cubeB").p
+        top_held, placed = info["is_cubeA_grasped"], info["cubeB_placed"]
+        behind = bottom + world.constant(0.0, SIZE / 2 + 0.005, 0.0)
+        terms = {"reach": (nearness(distance(left.tcp.p, top)) + nearness(distance(right.tcp.p, behind))) / 4}
+        terms = replace_where(terms, top_held, bring=2.5 + nearness(_distance_to_goal(world)) / 2)
+        stack = 2 * nearness(distance(bottom + world.constant(0.0, 0.0, SIZE), top))
+        terms = replace_where(terms, top_held & placed, stack=4 + stack + nearness((right.tcp.p[:, 1] - 0.2).abs()))
+        released = torch.where(top_held, left.openness, 1.0) + torch.where(
+            info["is_cubeB_grasped"], right.openness, 1.0
+        )
+        terms = replace_where(terms, info["is_cubeA_on_cubeB"] & placed, release=8 + released / 2)
+        return replace_on_success(terms, info["success"], self.max_reward)
+
+    def expert(self, world: World, progress: Progress) -> list[Stage]:
+        """The right arm leans forwards, or the target would be out of its reach."""
+        (left, right), top, bottom = world.robots, world.actor("cubeA"), world.actor("cubeB")
+        left_home, right_home = (progress.held(arm.name, arm.tool.pose) for arm in (left, right))
+        top_grasp = moves.pointing_down(top.p, moves.grasp_yaw(left, top))
+        bottom_grasp = moves.tilted(moves.pointing_down(bottom.p, moves.grasp_yaw(right, bottom)), 0.45)
+        spot = right.tool.p - bottom.p + world.actor("goal_region").p + world.constant(0.0, 0.03, SIZE / 2)
+        delivery = moves.tilted(moves.pointing_down(spot, poses.yaw_of(right_home[:, 3:])), 0.45)
+        left_waits = Move(left_home - world.constant(0.0, 0.15, 0.05, 0.0, 0.0, 0.0, 0.0), CLOSED, within=math.inf)
+        stacked = moves.carrying(left, top, moves.raised(bottom.p, SIZE + 0.001))
+        return [
+            *zip(moves.pick(top_grasp), moves.pick(bottom_grasp), strict=True),
+            *((left_waits, move) for move in moves.place(right, delivery, 0.01)),
+            (left_waits, Move(moves.raised(progress.held("released", right.tool.pose, since=6), 0.06), within=0.025)),
+            (left_waits, Move(right_home, within=0.12)),
+            *((move, Move(right_home, within=math.inf)) for move in moves.place(left, stacked, 0.02)),
+        ]
+
+
+def _distance_to_goal(world: World) -> Tensor:
+    return distance(world.actor("cubeB").p[:, :2], world.actor("goal_region").p[:, :2])

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of scenes or tasks."""

@@ -1,0 +1,1 @@
+"""The live scene, as tasks and controllers see it."""

@@ -1,0 +1,181 @@
+"""Controllers turn an action into the targets of a robot's drives, and wanted targets back into an action."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from manibench.envs.robots.control_modes import ControlMode, JointControl, ToolControl
+from manibench.envs.utils import poses
+from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.world.robot import RobotView
+
+if TYPE_CHECKING:
+    from manibench.envs.world.world import World
+
+_TOOL_STEP = 0.1
+_TOOL_TURN = -0.1
+"""ManiSkill 3.0.1 scales a turn by its lower limit, so the tool turns against the action. Policies depend on it."""
+_VELOCITY_LEAD = 0.05 / -math.expm1(-0.5)
+"""Seconds: in one control step of ManiSkill's, a velocity moves a joint as far as a position target this far ahead."""
+
+
+class Controller:
+    def __init__(self, world: "World", robot: RobotView, mode: ControlMode) -> None:
+        driven = [name for part in mode for name in part.joints]
+        names = [joint.name for joint in robot.joints]
+        if [check_choice(f"joint of {robot.name}", name, names) for name in driven] != names:
+            raise UsageError(f"A control mode of {robot.name} must drive the joints {names} in order, got {driven}.")
+        self._parts = [
+            _JointPart(world, robot, part) if isinstance(part, JointControl) else _ToolPart(world, robot, part)
+            for part in mode
+        ]
+        self._sizes = [len(part.bounds) for part in self._parts]
+        self.size = sum(self._sizes)
+        low, high = np.array([bound for part in self._parts for bound in part.bounds], np.float32).T
+        self.action_space = spaces.Box(low, high, dtype=np.float32)
+        self.turns = all(isinstance(part, JointControl) or part.rotates for part in mode)
+        """Whether an action can change the tool's orientation."""
+        self.state: dict[str, Any] = {}
+        """The remembered targets of a target mode, live, under ManiSkill's keys."""
+        for part, control in zip(self._parts, mode, strict=True):
+            if part.state:
+                self.state |= {control.name: part.state} if control.name else part.state
+
+    def apply(self, action: Tensor) -> None:
+        """`action` is [num_envs, size]."""
+        for part, piece in zip(self._parts, action.split(self._sizes, dim=1), strict=True):
+            part.apply(piece)
+
+    def hold(self) -> None:
+        """Keep the robot where it is, in the envs that are being edited."""
+        for part in self._parts:
+            part.hold()
+
+    def action_for(self, targets: Tensor) -> Tensor:
+        """The action that comes nearest to giving the drives these position targets [num_envs, dof]."""
+        return torch.cat([part.action_for(targets[:, part.columns]) for part in self._parts], dim=1)
+
+    def position_targets(self) -> Tensor:
+        """[num_envs, dof]: the position targets that the last action amounts to."""
+        return torch.cat([part.position_targets() for part in self._parts], dim=1)
+
+
+class _Part:
+    bounds: list[tuple[float, float]]
+
+    def __init__(self, world: "World", robot: RobotView, joints: tuple[str, ...]) -> None:
+        self._world, self._robot = world, robot
+        first = [joint.name for joint in robot.joints].index(joints[0])
+        self.columns = slice(first, first + len(joints))
+        self.state: dict[str, Tensor] = {}
+
+    def position_targets(self) -> Tensor:
+        return self._targets.float()
+
+    @property
+    def _qpos(self) -> Tensor:
+        return self._robot.qpos[:, self.columns]
+
+    @property
+    def _targets(self) -> Tensor:
+        return self._robot.drive_targets[:, self.columns]
+
+
+class _JointPart(_Part):
+    def __init__(self, world: "World", robot: RobotView, control: JointControl) -> None:
+        super().__init__(world, robot, control.joints)
+        self._control, self._count = control, 1 if control.shared else len(control.joints)
+        limits = [joint.limits or (-math.inf, math.inf) for joint in robot.joints[self.columns]]
+        self.bounds = [(-1.0, 1.0)] * self._count if control.action_range else limits[: self._count]
+        self.bounds += [(-1.0, 1.0)] * self._count * (control.sets == "both")
+        low, high = (np.atleast_1d(end) for end in control.action_range or (-1.0, 1.0))
+        self._scale, self._offset = world.constant(*(high - low) / 2), world.constant(*(high + low) / 2)
+        # A velocity target v pulls as a position target that is v d / k further on does.
+        drives = robot.drives[self.columns] if control.sets == "both" else []
+        self._lead = world.constant(*(drive.damping / drive.stiffness for drive in drives))
+        if control.from_target:
+            self.state["target_qpos"] = torch.zeros_like(self._qpos, memory_format=torch.contiguous_format)
+
+    def apply(self, action: Tensor) -> None:
+        control = self._control
+        action = action.clamp(-1, 1) if control.action_range else action
+        targets = self._scale * action[:, : self._count] + self._offset
+        if control.delta:
+            targets = targets + self.state.get("target_qpos", self._qpos)
+        if control.from_target:
+            self.state["target_qpos"].copy_(targets)
+        self._targets.copy_(targets + self._lead * action[:, self._count :] if control.sets == "both" else targets)
+
+    def hold(self) -> None:
+        self._world.write(self._targets, self._qpos * (self._control.sets != "velocity"))
+        for target in self.state.values():
+            self._world.write(target, self._qpos)
+
+    def action_for(self, targets: Tensor) -> Tensor:
+        control = self._control
+        if control.sets == "velocity":
+            targets = (targets - self._qpos) / _VELOCITY_LEAD
+        elif control.delta:
+            targets = targets - self.state.get("target_qpos", self._qpos)
+        action = (targets[:, : self._count] - self._offset) / self._scale
+        if control.action_range:
+            action = _within_unit_box(action)
+        return torch.cat([action, torch.zeros_like(action)], dim=1) if control.sets == "both" else action
+
+    def position_targets(self) -> Tensor:
+        targets = super().position_targets()
+        return self._qpos + _VELOCITY_LEAD * targets if self._control.sets == "velocity" else targets
+
+
+class _ToolPart(_Part):
+    def __init__(self, world: "World", robot: RobotView, control: ToolControl) -> None:
+        super().__init__(world, robot, control.joints)
+        self._control = control
+        if robot.chain.joint_names != list(control.joints):
+            raise UsageError(f"End-effector control of {robot.name} must drive the joints {robot.chain.joint_names}.")
+        position, angle = ((-1.0, 1.0),) * 2 if control.delta else ((-2.0, 2.0), (-2 * math.pi, 2 * math.pi))
+        self.bounds = [position] * 3 + [angle] * 3 * control.rotates
+        if control.from_target:
+            self.state["target_pose"] = torch.zeros(world.num_envs, 7, dtype=torch.float32, device=world.device)
+
+    def apply(self, action: Tensor) -> None:
+        if self._control.delta:
+            p, q = self._reference().split([3, 4], dim=1)
+            if self._control.rotates:
+                turn = action[:, 3:] / action[:, 3:].norm(dim=1, keepdim=True).clamp(min=1)
+                q = poses.multiply(poses.from_euler(_TOOL_TURN * turn), q)
+            goal = poses.join(p + _TOOL_STEP * action[:, :3].clamp(-1, 1), q)
+        else:
+            goal = poses.join(action[:, :3], poses.from_euler(action[:, 3:]))
+        for target in self.state.values():
+            target.copy_(goal)
+        self._targets.copy_(self._robot.chain.solve(self._qpos, goal))
+
+    def hold(self) -> None:
+        self._world.write(self._targets, self._qpos)
+        for target in self.state.values():
+            self._world.write(target, self._robot.in_root_frame(self._robot.tool.pose))
+
+    def action_for(self, targets: Tensor) -> Tensor:
+        goal = self._robot.chain.forward(targets)
+        if not self._control.delta:
+            return torch.cat([goal[:, :3], poses.to_euler(goal[:, 3:])], dim=1)
+        reference = self._reference()
+        action = _within_unit_box((goal[:, :3] - reference[:, :3]) / _TOOL_STEP)
+        if not self._control.rotates:
+            return action
+        turn = poses.to_euler(poses.multiply(goal[:, 3:], poses.conjugate(reference[:, 3:]))) / _TOOL_TURN
+        return torch.cat([action, turn / turn.norm(dim=1, keepdim=True).clamp(min=1)], dim=1)
+
+    def _reference(self) -> Tensor:
+        """What a delta is added to."""
+        return self.state["target_pose"] if self.state else self._robot.chain.forward(self._qpos)
+
+
+def _within_unit_box(action: Tensor) -> Tensor:
+    """Scaled down as a whole, which keeps the direction of the motion."""
+    return action / action.abs().amax(dim=1, keepdim=True).clamp(min=1)

@@ -1,0 +1,133 @@
+"""Choosing the device, with a pretended GPU."""
+
+import subprocess
+
+import pytest
+import torch
+
+from helpers import run_ppo
+from manibench.baselines import configure, load_policy, train
+from manibench.baselines.runs.devices import place
+from manibench.envs import UsageError, backends
+
+
+@pytest.fixture
+def gpus(monkeypatch, tmp_path):
+    """Two GPUs. Each self-test is recorded in `runs`, and ends as `outcome` says."""
+
+    class Machine:
+        warp_sees, outcome, runs = "Pretended GPU (driver 1)", (0, "[]", ""), ()
+
+    def run(command, **_):
+        Machine.runs += (command[-1],)
+        return subprocess.CompletedProcess(command, *Machine.outcome)
+
+    for name, value in (("is_available", True), ("device_count", 2), ("current_device", 0)):
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr("manibench.envs.utils.warp_runtime.describe_gpu", lambda _: Machine.warp_sees)
+    monkeypatch.setattr(backends.subprocess, "run", run)
+    monkeypatch.setenv("MANIBENCH_CACHE_DIR", str(tmp_path))
+    backends.automatic_backend.cache_clear()
+    yield Machine
+    backends.automatic_backend.cache_clear()
+
+
+def placed(env_id="PushCube-v1", sim_backend="auto", cuda=True, device=None):
+    backends.automatic_backend.cache_clear()  # As in a new process.
+    backend, learner = place(env_id, sim_backend, cuda, device)
+    return backend.name, str(backend.device), str(learner)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, ("mujoco_warp", "cuda:0", "cuda:0")),
+        ({"device": "cuda:1"}, ("mujoco_warp", "cuda:1", "cuda:1")),
+        ({"cuda": False}, ("mujoco_cpu", "cpu", "cpu")),
+        ({"sim_backend": "mujoco_cpu"}, ("mujoco_cpu", "cpu", "cuda:0")),
+        ({"sim_backend": "physx_cpu", "device": "cuda:1"}, ("physx_cpu", "cpu", "cuda:1")),
+        ({"sim_backend": "mujoco_warp", "device": "cpu"}, ("mujoco_warp", "cpu", "cpu")),
+        ({"env_id": "PickSingleYCB-v1"}, ("physx_cuda", "cuda:0", "cuda:0")),
+    ],
+)
+def test_placement_on_a_working_gpu(gpus, flags, expected):
+    assert placed(**flags) == expected
+    assert len(gpus.runs) == (flags in ({}, {"device": "cuda:1"}))
+
+
+def test_the_self_test_runs_once_for_a_gpu_and_driver(gpus):
+    placed(), placed()
+    gpus.warp_sees = "Pretended GPU (driver 2)"
+    placed()
+    assert gpus.runs == ("cuda:0", "cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause", "runs"),
+    [
+        ({"warp_sees": None}, "driver 580", 0),
+        ({"outcome": (0, '["pixels differ by 0.5"]', "")}, "pixels differ by 0.5", 1),
+        ({"outcome": (-11, "", "illegal memory access")}, "illegal memory access", 2),
+    ],
+)
+def test_auto_falls_back_and_says_why_and_a_named_backend_does_not(gpus, capsys, setting, cause, runs):
+    for name, value in setting.items():
+        setattr(gpus, name, value)
+    assert placed() == placed() == ("mujoco_cpu", "cpu", "cuda:0")
+    message = capsys.readouterr().err
+    assert (message.count(cause), message.count("--sim_backend physx_cuda"), len(gpus.runs)) == (2, 2, runs)
+    assert placed(sim_backend="mujoco_warp") == ("mujoco_warp", "cuda:0", "cuda:0")
+
+
+def test_each_rank_takes_its_own_gpu(gpus, monkeypatch):
+    for name, value in {"WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert placed() == ("mujoco_warp", "cuda:1", "cuda:1")
+    with pytest.raises(UsageError, match="multiple"):
+        configure(num_envs=6)
+
+
+def test_the_gpu_has_its_own_tuned_preset(gpus):
+    assert (configure().num_envs, configure(cuda=False).num_envs) == (2048, 256)
+    with pytest.raises(UsageError, match="finds 2 GPUs"):
+        configure(device="cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"device": "cuda"}, "needs an NVIDIA GPU"),
+        ({"sim_backend": "mujoco_warp"}, "needs an NVIDIA GPU"),
+        ({"device": "tpu"}, "'cpu', 'cuda' or 'cuda:N'"),
+        ({"device": "cuda", "cuda": False}, "contradicts"),
+        ({"sim_backend": "physx_cuda", "cuda": False}, "cannot run on"),
+        ({"cudagraphs": True}, "--cudagraphs needs"),
+    ],
+)
+def test_asking_for_a_gpu_that_is_not_there(flags, message):
+    with pytest.raises(UsageError, match=message):
+        train(configure(**flags))
+
+
+def test_running_out_of_memory_names_the_flags(tmp_path):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    config = configure(num_envs=4, num_steps=2, num_eval_envs=1, capture_video=False, run_dir=str(tmp_path))
+    with pytest.raises(UsageError, match=r"Out of memory.*--num_envs \(4\).*--num_minibatches"):
+        train(config, extra_loss=exhaust)
+
+
+@pytest.mark.slow
+def test_the_loss_compiles_as_one_graph_and_changes_nothing(tmp_path, monkeypatch):
+    """Through torch's tracer and autograd compiler. Generating C++ as well would take a minute."""
+    compile_, calls = torch.compile, []
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: calls.append(f) or compile_(f, backend="aot_eager", fullgraph=True)
+    )
+    plain, compiled = (
+        run_ppo("rgb", tmp_path, "--no_capture_video", "--num_eval_steps=1", f, name=f)
+        for f in ("--no_compile", "--compile")
+    )
+    assert len(calls) == 1
+    torch.testing.assert_close(*(load_policy(folder / "final_ckpt.pt").state_dict() for folder in (plain, compiled)))

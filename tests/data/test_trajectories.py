@@ -1,0 +1,312 @@
+"""Recording, reading and replaying trajectories."""
+
+import errno
+import json
+import pickle
+import re
+import shutil
+import signal
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import PICK_CUBE, ROOT, assert_identical, decode, random_actions, rows, run_ppo, run_python
+from manibench import cli
+from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.data.trajectories.staged_file import StagedFile
+from manibench.envs import Expert, UsageError, make
+from manibench.envs.utils.tensors import tree_map
+from manibench.wrappers import CPUGymWrapper, ManiSkillVectorEnv, RecordEpisode, TrajectoryDataset
+
+VERSION_1 = ROOT / "tests/data/trajectory_v1.h5"
+SMALL = {"width": 24, "height": 16}
+
+
+def load(path):
+    """With plain h5py: the episodes, and the .json."""
+
+    def arrays(node):
+        return {key: arrays(node[key]) for key in node} if isinstance(node, h5py.Group) else torch.from_numpy(node[:])
+
+    index = json.loads(path.with_suffix(".json").read_text())
+    with h5py.File(path) as file:
+        return [arrays(file[f"traj_{episode['episode_id']}"]) for episode in index["episodes"]], index
+
+
+def recorder(env, folder, **options):
+    return RecordEpisode(
+        env, folder, **{"save_trajectory": True, "trajectory_name": "t", "save_video": False} | options
+    )
+
+
+def command(capsys, *arguments):
+    cli.main([str(argument) for argument in arguments])
+    return capsys.readouterr().out
+
+
+def demos(capsys, path, env_id="PickCube-v1", count=4, *flags):
+    command(capsys, "demos", env_id, f"--count={count}", f"--output={path}", *flags)
+    return path
+
+
+def test_episodes_are_cut_right_under_any_resets(tmp_path_factory):
+    """Against a list for each env, kept by hand."""
+
+    @settings(max_examples=8)
+    @given(st.lists(st.none() | st.sets(st.integers(0, 2)), min_size=5, max_size=20))
+    def check(script):
+        folder = tmp_path_factory.mktemp("cuts")
+        base = make("PushCube-v1", num_envs=3, max_episode_steps=4, obs_mode="state+rgb", sensor_configs=SMALL)
+        env = ManiSkillVectorEnv(recorder(base, folder))
+        observation, _ = env.reset(seed=1)
+        running, finished = [([rows(observation, i)], []) for i in range(3)], []
+        for chosen, action in zip(script, random_actions(env, len(script)), strict=True):
+            if chosen is None:
+                observation, _, _, truncated, info = env.step(action)
+                for i, (observations, actions) in enumerate(running):
+                    observations.append(rows(info.get("final_observation", observation), i))
+                    actions.append(action[i])
+                chosen = truncated.nonzero()[:, 0].tolist()
+            else:
+                observation, _ = env.reset(options={"env_idx": sorted(chosen)})
+            for i in sorted(chosen):
+                finished.append(running[i])
+                running[i] = [rows(observation, i)], []
+        env.close()
+        expected, (episodes, index) = [each for each in finished + running if each[1]], load(folder / "t.h5")
+        assert [entry["elapsed_steps"] for entry in index["episodes"]] == [len(actions) for _, actions in expected]
+        for episode, (observations, actions) in zip(episodes, expected, strict=True):
+            assert_identical(episode["obs"], tree_map(lambda *steps: torch.stack(steps), *observations))
+            assert_identical(episode["actions"], torch.stack(actions))
+            assert_identical(episode["env_states"]["articulations"]["panda"][:, 13:31], episode["obs"]["state"][:, :18])
+            assert episode["truncated"].tolist() == [step == 3 for step in range(len(actions))]
+
+    check()
+
+
+def test_one_plain_env_is_recorded_from_the_state_that_it_was_put_in(make_env, tmp_path):
+    env = recorder(CPUGymWrapper(make_env()), tmp_path)
+    env.reset(seed=7)
+    state = make_env().get_state_dict()
+    env.base_env.set_state_dict(state)
+    env.step(np.zeros(8, np.float32))
+    env.close()
+    ((episode,), index) = load(tmp_path / "t.h5")
+    assert_identical(rows(episode["env_states"], [0]), state)
+    assert_identical(episode["obs"][:1], make_env().get_obs())
+    assert index["episodes"][0]["episode_seed"] == 7
+    with pytest.raises(UsageError, match="already exists"):
+        recorder(make_env(), tmp_path)
+
+
+def test_successes_only_and_a_video_for_each_env_or_camera(make_env, tmp_path):
+    views = {"render_mode": "all", "sensor_configs": SMALL, "human_render_camera_configs": {"width": 32, "height": 32}}
+    base = make_env(num_envs=3, **views)
+    inner = recorder(base, tmp_path, successes_only=True, save_video=True, video_per="env")
+    env, expert, lengths = ManiSkillVectorEnv(inner), Expert(base), {}
+    for step in range(50):
+        solved = env.step(expert() * torch.tensor([[1.0], [0.0], [1.0]]))[2]
+        lengths = dict.fromkeys(solved.nonzero()[:, 0].tolist(), step + 1) | lengths
+    env.close()
+    assert sorted(len(episode["actions"]) for episode in load(tmp_path / "t.h5")[0])[:2] == sorted(lengths.values())
+    assert {path.name: len(decode(path)[0]) for path in tmp_path.glob("0_*.mp4")} == {
+        f"0_env{index}.mp4": length + 1 for index, length in lengths.items()
+    }
+    assert lengths.keys() == {0, 2}
+
+    with RecordEpisode(make_env(num_envs=2, **views), tmp_path / "cameras", video_per="camera") as env:
+        env.step(None)
+    shapes = {path.name: decode(path)[0].shape for path in (tmp_path / "cameras").iterdir()}
+    assert shapes == {"0_render_camera.mp4": (2, 32, 64, 3), "0_base_camera.mp4": (2, 16, 96, 3)}
+
+
+def test_finished_episodes_survive_a_kill(tmp_path):
+    script = f"""
+import os, torch
+from manibench.envs import make
+from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
+env = ManiSkillVectorEnv(RecordEpisode(make("PushCube-v1", num_envs=3, max_episode_steps=2), {str(tmp_path)!r}, True, "t", False))
+for _ in range(5):
+    env.step(torch.zeros(3, 8))
+os.kill(os.getpid(), 9)
+"""  # noqa: E501
+    assert run_python("-c", script).returncode == -signal.SIGKILL
+    assert [len(episode["obs"]) for episode in load(tmp_path / "t.h5")[0]] == [3] * 6
+
+
+def test_finished_episodes_survive_a_full_disk(make_env, tmp_path, monkeypatch):
+    env = ManiSkillVectorEnv(recorder(make_env(num_envs=20, max_episode_steps=1), tmp_path))
+    env.step(torch.zeros(20, 8))
+    before, write = load(tmp_path / "t.h5")[0], StagedFile._write_at
+
+    def half(self, offset, data):
+        write(self, offset, data[: len(data) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(StagedFile, "_write_at", half)
+    for fails in (lambda: env.step(torch.zeros(20, 8)), env.close):
+        with pytest.raises(OSError, match=r"No space.*t\.h5"):
+            fails()
+    assert_identical(*(dict(enumerate(each)) for each in (load(tmp_path / "t.h5")[0], before)))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "flags"),
+    [
+        ("PegInsertionSide-v1", ["--randomize", "--control_mode=pd_ee_target_delta_pose"]),
+        ("TwoRobotPickCube-v1", []),
+        ("RollBall-v1", []),
+    ],
+)
+@pytest.mark.slow
+def test_our_recordings_replay_exactly(tmp_path, capsys, env_id, flags):
+    source = demos(capsys, tmp_path / "démo 1.h5", env_id, 3, *flags)
+    report = command(capsys, "replay", source, f"--output={tmp_path / 'actions.h5'}", "--num_envs=2")
+    assert "3 end in success (3 in the recording)" in report
+    assert "3 repeat every recorded state exactly" in report
+    command(capsys, "replay", source, "--by=states", f"--output={tmp_path / 'states.h5'}")
+    expected, by_actions, by_states = (
+        dict(enumerate(load(tmp_path / name)[0])) for name in (source.name, "actions.h5", "states.h5")
+    )
+    assert_identical(by_actions, expected)
+    torch.testing.assert_close(by_states, expected, rtol=0, atol=1e-4)
+
+
+def test_a_replay_gives_images_videos_and_other_actions(tmp_path, capsys):
+    source = demos(capsys, tmp_path / "t.h5", "PickCube-v1", 6)
+    flags = ["--obs_mode=rgbd", "--image_size=20", "--reward_mode=sparse", "--count=1", f"--video={tmp_path}"]
+    command(capsys, "replay", source, "--by=states", f"--output={tmp_path / 'rgb.h5'}", *flags)
+    (episode,), _ = load(tmp_path / "rgb.h5")
+    steps = len(episode["actions"])
+    assert episode["obs"]["sensor_data"]["base_camera"]["depth"].shape == (steps + 1, 20, 20, 1)
+    assert episode["rewards"].tolist() == [0] * (steps - 1) + [1]
+    assert len(decode(tmp_path / "traj_0.mp4")[0]) == steps + 1
+    for mode, size in (("pd_ee_delta_pose", 7), ("pd_joint_pos", 8), ("pd_joint_vel", 8), ("pd_ee_pose", 7)):
+        command(capsys, "replay", source, f"--control_mode={mode}", f"--output={tmp_path / mode}.h5")
+        episodes, index = load(tmp_path / f"{mode}.h5")
+        assert (index["episodes"][0]["control_mode"], episodes[0]["actions"].shape[1]) == (mode, size)
+        assert np.median([each["obs"][-1, -3:].norm() for each in episodes]) < 0.025  # The cube's way to the goal.
+
+
+def test_demos_are_the_same_episodes_for_any_batch_size(tmp_path, capsys):
+    found = []
+    for size in (2, 5):
+        episodes, index = load(demos(capsys, tmp_path / f"{size}.h5", "PushCube-v1", 5, f"--num_envs={size}"))
+        found.append(
+            {entry["manibench"]["seed"]: each for entry, each in zip(index["episodes"], episodes, strict=True)}
+        )
+        assert all(each["success"].nonzero().flatten().tolist() == [len(each["actions"]) - 1] for each in episodes)
+    assert_identical(*found)
+    command(capsys, "demos", f"--checkpoint={PICK_CUBE}", "--count=3", f"--output={tmp_path / 'rl.h5'}")
+    assert [entry["success"] for entry in load(tmp_path / "rl.h5")[1]["episodes"]] == [True] * 3
+
+
+def test_the_dataset_has_each_step_of_each_file(tmp_path, capsys):
+    paths = [demos(capsys, tmp_path / f"{n}.h5", "PushCube-v1", n, "--obs_mode=rgb", "--image_size=24") for n in (1, 2)]
+    episodes, dataset = [each for path in paths for each in load(path)[0]], TrajectoryDataset(paths)
+    assert len(dataset) == sum(len(each["actions"]) for each in episodes)
+    assert_identical(dataset[-1]["obs"], rows(episodes[-1]["obs"], -2))
+    loader = torch.utils.data.DataLoader(pickle.loads(pickle.dumps(dataset)), batch_size=50)
+    assert_identical(
+        torch.cat([batch["action"] for batch in loader]), torch.cat([each["actions"] for each in episodes])
+    )
+    with pytest.raises(UsageError, match="obs_mode 'state'"):
+        TrajectoryDataset([paths[0], VERSION_1])
+
+
+def test_evaluating_with_a_script_records_a_trajectory(tmp_path):
+    flags = ["--render_mode=sensors", "--env_kwargs", "max_episode_steps=3"]
+    folder = run_ppo("state", tmp_path, *flags)
+    run_ppo("state", tmp_path, *flags, "--evaluate", f"--checkpoint={folder / 'final_ckpt.pt'}")
+    assert [each["obs"].shape for each in load(folder / "test_videos/trajectory.h5")[0]] == [(4, 35)] * 2
+
+
+def test_a_version_1_file_opens_and_replays(capsys):
+    assert TrajectoryDataset(VERSION_1)[0]["obs"].shape == (35,)
+    assert "1 end in success" in command(capsys, "replay", VERSION_1, "--by=states")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_json_saved_on_windows_is_read(tmp_path, encoding):
+    shutil.copy(VERSION_1, tmp_path / "t.h5")
+    (tmp_path / "t.json").write_text(VERSION_1.with_suffix(".json").read_text(), encoding=encoding, newline="\r\n")
+    with TrajectoryFile(tmp_path / "t.h5") as copy, TrajectoryFile(VERSION_1) as original:
+        assert (copy.episodes, copy.env_kwargs) == (original.episodes, original.env_kwargs)
+
+
+def edit_json(old, new):
+    return lambda path: path.with_suffix(".json").write_text(path.with_suffix(".json").read_text().replace(old, new))
+
+
+def link_outside(path):
+    with h5py.File(path, "a") as file:
+        del file["traj_0/actions"]
+        file["traj_0/actions"] = h5py.ExternalLink(str(VERSION_1), "traj_0/actions")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "does not exist"),
+        (lambda path: path.with_suffix(".json").unlink(), "t.json is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:5000]), "truncated"),
+        (lambda path: path.write_text("a letter"), "not one"),
+        (lambda path: h5py.File(path, "w").close(), "does not hold"),
+        (lambda path: path.with_suffix(".json").write_text('{"episodes": ['), "Cannot read"),
+        (lambda path: path.with_suffix(".json").write_text("{}"), "has no 'env_info'"),
+        (edit_json('"format_version": 1', '"format_version": 2'), "format version 2.*Upgrade"),
+        (edit_json("PushCube-v1", "StackCube-v1"), "cube"),
+        (edit_json("PushCube-v1", "os:PushCube-v1"), "Unknown env_id"),
+        (edit_json("pd_joint_delta_pos", "pd_ee_delta_pos"), "actions must be 4"),
+        (edit_json('"elapsed_steps": ', '"elapsed_steps": 1'), "should have"),
+        (link_outside, "is a link"),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_is_written(tmp_path, capsys, damage, message):
+    for ending in (".h5", ".json"):
+        shutil.copy(VERSION_1.with_suffix(ending), tmp_path / f"t{ending}")
+    damage(tmp_path / "t.h5")
+    before = sorted(tmp_path.iterdir())
+    with pytest.raises(SystemExit):
+        cli.main(["replay", str(tmp_path / "t.h5"), f"--output={tmp_path / 'new/out.h5'}"])
+    error = capsys.readouterr().err
+    assert re.search(message, error)
+    assert str(tmp_path / "t.") in error
+    assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("arguments", [["replay", str(VERSION_1)], ["demos", "PushCube-v1", "--count=1"]])
+def test_an_output_that_cannot_be_written_is_named(tmp_path, capsys, arguments):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit):
+        cli.main([*arguments, f"--output={tmp_path / 'file/out.h5'}"])
+    assert str(tmp_path / "file/out.h5") in capsys.readouterr().err
+
+
+def test_maniskill_and_we_read_each_others_files(vulkan, tmp_path, capsys):
+    steps = {}
+    for env_id in ("PickCube-v1", "TwoRobotStackCube-v1", "PickCubeSO100-v1"):
+        episodes, _ = load(demos(capsys, tmp_path / f"ours/{env_id}.h5", env_id, 2, "--control_mode=pd_joint_pos"))
+        steps[env_id] = sum(len(episode["actions"]) for episode in episodes)
+    process = run_python(ROOT / "tests/data/maniskill_trajectories.py", tmp_path)
+    assert process.returncode == 0, process.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert {env_id: result["steps"] for env_id, result in results.items()} == steps
+    assert results["PickCube-v1"]["replayed"] >= 1  # Its tool keeps the episodes that succeed.
+
+    for env_id in ("PickCube-v1", "PegInsertionSide-v1"):
+        source, output = tmp_path / f"theirs/{env_id}.h5", tmp_path / f"{env_id}.h5"
+        report = command(capsys, "replay", source, "--by=states", f"--output={output}")
+        assert re.search(r"([12]) end in success \(\1 in the recording", report)
+        theirs, ours = (sorted(load(path)[0], key=lambda each: len(each["actions"])) for path in (source, output))
+        for first, second in zip(theirs, ours, strict=True):
+            assert (
+                (first["obs"] - second["obs"]).abs().amax(dim=1) < 1e-4
+            ).float().mean() > 0.9  # But for `is_grasped`.
+            assert ((first["rewards"] - second["rewards"]).abs() < 1e-4).float().mean() > 0.8
+    command(capsys, "replay", tmp_path / "theirs/PickCube-v1.h5", f"--output={tmp_path / 'actions.h5'}")
+    assert all(episode["obs"][-1, -3:].norm() < 0.035 for episode in load(tmp_path / "actions.h5")[0])

@@ -1,0 +1,209 @@
+"""MuJoCo Warp and the GPU's rasterizer against the CPU's: on Warp's CPU device, and with `-m cuda` on a GPU."""
+
+import json
+
+import pytest
+import torch
+import warp as wp
+
+from helpers import PICK_CUBE, WARP_DEVICES, decode, edit_state, random_actions, read_metrics, run_ppo
+from manibench import cli
+from manibench.baselines import load_policy
+from manibench.cli.parity.episodes import play, replay
+from manibench.envs import Expert, SimulationError, self_test
+from manibench.envs.backends import parse_device
+from manibench.envs.physics.model import build_spec
+from manibench.envs.physics.mujoco_cpu import MujocoCpu
+from manibench.envs.physics.mujoco_warp import MujocoWarp
+from manibench.envs.rendering.cpu import cpu_kernels
+from manibench.envs.rendering.gpu import gpu_kernels, rasterizer
+from manibench.envs.scene.description import Actor, Box, Pose, Scene
+from manibench.envs.tasks import TASKS
+from manibench.envs.tasks.tabletop.base import table_and_floor
+from manibench.envs.utils.warp_runtime import start_warp
+from manibench.envs.world import kinematics_kernels
+from manibench.wrappers import ManiSkillVectorEnv
+
+pytestmark = pytest.mark.slow
+on_each_device = pytest.mark.parametrize("device", WARP_DEVICES)
+
+
+@pytest.fixture
+def pair(make_env, device):
+    return lambda **kwargs: (
+        make_env(sim_backend="mujoco_warp", device=device, **kwargs),
+        make_env(device="cpu", **kwargs),
+    )
+
+
+@on_each_device
+def test_free_motion_agrees(pair):
+    warp, cpu = pair(num_envs=16)
+    actions = random_actions(cpu, 20)
+    got, expected = (torch.stack([env.step(action)[0].cpu() for action in actions], dim=1) for env in (warp, cpu))
+    free = expected[..., 20].amin(dim=1) > 0.05  # The tool stays clear of the table and the cube.
+    assert free.sum() >= 12
+    torch.testing.assert_close(got[free, :, :9], expected[free, :, :9], rtol=0, atol=1e-4)
+
+
+@on_each_device
+@pytest.mark.parametrize("env_id", TASKS)
+def test_each_task_moves_as_on_the_cpu(pair, env_id):
+    """The expert's first 50 actions, and the same again without feedback."""
+    warp, cpu = pair(env_id=env_id, num_envs=5)
+    expected = play(cpu, Expert(cpu), seed=0, steps=50)
+    start, end, replayed = (
+        torch.stack([rows[:, :3].cpu() for rows in state["actors"].values()])
+        for state in (*expected.states[::50], replay(warp, expected.actions, expected.states[0]).states[-1])
+    )
+    warp.check_faults()
+    assert (end - start).norm(dim=2).amax() > 0.002
+    assert (replayed - end).norm(dim=2).amax(dim=0).median() < 2e-3
+
+
+@on_each_device
+def test_a_policy_keeps_its_success(pair):
+    policy, envs = load_policy(PICK_CUBE), pair(env_id="PickCube-v1", num_envs=64)
+    on_warp, on_cpu = (play(env, policy, seed=1).success_once.float().mean().item() for env in envs)
+    assert on_cpu > 0.8
+    assert on_warp >= on_cpu - 0.05
+
+
+@on_each_device
+@pytest.mark.parametrize("setting", ["nconmax", "njmax"])
+def test_an_overflow_names_the_setting_to_raise(make_env, device, setting):
+    env = make_env(sim_backend="mujoco_warp", device=device, sim_config={setting: 2})
+    with pytest.raises(SimulationError, match=f"raise sim_config's {setting}"):
+        ManiSkillVectorEnv(env).step(None)
+
+
+@pytest.mark.parametrize("device", [None, *WARP_DEVICES])
+def test_each_env_has_its_own_mass_and_friction_and_feels_its_contacts(device):
+    box = Actor("box", (Box((0.02, 0.02, 0.02)),), pose=Pose((0.0, 0.0, 0.02)))
+    spec = build_spec(Scene((), (*table_and_floor(), box), contact_sensors=(("table-workspace", "box"),)), 0.01)
+    fields = ("body_mass", "body_inertia", "geom_friction")
+    physics = (
+        MujocoWarp(spec, 2, 5, parse_device(device), 16, 64, fields) if device else MujocoCpu(spec, 2, 5, 1, fields)
+    )
+    body = physics.model.body("box")
+    physics.fields["body_mass"][1, body.id] *= 3
+    physics.fields["body_inertia"][1, body.id] *= 3
+    physics.fields["geom_friction"][1, body.geomadr[0], 0] = 0.6
+    physics.update_constants(torch.ones(2, dtype=torch.bool, device=physics.qpos.device))
+    physics.qvel[:, 0] = 0.5
+    for _ in range(20):
+        physics.step()
+    assert physics.body_poses[:, -1, 0].tolist() == pytest.approx(
+        [0.5**2 / (2 * mu * 9.81) for mu in (0.3, 0.6)], abs=0.005
+    )
+    assert physics.contact_forces.flatten().tolist() == pytest.approx(
+        [0, 0, 0.064 * 9.81, 0, 0, 0.192 * 9.81], abs=1e-3
+    )
+    physics.clear(torch.tensor([True, False], device=physics.qpos.device))
+    assert physics.contact_forces.any(dim=2).tolist() == [[False], [True]]
+    physics.close()
+
+
+@on_each_device
+@pytest.mark.parametrize("scratch_bytes", [1, 1 << 29], ids=["one env at a time", "all at once"])
+def test_the_parallel_launch_draws_the_cpus_images(pair, monkeypatch, scratch_bytes):
+    monkeypatch.setattr(rasterizer, "SCRATCH_BYTES", scratch_bytes)
+    views = {"render_mode": "rgb_array", "human_render_camera_configs": {"width": 201, "height": 150}}
+    warp, cpu = pair(num_envs=5, obs_mode="rgb+depth+segmentation", **views)
+    edit_state(
+        cpu,
+        "panda",
+        slice(13, 20),
+        cpu.get_state_dict()["articulations"]["panda"][:, 13:20] + random_actions(cpu, 1)[0, :, :7] / 2,
+    )
+    warp.set_state_dict(cpu.get_state_dict())
+    for env in (warp, cpu):
+        env.get_obs()
+    got, expected = (
+        env.reset(3, {"env_idx": [1, 4], "reuse_images": True})[0]["sensor_data"]["base_camera"] for env in (warp, cpu)
+    )
+
+    def close(first, second):
+        return (first.cpu().int() - second).abs().amax(dim=-1) <= 1
+
+    same = close(got["rgb"], expected["rgb"]) & close(got["depth"], expected["depth"])
+    assert (same & (got["segmentation"].cpu() == expected["segmentation"])[..., 0]).float().mean() >= 0.999
+    assert close(warp.render(), cpu.render()).float().mean() >= 0.999
+    assert close(expected["rgb"], expected["rgb"].roll(1, 0)).float().mean() < 0.95  # The envs do differ.
+
+
+@on_each_device
+def test_wrist_cameras_sizes_and_randomised_looks_are_the_cpus(pair):
+    warp, cpu = pair(env_id="PegInsertionSide-v1", num_envs=3, obs_mode="rgb+segmentation", randomization=True)
+    got, expected = (env.reset(seed=1)[0]["sensor_data"] for env in (warp, cpu))
+    for camera, images in expected.items():
+        same = (got[camera]["rgb"].cpu().int() - images["rgb"]).abs().amax(dim=-1, keepdim=True) <= 2
+        assert (same & (got[camera]["segmentation"].cpu() == images["segmentation"])).float().mean() >= 0.995
+
+
+@pytest.mark.parametrize("module", [cpu_kernels, gpu_kernels, kinematics_kernels])
+def test_our_kernels_compile_for_gpus(module, tmp_path):
+    start_warp()
+    wp.compile_aot_module(module, arch=[80, 90], module_dir=tmp_path, use_ptx=False)
+    assert sorted(path.name.split(".")[-2] for path in tmp_path.rglob("*.cubin")) == ["sm80", "sm90"]
+
+
+@on_each_device
+def test_the_self_test_passes_and_catches_wrong_physics(device, monkeypatch):
+    assert self_test.differences(device) == []
+    monkeypatch.setattr(MujocoWarp, "advance", lambda self: None)
+    assert "joint positions" in self_test.differences(device)[0]
+
+
+@on_each_device
+def test_a_run_and_its_checkpoint_move_between_backends(tmp_path, device, capsys):
+    short = ["--render_mode=sensors", "--env_kwargs", "max_episode_steps=3"]
+    folder = run_ppo("rgb", tmp_path, "--sim_backend=mujoco_warp", f"--device={device}", *short)
+    assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_warp"
+    assert len(decode(folder / "videos/0.mp4")[0]) == 4
+    run_ppo(
+        "rgb", tmp_path, "--evaluate", f"--checkpoint={folder / 'final_ckpt.pt'}", "--no_cuda", "--no_capture_video"
+    )
+    on_cpu = float(capsys.readouterr().out.split("on mujoco_cpu: ")[1].split("return=")[1].split()[0])
+    assert on_cpu == pytest.approx(read_metrics(folder)[-1]["eval/return"], abs=2e-3)
+
+
+@on_each_device
+def test_bench_has_bare_mujoco_warp_as_its_baseline(tmp_path, device):
+    cli.main(
+        [
+            "bench",
+            "--sim_backend=mujoco_warp",
+            f"--device={device}",
+            "--num_envs=2",
+            "--steps=2",
+            "--no_maniskill",
+            f"--json={tmp_path / 'b.json'}",
+        ]
+    )
+    results = json.loads((tmp_path / "b.json").read_text())
+    assert results["machine"]["sim_backend"] == "mujoco_warp"
+    assert {row["what"]: row["baseline"] for row in results["stepping"]}["state"] == "bare physics"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("obs_mode", "flags"), [("state", []), ("rgb", ["--num_envs=1024"]), ("state", ["--compile", "--cudagraphs"])]
+)
+def test_the_default_command_learns_on_the_gpu(tmp_path, obs_mode, flags):
+    folder = run_ppo(obs_mode, tmp_path, *flags, tiny=False)
+    assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_warp"
+    assert read_metrics(folder)[-1]["eval/success_once"] > 0.9
+
+
+@pytest.mark.cuda
+def test_a_step_never_waits_for_the_gpu(make_env):
+    env = make_env(num_envs=8, obs_mode="rgb", sim_backend="mujoco_warp")
+    action = torch.zeros(8, 8, device=env.device)
+    env.step(action)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        observation, *_ = env.step(action)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert observation["sensor_data"]["base_camera"]["rgb"].is_cuda

@@ -1,0 +1,99 @@
+"""Cuts a batch's steps into each env's episodes."""
+
+from collections import deque
+from collections.abc import Collection, Mapping
+from typing import Any, cast
+
+import gymnasium
+import numpy as np
+import torch
+
+from manibench.data.trajectories.writer import TrajectoryWriter
+from manibench.envs import BatchedEnv, UsageError
+from manibench.envs.utils.tensors import leaves, tree_map
+from manibench.wrappers.base import current_observation, find_wrapper
+from manibench.wrappers.single import CPUGymWrapper
+
+
+class EpisodeBuffer:
+    """Holds the steps of the episodes that are under way, and nothing older."""
+
+    def __init__(
+        self, env: gymnasium.Env, writer: TrajectoryWriter, successes_only: bool, left_out: Collection[str]
+    ) -> None:
+        self._env, self._base, self.writer = env, cast(BatchedEnv, env.unwrapped), writer
+        self._successes_only, self._left_out = successes_only, left_out
+        self._unbatched = find_wrapper(env, CPUGymWrapper) is not None
+        self._steps: deque[dict[str, Any]] = deque()
+        self._lengths = np.zeros(self._base.num_envs, np.int64)
+        self._first: dict[str, Any] = {}
+        self._at_reset: dict[str, Any] | None = None
+
+    def note_reset(self, observation: Any) -> None:
+        self._at_reset = self._moment(observation)
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step the env, and keep what happened."""
+        if action is None:
+            raise UsageError("A trajectory needs an action at every step, got None.")
+        if not self._lengths.all():
+            self._begin()
+        observation, reward, terminated, truncated, info = result = self._env.step(action)
+        count, space = self._base.num_envs, cast(Any, self._base.single_action_space)
+        parts = [action[name] for name in space] if isinstance(action, Mapping) else [action]
+        actions = np.concatenate([_copy(part).reshape(count, -1) for part in parts], axis=1, dtype=np.float32)
+        outcomes = {"terminated": terminated, "truncated": truncated, "rewards": _copy(reward).astype(np.float32)}
+        outcomes |= {key: info[key] for key in ("success", "fail") if key in info}
+        step = (
+            self._moment(observation) | {"actions": actions} | {k: _copy(v).reshape(count) for k, v in outcomes.items()}
+        )
+        self._steps.append({key: value for key, value in step.items() if key not in self._left_out})
+        self._lengths += 1
+        self._at_reset = None
+        return result
+
+    def finish(self, envs: np.ndarray, save: bool = True) -> None:
+        """End these envs' episodes, and write those that have steps."""
+        kept = [env for env in dict.fromkeys(envs.tolist()) if save and self._lengths[env]]
+        if kept and self._successes_only:
+            kept = [env for env in kept if "success" in self._steps[-1] and self._steps[-1]["success"][env]]
+        for env in kept:
+            self._write(env)
+            self._lengths[env] = 0  # At once, so that an interrupt cannot have it written again.
+        self._lengths[envs] = 0
+        self.writer.commit()
+        for _ in range(len(self._steps) - self._lengths.max()):
+            self._steps.popleft()
+
+    def _begin(self) -> None:
+        """Keep the start of the episodes that have no step yet. Their state may have been set since the reset."""
+        start, state, fresh = self._at_reset, tree_map(_copy, self._base.get_state_dict()), self._lengths == 0
+        if start is None or not all(leaves(tree_map(np.array_equal, start["env_states"], state))):
+            start = self._moment(current_observation(self._env))
+        start["seeds"] = _copy(self._base.episode_seeds())
+        self._first = self._first or start
+        tree_map(lambda kept, new: kept.__setitem__(fresh, new[fresh]), self._first, start)
+
+    def _moment(self, observation: Any) -> dict[str, Any]:
+        batched = tree_map(lambda leaf: _copy(leaf)[None] if self._unbatched else _copy(leaf), observation)
+        return {"obs": batched, "env_states": tree_map(_copy, self._base.get_state_dict())}
+
+    def _write(self, env: int) -> None:
+        steps, arrays = list(self._steps)[-self._lengths[env] :], {}
+        for key in steps[0]:
+            rows = [source[key] for source in (self._first, *steps) if key in source]
+            arrays[key] = tree_map(lambda *batches: np.array([batch[env] for batch in batches]), *rows)
+        seed, episode, short_seed = self._first["seeds"][env].tolist()
+        entry: dict[str, Any] = {
+            "episode_seed": short_seed,
+            "control_mode": self._base.control_mode,
+            "elapsed_steps": len(steps),
+            "reset_kwargs": {},
+            **{key: bool(arrays[key][-1]) for key in ("success", "fail") if key in arrays},
+            "manibench": {"seed": seed, "episode": episode},
+        }
+        self.writer.add(arrays, entry)
+
+
+def _copy(value: Any) -> np.ndarray:
+    return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
