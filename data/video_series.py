@@ -11,7 +11,7 @@ from manibench.data.video import VideoWriter
 from manibench.envs.utils.errors import UsageError
 
 
-class Film:
+class VideoSeries:
     """Frames stream to the encoder, and a file gets its name only once it is complete."""
 
     def __init__(self, folder: Path, draw: Callable[[], Any], fps: float, label: str, avoid_overwriting: bool) -> None:

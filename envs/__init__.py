@@ -2,8 +2,9 @@
 
 from manibench.envs.core.base import BatchedEnv
 from manibench.envs.factory import make
-from manibench.envs.maniskill.registry import import_tasks, register_known_ids
+from manibench.envs.maniskill.registry import register_known_ids
 from manibench.envs.native.expert import Expert
+from manibench.envs.user_tasks import import_tasks
 from manibench.envs.utils.errors import SimulationError, UsageError
 
 __all__ = ["BatchedEnv", "Expert", "SimulationError", "UsageError", "import_tasks", "make"]

@@ -7,10 +7,10 @@ import importlib.metadata
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import torch
 
+from manibench.envs.core.backend import Backend
 from manibench.envs.maniskill.registry import known_ids
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import UsageError, check_choice
@@ -21,12 +21,6 @@ _OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
 _CPU = torch.device("cpu")
 _SELF_TEST_SECONDS = 1200
 _MANISKILL_ROBOTS = ("fetch", "widowxai", "widowxai_wristcam", "xarm6_robotiq", "xarm6_robotiq_wristcam")
-
-
-@dataclass(frozen=True)
-class Backend:
-    name: str
-    device: torch.device
 
 
 def parse_device(device: str | torch.device) -> torch.device:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from manibench.envs.backends import Backend, choose_backend
+from manibench.envs.backends import choose_backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import BatchedEnv
 from manibench.envs.core.modes import RENDER_MODES, ObsMode
 from manibench.envs.maniskill.env import ManiSkillEnv

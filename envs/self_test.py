@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from manibench.envs import make
+from manibench.envs.factory import make
 
 
 def differences(device: str) -> list[str]:

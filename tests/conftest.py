@@ -8,6 +8,7 @@ from hypothesis import settings
 from manibench.cli.doctor import run_probe
 from manibench.envs import make
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.user_modules import imported_modules
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -38,11 +39,11 @@ def hidden_gpu(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
+def own_registry():
     """What a test registers is gone after it."""
     before = dict(TASKS)
-    monkeypatch.setattr("manibench.envs.maniskill.registry._imported", [])
     yield
+    imported_modules.clear()
     TASKS.clear()
     TASKS.update(before)
 

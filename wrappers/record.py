@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from manibench.data.video_series import Film
+from manibench.data.video_series import VideoSeries
 from manibench.envs.utils.errors import UsageError, check_choice, check_float, check_int
 from manibench.wrappers.base import BatchedWrapper, find_wrapper
 from manibench.wrappers.render import RenderGrid
@@ -87,7 +87,7 @@ class RecordEpisode(BatchedWrapper):
         self.record_reward, self.record_env_state = record_reward, record_env_state
         self._successes_only, self._steps = successes_only, 0
         self._succeeded = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
-        self._films = self._make_films(video_per, avoid_overwriting_video) if save_video else []
+        self._videos = self._make_videos(video_per, avoid_overwriting_video) if save_video else []
         self._episodes = self._make_buffer(trajectory_name, source_type, source_desc) if save_trajectory else None
         if save_video:
             self.output_dir.mkdir(parents=True, exist_ok=True)
@@ -101,11 +101,11 @@ class RecordEpisode(BatchedWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         chosen = (options or {}).get("env_idx")
         if self.save_on_reset:
-            envs = self.base_env.indices(chosen).tolist() if any(env is not None for _, env in self._films) else []
+            envs = self.base_env.indices(chosen).tolist() if any(env is not None for _, env in self._videos) else []
             whole = chosen is None and self.max_steps_per_video is None
-            for film, env in self._films:
+            for video, env in self._videos:
                 if whole if env is None else env in envs:
-                    self._cut(film, env, save=save)
+                    self._cut(video, env, save=save)
         self.flush_trajectory(env_idxs_to_flush=chosen, save=save and self.save_on_reset)
         observation, info = super().reset(seed, options)
         if self._episodes is not None:
@@ -114,18 +114,18 @@ class RecordEpisode(BatchedWrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         filming = self.save_video and (self.save_video_trigger is None or self.save_video_trigger(self._steps))
-        films = self._films if filming else []
-        for film, _ in films:
-            if not film.frames:
-                film.add_frame()
+        recording = self._videos if filming else []
+        for video, _ in recording:
+            if not video.frames:
+                video.add_frame()
         result = (self._episodes or self.env).step(action)
         self._steps += 1
         if self._successes_only:
             self._succeeded[:] = torch.as_tensor(result[4].get("success", False))
-        for film, env in films:
-            film.add_frame()
-            if film.frames - 1 == self.max_steps_per_video:
-                self._cut(film, env)
+        for video, env in recording:
+            video.add_frame()
+            if video.frames - 1 == self.max_steps_per_video:
+                self._cut(video, env)
         return result
 
     def render(self) -> Any:
@@ -153,7 +153,7 @@ class RecordEpisode(BatchedWrapper):
         save: bool = True,
     ) -> Path | None:
         """End the current videos, and return the first one's path, if any. With `save=False` they are thrown away."""
-        cut = (self._cut(film, env, name, suffix, save, 1 + ignore_empty_transition) for film, env in self._films)
+        cut = (self._cut(video, env, name, suffix, save, 1 + ignore_empty_transition) for video, env in self._videos)
         paths = [path for path in cut if path is not None]
         if verbose and paths:
             print("Video saved to", *paths)
@@ -169,12 +169,18 @@ class RecordEpisode(BatchedWrapper):
                 episodes.finish(np.arange(self.num_envs), self.save_on_reset)
 
     def _cut(
-        self, film: Film, env: int | None, name: str | None = None, suffix: str = "", save: bool = True, fewest: int = 2
+        self,
+        video: VideoSeries,
+        env: int | None,
+        name: str | None = None,
+        suffix: str = "",
+        save: bool = True,
+        fewest: int = 2,
     ) -> Path | None:
         wanted = env is None or not self._successes_only or bool(self._succeeded[env])
-        return film.cut(name, suffix, save and wanted and film.frames >= fewest)
+        return video.cut(name, suffix, save and wanted and video.frames >= fewest)
 
-    def _make_films(self, video_per: str | None, avoid_overwriting: bool) -> list[tuple[Film, int | None]]:
+    def _make_videos(self, video_per: str | None, avoid_overwriting: bool) -> list[tuple[VideoSeries, int | None]]:
         """Each with the env that it shows, if that is only one."""
         grid, only = find_wrapper(self.env, RenderGrid), 0 if self.num_envs == 1 else None
         streams: list[tuple[str, Callable[[], Any], int | None]] = [("", self.env.render, only)]
@@ -184,7 +190,8 @@ class RecordEpisode(BatchedWrapper):
             names = grid.cameras or self.base_env.camera_names(str(self.render_mode))
             streams = [(name, functools.partial(grid.draw, grid.env_idx, [name]), only) for name in names]
         return [
-            (Film(self.output_dir, draw, self.video_fps, label, avoid_overwriting), i) for label, draw, i in streams
+            (VideoSeries(self.output_dir, draw, self.video_fps, label, avoid_overwriting), i)
+            for label, draw, i in streams
         ]
 
     def _make_buffer(self, name: str | None, source_type: str | None, source_desc: str | None) -> "EpisodeBuffer":

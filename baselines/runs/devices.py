@@ -8,7 +8,8 @@ import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo.config import Config
-from manibench.envs.backends import Backend, automatic_backend, choose_backend, is_ported, parse_device
+from manibench.envs.backends import automatic_backend, choose_backend, is_ported, parse_device
+from manibench.envs.core.backend import Backend
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.machine import usable_cores
 

@@ -14,7 +14,7 @@ from manibench.baselines.algorithms.ppo.config import Config
 from manibench.baselines.networks.agent import AgentSpec, Inputs, policy_inputs
 from manibench.baselines.runs.devices import cpu_threads, smaller_flags
 from manibench.envs import BatchedEnv, UsageError, make
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.utils.machine import available_memory

@@ -27,7 +27,8 @@ from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.bench.tasks import measure_cameras, measure_tasks
 from manibench.cli.table import print_table
 from manibench.envs import UsageError
-from manibench.envs.backends import Backend, choose_backend
+from manibench.envs.backends import choose_backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import check_choice, check_float, check_int
 from manibench.envs.utils.files import atomic_path, check_writable

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from manibench.envs import Expert, make
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.tasks import TASKS
 
 

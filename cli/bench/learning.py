@@ -13,7 +13,7 @@ from manibench.baselines.runs.run_files import read_metrics
 from manibench.baselines.runs.schedule import SOLVED
 from manibench.cli.bench.processes import run_command, training_command
 from manibench.envs import make
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 
 _UNSEEN_SEED, _EPISODES = 4_000_000_007, 256
 _MANISKILL_RECIPES = {

@@ -14,7 +14,7 @@ import psutil
 
 from manibench.baselines.runs.run_files import read_metrics
 from manibench.envs import SimulationError
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 
 
 def training_command(env_id: str, backend: Backend, obs_mode: str, folder: Path) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from manibench.cli.bench.timing import Stopwatch, random_actions
 from manibench.envs import make
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.rendering.geometry import scene_parts
 from manibench.envs.scene.camera import Camera

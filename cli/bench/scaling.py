@@ -5,7 +5,7 @@ from typing import Any
 
 from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
 from manibench.envs import make
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.utils.machine import usable_cores
 
 _SHARES_OF_ENVS, _IMAGE_SIZES = (1 / 1024, 1 / 64, 1 / 16, 1 / 4, 1, 4), (32, 64, 128, 256)

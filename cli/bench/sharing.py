@@ -10,7 +10,7 @@ from typing import Any
 
 from manibench.baselines.runs.run_files import read_metrics
 from manibench.cli.bench.processes import run_command, training_command
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 
 _STEPS = 61_440
 

@@ -23,7 +23,7 @@ from manibench.baselines.evaluation.during_training import Evaluator
 from manibench.baselines.runs.environments import agent_spec, make_env, start_training_env
 from manibench.cli.bench.processes import one_core_share, training_command
 from manibench.cli.bench.timing import Stopwatch
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.physics.mujoco_warp import MujocoWarp
 from manibench.envs.rendering.rig import CameraRig

@@ -7,7 +7,7 @@ from typing import Any
 from manibench.cli.bench.peer import Peer, start_peer
 from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
 from manibench.envs import BatchedEnv, make
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks import TASKS
 

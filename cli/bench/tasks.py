@@ -6,7 +6,7 @@ from typing import Any
 from manibench.cli.bench.peer import start_peer
 from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
 from manibench.envs import make
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.tasks import TASKS
 
 _PEER_STEPS_PER_TURN = 25

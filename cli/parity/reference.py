@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.maniskill.env import ManiSkillEnv
 from manibench.envs.maniskill.hosts import SerialHost, backend_arguments
 from manibench.envs.native.env import TaskEnv

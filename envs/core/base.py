@@ -39,6 +39,8 @@ class BatchedEnv(gymnasium.Env, ABC):
     sim_freq: int
     control_freq: int
     max_episode_steps: int
+    task_time_limit: int | None
+    """The task's own `max_episode_steps`, if it has one."""
     reconfiguration_freq: int
     task_version: int | str
     single_action_space: spaces.Space
@@ -168,7 +170,11 @@ class BatchedEnv(gymnasium.Env, ABC):
         return index.to(self.device, torch.int64, non_blocking=self.device.type == "cuda")
 
     def update_obs_space(self, observation: Any) -> None:
-        """Derive the observation spaces from a batched observation."""
+        """Derive the observation spaces from a batched observation.
+
+        It is kept as `_init_raw_obs`, from which ManiSkill's observation wrappers work out their own spaces.
+        """
+        self._init_raw_obs = observation
         self.single_observation_space = space_of(observation)
         self.__dict__.pop("observation_space", None)
 

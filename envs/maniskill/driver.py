@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from manibench.envs.core.modes import IMAGE_KINDS
-from manibench.envs.maniskill.registry import import_tasks
 from manibench.envs.utils.errors import UsageError, check_choice
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
+from manibench.envs.utils.user_modules import import_user_module
 
 VULKAN_FIX = (
     "ManiSkill needs a Vulkan device even for state observations. With an NVIDIA card, install the driver's Vulkan "
@@ -36,7 +36,7 @@ class Driver:
             registry = importlib.import_module("mani_skill.utils.registration").REGISTERED_ENVS
             importlib.import_module("mani_skill.envs")
         for module in modules:
-            import_tasks(module)
+            import_user_module(module)
         self._spec = registry[check_choice("env_id", env_id, registry)]
         accepted = [name for cls in self._spec.cls.__mro__ for name in inspect.signature(cls.__init__).parameters]
         for name in kwargs:

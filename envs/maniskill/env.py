@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium import spaces
 from torch import Tensor
 
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import DEFAULT_SEED, BatchedEnv
 from manibench.envs.core.seeding import Seed
 from manibench.envs.core.states import merged_state
@@ -35,6 +35,7 @@ class ManiSkillEnv(BatchedEnv):
         }
         self.metadata = {**self.metadata, "render_fps": self.control_freq}
         self.max_episode_steps = check_int("max_episode_steps", limit or described["max_episode_steps"])
+        self.task_time_limit = described["max_episode_steps"]
         # ManiSkill has reset itself already. Doing it again may rebuild the scene, but gives each env its own seed.
         self.update_obs_space(self.reset(seed=DEFAULT_SEED)[0])
 

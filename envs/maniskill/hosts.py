@@ -1,22 +1,25 @@
 """Where drivers run. Every host takes and returns whole batches."""
 
 import contextlib
-import functools
 import gc
 import logging
+import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import sys
+import threading
 import traceback
 import types
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.process import BaseProcess
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv
 
 from manibench.envs.maniskill.driver import VULKAN_FIX, Driver
 from manibench.envs.utils.errors import SimulationError, UsageError
@@ -70,78 +73,64 @@ class ProcessHost:
 
     def __init__(self, env_id: str, modules: list[str], kwargs: dict[str, Any], num_envs: int, workers: int) -> None:
         shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
-        with _without_main_module():
-            self._pool = AsyncVectorEnv(
-                [functools.partial(_Worker, share.tolist()) for share in shares], shared_memory=False, context="spawn"
-            )
+        # An env lives in one process, so each worker is a pool of its own.
+        spawn = multiprocessing.get_context("spawn")
+        self._pools = [ProcessPoolExecutor(1, spawn, _start_worker, (share.tolist(),)) for share in shares]
+        self._processes: list[BaseProcess] = []
         self._crash_advice = f"If Vulkan is missing: {VULKAN_FIX} `manibench doctor` checks it."
         try:
-            self.description = self._broadcast("start", env_id, modules, kwargs)[0]
+            others = set(multiprocessing.active_children())
+            with _without_main_module():
+                started = self._submit("build", env_id, modules, kwargs)
+            self._processes = list(set(multiprocessing.active_children()) - others)
+            self.description = self._results(started)[0]
         except BaseException:
             self.close()
             raise
         self._crash_advice = "If memory ran out, lower num_envs."
 
     def call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:
-        return _joined(
-            self._broadcast("operate", method, tree_map(torch.Tensor.numpy, rows or {}), arguments), torch.from_numpy
-        )
+        if not self._pools:
+            raise UsageError("This env is closed.")
+        jobs = self._submit("operate", method, tree_map(torch.Tensor.numpy, rows or {}), arguments)
+        return _joined(self._results(jobs), torch.from_numpy)
 
     def close(self) -> None:
-        """Workers hold nothing that needs saving, and asking a dead or busy one to stop would wait for ever."""
-        for process in self._pool.processes:
+        """Workers hold nothing that needs saving, and asking a busy one to stop could wait for ever."""
+        for process in self._processes:
             process.kill()
-            process.join()
-        for pipe in self._pool.parent_pipes:
-            if pipe is not None:
-                pipe.close()
-        self._pool.closed = True
+        while self._pools:
+            self._pools.pop().shutdown(cancel_futures=True)
 
-    def _broadcast(self, *message: Any) -> tuple[Any, ...]:
-        if self._pool.closed:
-            raise UsageError("This env is closed.")
+    def _submit(self, *message: Any) -> list[Future]:
+        with self._explained_deaths():
+            return [pool.submit(_serve, *message) for pool in self._pools]
+
+    def _results(self, jobs: list[Future]) -> list[Any]:
+        with self._explained_deaths():
+            return [job.result() for job in jobs]
+
+    @contextlib.contextmanager
+    def _explained_deaths(self) -> Iterator[None]:
         try:
-            results = self._pool.call("serve", *message)
-        except (EOFError, OSError) as error:
-            for process in self._pool.processes:
-                process.join(0.2)
-            codes = [code for process in self._pool.processes if (code := process.exitcode) is not None]
-            causes = ", ".join(signal.Signals(-code).name if code < 0 else f"exit code {code}" for code in codes)
+            yield
+        except BrokenProcessPool as error:
+            ended = multiprocessing.connection.wait([process.sentinel for process in self._processes], timeout=5)
+            dead = [process for process in self._processes if process.sentinel in ended]
             self.close()
+            codes = [process.exitcode or 0 for process in dead]
+            causes = ", ".join(signal.Signals(-code).name if code < 0 else f"exit code {code}" for code in codes)
             raise SimulationError(f"A ManiSkill worker process died ({causes}). {self._crash_advice}") from error
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
-        return results
 
 
 Host = LocalHost | SerialHost | ProcessHost
 
 
-class _Worker(gymnasium.Env):
-    """Gymnasium's vector env supplies the processes and pipes. It also builds one of these in the parent, so
-    ManiSkill is not touched before `start`."""
-
-    observation_space = action_space = gymnasium.spaces.Discrete(1)
+class _Worker:
+    """Some single ManiSkill envs, by their indices in the batch."""
 
     def __init__(self, envs: list[int]) -> None:
         self._envs = envs
-
-    def serve(self, method: str, *arguments: Any) -> Any:
-        """Errors are returned: raising one would make the vector env print it and stop this worker."""
-        try:
-            return getattr(self, method)(*arguments)
-        except UsageError as error:
-            return UsageError(str(error))
-        except Exception:
-            return SimulationError(f"ManiSkill failed in a worker process:\n{traceback.format_exc()}")
-
-    def start(self, env_id: str, modules: list[str], kwargs: dict[str, Any]) -> dict[str, Any]:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
-        warnings.simplefilter("ignore")
-        os.environ.setdefault("LP_NUM_THREADS", "0")  # Each core has a worker, so lavapipe needs no threads of its own.
-        torch.set_num_threads(1)
-        return self.build(env_id, modules, kwargs)
 
     def build(self, env_id: str, modules: list[str], kwargs: dict[str, Any]) -> dict[str, Any]:
         logging.getLogger("mani_skill ").addFilter(_is_not_about_initial_poses)  # The space is in its name.
@@ -155,6 +144,37 @@ class _Worker(gymnasium.Env):
             result = getattr(driver, method)(tree_map(lambda a, i=index: torch.tensor(a[i : i + 1]), rows), *arguments)
             results.append(result if result is None else tree_map(lambda tensor: tensor.cpu().numpy(), result))
         return _joined(results, np.ascontiguousarray)
+
+
+_this_worker: _Worker
+"""Set only in a worker process."""
+
+
+def _start_worker(envs: list[int]) -> None:
+    global _this_worker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    warnings.simplefilter("ignore")
+    os.environ.setdefault("LP_NUM_THREADS", "0")  # Each core has a worker, so lavapipe needs no threads of its own.
+    torch.set_num_threads(1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _this_worker = _Worker(envs)
+
+
+def _exit_with_parent() -> None:
+    """A pool's worker would otherwise wait for ever for a parent that was killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _serve(method: str, *arguments: Any) -> Any:
+    try:
+        return getattr(_this_worker, method)(*arguments)
+    except UsageError:
+        raise
+    except Exception:
+        raise SimulationError(f"ManiSkill failed in a worker process:\n{traceback.format_exc()}") from None
 
 
 def _is_not_about_initial_poses(record: logging.LogRecord) -> bool:

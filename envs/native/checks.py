@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.native.settings import EnvSettings
 from manibench.envs.native.simulation import Simulation
 from manibench.envs.physics.mujoco_cpu import MujocoCpu

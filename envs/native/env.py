@@ -35,6 +35,7 @@ class TaskEnv(BatchedEnv):
         self.obs_mode, self._obs_mode = settings.obs_mode, ObsMode.parse(settings.obs_mode)
         self.sim_freq, self.control_freq = settings.sim_freq, settings.control_freq
         self.max_episode_steps, self.reconfiguration_freq = settings.max_episode_steps, settings.reconfiguration_freq
+        self.task_time_limit = task.max_episode_steps
         self.metadata = {**self.metadata, "render_fps": self.control_freq}
 
         simulation = Simulation(task, settings)

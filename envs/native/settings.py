@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.core.modes import REWARD_MODES, ObsMode
 from manibench.envs.scene.camera import Camera, configure_cameras
 from manibench.envs.tasks.task import Task, all_sensors

@@ -19,21 +19,21 @@ CPU = torch.device("cpu")
 _FORMATS = {"rgb": (torch.uint8, 3), "depth": (torch.int16, 1), "segmentation": (torch.int16, 1)}
 
 
-class View:
+class PreparedCamera:
     """What never moves is drawn here, once, into the `blank` images that every env's images start from."""
 
-    def __init__(self, scene: Scene, camera: Camera, poses: Tensor, antialias: bool, steady: bool) -> None:
+    def __init__(self, scene: Scene, camera: Camera, poses: Tensor, antialias: bool, unchanging: bool) -> None:
         """`poses` is any env's `body_poses` [1, nbody, 7]. Anti-aliasing takes 2 x 2 samples, and gives only rgb.
 
-        Unless the camera, the lights and the colours are `steady`, everything is drawn for each env.
+        Unless the camera, the lights and the colours are `unchanging`, everything is drawn for each env.
         """
         start_warp()
         self.size, self.antialias = (camera.height, camera.width), antialias
         self.lens = lens = _lens(camera, 2 if antialias else 1)
-        lens.smooth_textures = steady or antialias
+        lens.smooth_textures = unchanging or antialias
         static, self.moving = (
             {name: torch.from_numpy(array) for name, array in pack(parts).items()}
-            for parts in scene_parts(scene, camera, steady)
+            for parts in scene_parts(scene, camera, unchanging)
         )
         fine = {k: torch.zeros(1, lens.height, lens.width, n, dtype=t, device=CPU) for k, (t, n) in _FORMATS.items()}
         keys = torch.zeros(lens.height * lens.width + LANES, dtype=torch.int64, device=CPU)

@@ -28,8 +28,8 @@ def _edge_length_for(focal_length: float) -> float:
     return 0.03 * 2 ** (-round(math.log2(max(focal_length, 32) / 64)) / 2)
 
 
-def scene_parts(scene: Scene, camera: Camera, steady: bool) -> tuple[list[Part], list[Part]]:
-    """The parts that a `steady` view can draw once for all, and the parts that it cannot."""
+def scene_parts(scene: Scene, camera: Camera, unchanging: bool) -> tuple[list[Part], list[Part]]:
+    """The parts that an `unchanging` view can draw once for all, and the parts that it cannot."""
     fixed = [link.parent is None and each.kind == "fixed" for each in scene.articulations for link in each.links]
     fixed += [actor.kind == "fixed" and not actor.resizable for actor in scene.actors]
     static: list[Part] = []
@@ -45,7 +45,9 @@ def scene_parts(scene: Scene, camera: Camera, steady: bool) -> tuple[list[Part],
             parts = shape_parts(shape, edge_length / (_CLOSE_UP if name in close else 1)) if shape.visible else []
             if camera.close_up and isinstance(shape, Mesh) and not fixed[index]:
                 parts += [replace(p, faces=p.faces[:, ::-1], normals=-p.normals, inside=True) for p in parts]
-            (static if steady and fixed[index] else moving).extend(replace(p, body=index + 1, box=box) for p in parts)
+            (static if unchanging and fixed[index] else moving).extend(
+                replace(p, body=index + 1, box=box) for p in parts
+            )
     return static, moving
 
 

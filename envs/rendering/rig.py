@@ -94,11 +94,13 @@ class CameraRig:
 
     def _rasterizer(self, name: str, frame: Looks) -> "Rasterizer | ParallelRasterizer":
         if name not in self._rasterizers:
-            from manibench.envs.rendering.backdrop import View
+            from manibench.envs.rendering.backdrop import PreparedCamera
             from manibench.envs.rendering.cpu.rasterizer import Rasterizer
             from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
 
-            steady, threads = frame.keys() <= {"poses", "boxes"}, self._num_threads
-            view = View(self._scene, self.cameras[name], frame["poses"][:1], self._antialias, steady)
-            self._rasterizers[name] = Rasterizer(view, threads) if threads else ParallelRasterizer(view, self._device)
+            unchanging, threads = frame.keys() <= {"poses", "boxes"}, self._num_threads
+            prepared = PreparedCamera(self._scene, self.cameras[name], frame["poses"][:1], self._antialias, unchanging)
+            self._rasterizers[name] = (
+                Rasterizer(prepared, threads) if threads else ParallelRasterizer(prepared, self._device)
+            )
         return self._rasterizers[name]

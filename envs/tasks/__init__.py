@@ -12,19 +12,12 @@ from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
 from manibench.envs.scene.camera import Camera, look_at
 from manibench.envs.scene.description import Actor, Articulation, Box, Cylinder, Drive, Joint, Link, Mesh, Pose, Sphere
 from manibench.envs.scene.urdf import load_urdf
+from manibench.envs.tasks.registry import TASKS, register_task
+from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import CLOSED, OPEN, Move, Progress
 from manibench.envs.tasks.tabletop.base import TabletopTask, base_camera, render_camera, table_and_floor
-from manibench.envs.tasks.task import (
-    TASKS,
-    Task,
-    Terms,
-    distance,
-    nearness,
-    register_task,
-    replace_on_success,
-    replace_where,
-)
+from manibench.envs.tasks.task import Task, Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 

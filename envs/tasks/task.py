@@ -1,20 +1,19 @@
-"""What a task defines, and the registry of tasks."""
+"""What a task defines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from manibench.envs.core.gym_ids import register_with_gymnasium
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Actor, Articulation, Scene
 from manibench.envs.tasks.scripting.script import Progress, Stage
-from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.errors import check_choice
 from manibench.envs.world.world import World
 
 Terms = dict[str, Tensor]
@@ -102,27 +101,6 @@ class Task(ABC):
         return cls.expert is not Task.expert
 
 
-def nearness(distance: Tensor, sharpness: float = 5.0) -> Tensor:
-    """ManiSkill's usual shaping: 1 at no distance, and towards 0 far away."""
-    return 1 - torch.tanh(sharpness * distance)
-
-
-def distance(first: Tensor, second: Tensor) -> Tensor:
-    """[num_envs], between points [num_envs, n]."""
-    return (first - second).norm(dim=1)
-
-
-def replace_where(terms: Terms, reached: Tensor, **later: Tensor | float) -> Terms:
-    """A reward in stages: where `reached`, the `later` terms take the place of all the earlier ones."""
-    earlier = {name: torch.where(reached, 0.0, term) for name, term in terms.items()}
-    return earlier | {name: torch.where(reached, term, 0.0).float() for name, term in later.items()}
-
-
-def replace_on_success(terms: Terms, success: Tensor, reward: float) -> Terms:
-    """Terms that add up to exactly `reward` wherever the task is solved."""
-    return replace_where(terms, success, success=reward)
-
-
 def named_robots(task: Task) -> list[Robot]:
     """The task's robots, with ManiSkill's numbered names if there are several, and with their cameras' full names."""
     robots, named = task.robots(), []
@@ -147,21 +125,3 @@ def assemble(task: Task, control_mode: str) -> tuple[Scene, list[Robot]]:
     for name in (*task.graspable, *(name for pair in pairs for name in pair)):
         check_choice("body", name, scene.body_names)
     return replace(scene, contact_sensors=pairs), robots
-
-
-TASKS: dict[str, type[Task]] = {}
-
-TaskType = TypeVar("TaskType", bound=type[Task])
-
-
-def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
-    """Make a task available to `make(env_id)` and to `gymnasium.make("manibench/" + env_id)`."""
-
-    def register(task: TaskType) -> TaskType:
-        if env_id in TASKS and TASKS[env_id].__module__.startswith("manibench."):
-            raise UsageError(f"{env_id} is one of manibench's own tasks. Give {task.__name__} another id.")
-        register_with_gymnasium(env_id)
-        TASKS[env_id] = task
-        return task
-
-    return register

@@ -1,7 +1,6 @@
 """Bodies as tasks see them: float32 tensors with one row for each env."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mujoco
 import torch
@@ -11,9 +10,7 @@ from manibench.envs.physics.model import link_body_name
 from manibench.envs.scene.description import Actor, Articulation
 from manibench.envs.utils.errors import UsageError, check_choice
 from manibench.envs.utils.poses import rotate
-
-if TYPE_CHECKING:
-    from manibench.envs.world.world import World
+from manibench.envs.world.access import StateAccess
 
 UPRIGHT = (1.0, 0.0, 0.0, 0.0)
 
@@ -21,7 +18,7 @@ UPRIGHT = (1.0, 0.0, 0.0, 0.0)
 class BodyView:
     """A link or an actor. The tensors are views of the current state: clone what must outlive a step."""
 
-    def __init__(self, world: "World", model: mujoco.MjModel, name: str) -> None:
+    def __init__(self, world: StateAccess, model: mujoco.MjModel, name: str) -> None:
         self.name, self._world, self._id = name, world, model.body(name).id
         self._mocap = int(model.body_mocapid[self._id])
 
@@ -62,7 +59,7 @@ class LinkView(BodyView):
     PhysX takes each joint's angle in (-pi, pi], so the sign flips whenever a joint above the link passes half a turn.
     """
 
-    def __init__(self, world: "World", model: mujoco.MjModel, name: str) -> None:
+    def __init__(self, world: StateAccess, model: mujoco.MjModel, name: str) -> None:
         super().__init__(world, model, name)
         self._wrapping_joints = []
         body = self._id
@@ -82,7 +79,7 @@ class LinkView(BodyView):
 
 
 class ActorView(BodyView):
-    def __init__(self, world: "World", model: mujoco.MjModel, actor: Actor) -> None:
+    def __init__(self, world: StateAccess, model: mujoco.MjModel, actor: Actor) -> None:
         super().__init__(world, model, actor.name)
         body = model.body(actor.name)
         self.fixed, self._dynamic = actor.kind == "fixed", actor.kind == "dynamic"
@@ -136,7 +133,7 @@ class ActorView(BodyView):
 class ArticulationView:
     """A robot, or a jointed object such as a drawer."""
 
-    def __init__(self, world: "World", model: mujoco.MjModel, articulation: Articulation) -> None:
+    def __init__(self, world: StateAccess, model: mujoco.MjModel, articulation: Articulation) -> None:
         self.name, self.joints, self.fixed = articulation.name, articulation.joints, articulation.kind == "fixed"
         self._world = world
         self._links = {

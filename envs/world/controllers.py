@@ -1,7 +1,7 @@
 """Controllers turn an action into the targets of a robot's drives, and wanted targets back into an action."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +11,8 @@ from torch import Tensor
 from manibench.envs.robots.control_modes import ControlMode, JointControl, ToolControl
 from manibench.envs.utils import poses
 from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.world.access import StateAccess
 from manibench.envs.world.robot import RobotView
-
-if TYPE_CHECKING:
-    from manibench.envs.world.world import World
 
 _TOOL_STEP = 0.1
 _TOOL_TURN = -0.1
@@ -24,7 +22,7 @@ _VELOCITY_LEAD = 0.05 / -math.expm1(-0.5)
 
 
 class Controller:
-    def __init__(self, world: "World", robot: RobotView, mode: ControlMode) -> None:
+    def __init__(self, world: StateAccess, robot: RobotView, mode: ControlMode) -> None:
         driven = [name for part in mode for name in part.joints]
         names = [joint.name for joint in robot.joints]
         if [check_choice(f"joint of {robot.name}", name, names) for name in driven] != names:
@@ -67,7 +65,7 @@ class Controller:
 class _Part:
     bounds: list[tuple[float, float]]
 
-    def __init__(self, world: "World", robot: RobotView, joints: tuple[str, ...]) -> None:
+    def __init__(self, world: StateAccess, robot: RobotView, joints: tuple[str, ...]) -> None:
         self._world, self._robot = world, robot
         first = [joint.name for joint in robot.joints].index(joints[0])
         self.columns = slice(first, first + len(joints))
@@ -86,7 +84,7 @@ class _Part:
 
 
 class _JointPart(_Part):
-    def __init__(self, world: "World", robot: RobotView, control: JointControl) -> None:
+    def __init__(self, world: StateAccess, robot: RobotView, control: JointControl) -> None:
         super().__init__(world, robot, control.joints)
         self._control, self._count = control, 1 if control.shared else len(control.joints)
         limits = [joint.limits or (-math.inf, math.inf) for joint in robot.joints[self.columns]]
@@ -132,7 +130,7 @@ class _JointPart(_Part):
 
 
 class _ToolPart(_Part):
-    def __init__(self, world: "World", robot: RobotView, control: ToolControl) -> None:
+    def __init__(self, world: StateAccess, robot: RobotView, control: ToolControl) -> None:
         super().__init__(world, robot, control.joints)
         self._control = control
         if robot.chain.joint_names != list(control.joints):

@@ -11,11 +11,11 @@ from manibench.envs.physics.model import link_body_name, step_damping
 from manibench.envs.robots.robot import Gripper, Robot
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.poses import compose, invert, join, rotate
+from manibench.envs.world.access import StateAccess
 from manibench.envs.world.bodies import ArticulationView, BodyView, LinkView
 
 if TYPE_CHECKING:
     from manibench.envs.world.kinematics import Chain
-    from manibench.envs.world.world import World
 
 
 class Midpoint:
@@ -34,7 +34,7 @@ class Midpoint:
 
 
 class RobotView(ArticulationView):
-    def __init__(self, world: "World", model: mujoco.MjModel, robot: Robot) -> None:
+    def __init__(self, world: StateAccess, model: mujoco.MjModel, robot: Robot) -> None:
         super().__init__(world, model, robot.articulation)
         self.description, self._timestep = robot, model.opt.timestep
         self.tool = self.link(robot.tcp_link)
@@ -89,7 +89,7 @@ class RobotView(ArticulationView):
         x, y, z = self._gripper.opening_axis
 
         def pushed(finger: LinkView, outwards: Tensor) -> Tensor:
-            force = self._world.contact_force(finger, body)
+            force = self._world.force_between(finger.name, body.name)
             strength = force.norm(dim=1)
             return (strength >= min_force) & ((rotate(finger.q, outwards) * force).sum(dim=1) >= cosine * strength)
 

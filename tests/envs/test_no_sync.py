@@ -15,7 +15,7 @@ from manibench.baselines.algorithms.ppo import objective
 from manibench.baselines.algorithms.ppo.rollout import Collector, EpisodeTotals, Rollout
 from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.runs.environments import AgentInputs
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import BatchedEnv
 from manibench.envs.native import env, simulation
 from manibench.envs.native.settings import resolve

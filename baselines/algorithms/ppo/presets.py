@@ -9,7 +9,7 @@ from manibench.baselines.policies.checkpoints import read_checkpoint
 from manibench.baselines.runs.devices import place
 from manibench.baselines.runs.resuming import resumed_flags
 from manibench.envs import import_tasks
-from manibench.envs.backends import Backend
+from manibench.envs.core.backend import Backend
 from manibench.envs.utils.errors import UsageError, check_choice
 from manibench.envs.utils.tensors import merged
 

@@ -12,7 +12,7 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from manibench.envs.rendering.backdrop import CPU, View
+from manibench.envs.rendering.backdrop import CPU, PreparedCamera
 from manibench.envs.rendering.cpu import cpu_kernels
 from manibench.envs.rendering.kernels import samples, stages
 from manibench.envs.utils.warp_runtime import to_struct
@@ -22,13 +22,13 @@ _PIXELS_PER_JOB = 32 * 128 * 128
 
 
 class Rasterizer:
-    def __init__(self, view: View, num_threads: int) -> None:
-        self._view, self._num_threads = view, num_threads
-        self._blank = {kind: image.numpy() for kind, image in view.blank.items()}
+    def __init__(self, prepared: PreparedCamera, num_threads: int) -> None:
+        self._camera, self._num_threads = prepared, num_threads
+        self._blank = {kind: image.numpy() for kind, image in prepared.blank.items()}
         self._scene = [
-            to_struct(stages.Geometry, view.moving, CPU),
-            view.lens,
-            to_struct(samples.Backdrop, view.backdrop, CPU),
+            to_struct(stages.Geometry, prepared.moving, CPU),
+            prepared.lens,
+            to_struct(samples.Backdrop, prepared.backdrop, CPU),
         ]
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix="manibench-render")
         self._scratches: list[Any] = []
@@ -46,7 +46,7 @@ class Rasterizer:
         images = {kind: np.empty((len(poses), *self._blank[kind].shape), self._blank[kind].dtype) for kind in kinds}
         tensors = {kind: torch.from_numpy(image) for kind, image in images.items()}
         shared, outputs = [*self._scene, to_struct(stages.Frame, frame, CPU)], to_struct(samples.Images, tensors, CPU)
-        per_job = max(1, min(_PIXELS_PER_JOB // math.prod(self._view.size), len(poses) // self._num_threads))
+        per_job = max(1, min(_PIXELS_PER_JOB // math.prod(self._camera.size), len(poses) // self._num_threads))
         jobs: queue.SimpleQueue[slice] = queue.SimpleQueue()
         for start in range(0, len(poses), per_job):
             jobs.put(slice(start, min(start + per_job, len(poses))))
@@ -63,12 +63,12 @@ class Rasterizer:
                         for kind, image in images.items():
                             image[envs] = self._blank[kind]
                         listed = wp.array(envs, dtype=int, device="cpu", copy=False)
-                        inputs = [*shared, listed, self._view.antialias, None, scratch, outputs]
+                        inputs = [*shared, listed, self._camera.antialias, None, scratch, outputs]
                         wp.launch(cpu_kernels.draw_envs, len(envs), inputs, device="cpu")
 
         threads = max(1, min(self._num_threads, jobs.qsize()))
         while len(self._scratches) < threads:
-            self._scratches.append(to_struct(samples.Scratch, self._view.scratch(1, CPU, serial=True), CPU))
+            self._scratches.append(to_struct(samples.Scratch, self._camera.scratch(1, CPU, serial=True), CPU))
         helpers = [self._pool.submit(work, scratch) for scratch in self._scratches[1:threads]]
         try:
             work(self._scratches[0])

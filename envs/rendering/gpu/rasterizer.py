@@ -7,7 +7,7 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from manibench.envs.rendering.backdrop import View
+from manibench.envs.rendering.backdrop import PreparedCamera
 from manibench.envs.rendering.gpu import gpu_kernels
 from manibench.envs.rendering.kernels import samples, stages
 from manibench.envs.utils.warp_runtime import launch, to_struct
@@ -19,12 +19,12 @@ SCRATCH_BYTES = 512 << 20
 class ParallelRasterizer:
     """It also runs on the CPU device, slowly, which is how it is tested. Torch owns all of its memory."""
 
-    def __init__(self, view: View, device: torch.device) -> None:
-        self._view, self._device = view, device
-        self._geometry = to_struct(stages.Geometry, view.moving, device)
-        self._backdrop = to_struct(samples.Backdrop, view.backdrop, device)
-        self._blank = to_struct(samples.Images, {kind: image[None] for kind, image in view.blank.items()}, device)
-        self._most_slots = max(1, SCRATCH_BYTES // sum(part.nbytes for part in view.scratch(1, device).values()))
+    def __init__(self, prepared: PreparedCamera, device: torch.device) -> None:
+        self._camera, self._device = prepared, device
+        self._geometry = to_struct(stages.Geometry, prepared.moving, device)
+        self._backdrop = to_struct(samples.Backdrop, prepared.backdrop, device)
+        self._blank = to_struct(samples.Images, {kind: image[None] for kind, image in prepared.blank.items()}, device)
+        self._most_slots = max(1, SCRATCH_BYTES // sum(part.nbytes for part in prepared.scratch(1, device).values()))
         self._slots = 0
 
     def draw(
@@ -35,22 +35,24 @@ class ParallelRasterizer:
         previous: dict[str, Tensor] | None,
     ) -> dict[str, Tensor]:
         """As `Rasterizer.draw`. Nothing here waits for the device."""
-        view, device, count = self._view, self._device, len(frame["poses"])
+        prepared, device, count = self._camera, self._device, len(frame["poses"])
         if self._slots < min(count, self._most_slots):
             self._slots = min(count, self._most_slots)
-            self._scratch = to_struct(samples.Scratch, view.scratch(self._slots, device), device)
+            self._scratch = to_struct(samples.Scratch, prepared.scratch(self._slots, device), device)
         if changed is None or previous is None:
             changed, previous = torch.ones(count, dtype=torch.bool, device=device), {}
-        images = {k: torch.empty(count, *view.blank[k].shape, dtype=view.blank[k].dtype, device=device) for k in kinds}
+        images = {
+            k: torch.empty(count, *prepared.blank[k].shape, dtype=prepared.blank[k].dtype, device=device) for k in kinds
+        }
         sources = [self._blank, *(to_struct(samples.Images, each, device) for each in (previous, images))]
         frame_arrays, changed_array = to_struct(stages.Frame, frame, device), wp.from_torch(changed)
         for first in range(0, count, max(1, self._slots)):
             slots = min(self._slots, count - first)
-            shared: list[Any] = [device, self._geometry, view.lens, first, changed_array, self._scratch]
-            launch(gpu_kernels.project_vertices, (slots, len(view.moving["vertices"])), *shared, frame_arrays)
-            launch(gpu_kernels.cover_triangles, (slots, len(view.moving["faces"])), *shared)
-            last = [frame_arrays, self._backdrop, view.antialias, *sources]
-            launch(gpu_kernels.resolve_pixels, (slots, *view.size), *shared, *last)
+            shared: list[Any] = [device, self._geometry, prepared.lens, first, changed_array, self._scratch]
+            launch(gpu_kernels.project_vertices, (slots, len(prepared.moving["vertices"])), *shared, frame_arrays)
+            launch(gpu_kernels.cover_triangles, (slots, len(prepared.moving["faces"])), *shared)
+            last = [frame_arrays, self._backdrop, prepared.antialias, *sources]
+            launch(gpu_kernels.resolve_pixels, (slots, *prepared.size), *shared, *last)
         return images
 
     def close(self) -> None:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor, Box, Pose
+from manibench.envs.tasks.registry import register_task
+from manibench.envs.tasks.rewards import distance, nearness, replace_on_success
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import TabletopTask, base_camera, peg, render_camera, table_and_floor
-from manibench.envs.tasks.task import Terms, distance, nearness, register_task, replace_on_success
+from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.world.world import World

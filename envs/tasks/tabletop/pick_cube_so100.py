@@ -8,11 +8,11 @@ import torch
 
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.description import Pose
+from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import base_camera, render_camera
 from manibench.envs.tasks.tabletop.pick_cube import PickCube
-from manibench.envs.tasks.task import register_task
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 

@@ -10,10 +10,12 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.robots.panda import REST
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.description import Actor, Box, Pose, Vec3
+from manibench.envs.tasks.registry import register_task
+from manibench.envs.tasks.rewards import distance
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import TabletopTask, render_camera, table_and_floor
-from manibench.envs.tasks.task import Terms, distance, register_task
+from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
+from manibench.envs.tasks.registry import register_task
+from manibench.envs.tasks.rewards import distance, nearness, replace_on_success
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import Progress, Stage
 from manibench.envs.tasks.tabletop.base import BLUE, FACING_UP, TabletopTask, cube, table_and_floor, target
-from manibench.envs.tasks.task import Terms, distance, nearness, register_task, replace_on_success
+from manibench.envs.tasks.task import Terms
 from manibench.envs.world.world import World
 
 HALF_SIZE = 0.02

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
+from manibench.envs.tasks.registry import register_task
+from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import GREEN, RED, TabletopTask, cube, scatter, table_and_floor
-from manibench.envs.tasks.task import Terms, distance, nearness, register_task, replace_on_success, replace_where
+from manibench.envs.tasks.task import Terms
 from manibench.envs.world.bodies import ActorView
 from manibench.envs.world.world import World
 

@@ -8,10 +8,11 @@ import torch
 
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
+from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import GREEN, RED, TabletopTask, base_camera, cube, scatter, table_and_floor
-from manibench.envs.tasks.task import Terms, register_task
+from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.bodies import ActorView
 from manibench.envs.world.world import World

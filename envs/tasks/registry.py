@@ -1,0 +1,31 @@
+"""The tasks, by their ids."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from manibench.envs.core.gym_ids import register_with_gymnasium
+from manibench.envs.tasks.task import Task
+from manibench.envs.utils.errors import UsageError
+
+TASKS: dict[str, type[Task]] = {}
+
+TaskType = TypeVar("TaskType", bound=type[Task])
+
+
+def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
+    """Make a task available to `make(env_id)` and to `gymnasium.make("manibench/" + env_id)`."""
+
+    def register(task: TaskType) -> TaskType:
+        if env_id in TASKS and TASKS[env_id].__module__.startswith("manibench."):
+            raise UsageError(f"{env_id} is one of manibench's own tasks. Give {task.__name__} another id.")
+        register_with_gymnasium(env_id)
+        TASKS[env_id] = task
+        return task
+
+    return register
+
+
+def ancestors(env_id: str) -> list[str]:
+    """The ids of the registered tasks that this one is a subclass of, nearest first."""
+    ids = {task: name for name, task in TASKS.items() if name != env_id}
+    return [ids[base] for base in TASKS[env_id].__mro__ if base in ids] if env_id in TASKS else []

@@ -1,0 +1,16 @@
+"""`import_tasks`"""
+
+import os
+
+from manibench.envs.maniskill.registry import register_known_ids
+from manibench.envs.utils.user_modules import import_user_module
+
+
+def import_tasks(module: str | os.PathLike[str]) -> None:
+    """Import a module of yours, by its name or its .py file, here and in every PhysX worker process.
+
+    The tasks that it registers can then be made. Checkpoints that were trained with its agents or methods can be
+    loaded.
+    """
+    import_user_module(module)
+    register_known_ids()

@@ -1,0 +1,56 @@
+"""Reads and writes the physics' state, for the views of bodies and robots and for `World`."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from manibench.envs.physics.base import Physics
+from manibench.envs.scene.description import Scene
+from manibench.envs.utils.errors import UsageError
+
+
+class StateAccess:
+    def __init__(self, scene: Scene, physics: Physics) -> None:
+        self.scene = scene
+        self.physics = physics
+        self.num_envs = len(physics.qpos)
+        self.device = physics.qpos.device
+        self._sensors = {pair: index for index, pair in enumerate(scene.contact_sensors)}
+        self._constants: dict[tuple[float, ...], Tensor] = {}
+        self._editing: Tensor | None = None
+
+    def force_between(self, on: str, by: str) -> Tensor:
+        """`World.contact_force`, by the bodies' names."""
+        for pair, sign in (((by, on), 1), ((on, by), -1)):
+            if pair in self._sensors:
+                return sign * self.physics.contact_forces[:, self._sensors[pair]].float()
+        raise UsageError(
+            f"The force between {on} and {by} is not measured. Add the pair to the task's `contact_pairs`, "
+            "or for `is_grasping`, the object to its `graspable`."
+        )
+
+    def constant(self, *values: float) -> Tensor:
+        """A float32 vector on the device, made once. Do not write to it."""
+        if values not in self._constants:
+            self._constants[values] = torch.tensor(values, dtype=torch.float32, device=self.device)
+        return self._constants[values]
+
+    @contextlib.contextmanager
+    def editing(self, mask: Tensor) -> Iterator[None]:
+        """Let setters change the envs in `mask` (bool [num_envs])."""
+        outer, self._editing = self._editing, mask
+        try:
+            yield
+        finally:
+            self._editing = outer
+
+    def write(self, target: Tensor, value: Tensor | Sequence[float], what: str = "A value") -> None:
+        """Copy `value` into `target` [num_envs, n] for the envs that are being edited."""
+        if self._editing is None:
+            raise UsageError(f"{what} can be set only during a reset.")
+        value = value if isinstance(value, Tensor) else self.constant(*value)
+        if value.shape not in (target.shape, target.shape[1:], (1, *target.shape[1:])):
+            raise UsageError(f"{what} must have shape [num_envs, {target.shape[1]}], got {list(value.shape)}.")
+        target.copy_(torch.where(self._editing[:, None], value, target))
