@@ -1,6 +1,7 @@
 """PPO from camera images: `python baselines/ppo_rgb.py --env_id PushCube-v1`. `--help` lists the flags.
 
-To try an idea, copy this file and replace `make_agent` or `extra_loss`. docs/training.md has an example of each.
+To try an idea, copy this file and replace `make_agent` or `extra_loss`. For wrappers, flags and metrics as well, copy
+examples/own_method.py. docs/methods.md explains both.
 """
 
 from collections.abc import Sequence

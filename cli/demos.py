@@ -10,13 +10,16 @@ import torch
 import tyro
 from tqdm import tqdm
 
-from manibench.cli.actors import Act, choose_actor
+from manibench.baselines.evaluation.episodes import Act, Player
+from manibench.baselines.policies.method import Wrap
+from manibench.cli.actors import choose_actor
 from manibench.cli.recording import envs_that_fit, observation_arguments
 from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
 from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.envs.utils.errors import check_int
 from manibench.wrappers import RecordEpisode
+from manibench.wrappers.base import BatchedWrapper
 
 _MOST_TRIES_PER_SUCCESS, _FEWEST_TRIES = 50, 200
 
@@ -48,7 +51,7 @@ class Options:
     sim_backend: str = "auto"
     """The expert needs mujoco_cpu or mujoco_warp."""
     import_module: str | None = None
-    """A module, or a .py file, that registers your own task."""
+    """A module, or a .py file, that has your own task, agent or method."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -57,48 +60,72 @@ def main(argv: Sequence[str], prog: str) -> None:
     check_int("--seed", options.seed, 0, 2**32 - 1)
     if options.import_module is not None:
         import_tasks(options.import_module)
-    arguments, build = choose_actor(options.task, options.checkpoint)
+    actor = choose_actor(options.task, options.checkpoint)
     if options.checkpoint is not None and (options.obs_mode or options.control_mode or options.image_size):
         raise UsageError(
             "A checkpoint has its own observations and control mode. Convert them with `manibench replay`."
         )
-    arguments = observation_arguments(arguments, options.obs_mode, options.control_mode, options.image_size)
+    arguments = observation_arguments(actor.env_kwargs, options.obs_mode, options.control_mode, options.image_size)
     arguments |= {"sim_backend": options.sim_backend} | ({"randomization": True} if options.randomize else {})
     with make(**arguments, num_envs=envs_that_fit(arguments, options.num_envs, options.count)) as env:
-        act, name = build(env), f"trajectory.{env.obs_mode}.{env.control_mode}.h5"
+        act, name = actor.build(env), f"trajectory.{env.obs_mode}.{env.control_mode}.h5"
         check_new_trajectory(output := options.output or Path("demos", arguments["env_id"], name))
         source: dict[str, Any] = {"source_type": "motionplanning", "source_desc": "manibench's scripted expert"}
         if options.checkpoint is not None:
             source = {"source_type": "rl", "source_desc": f"The policy {options.checkpoint}"}
-        with RecordEpisode(env, output.parent, True, output.stem, False, save_on_reset=False, **source) as recorder:
-            failures = _collect(recorder, act, options.count, options.seed)
+        saving: dict[str, Any] = {"save_trajectory": True, "save_video": False, "save_on_reset": False}
+        with RecordEpisode(env, output.parent, trajectory_name=output.stem, **saving, **source) as recorder:
+            failures = _collect(recorder, act, actor.wrap, options.count, options.seed)
     print(f"Wrote {options.count:,} episodes to {output}. {failures:,} more failed, and were left out.")
 
 
-def _collect(env: RecordEpisode, act: Act, count: int, seed: int) -> int:
+class _SuccessSaver(BatchedWrapper):
+    """Saves each running episode at its first success. It lies beneath the policy's wrappers, and sees every step."""
+
+    def __init__(self, recorder: RecordEpisode) -> None:
+        super().__init__(recorder)
+        self._recorder = recorder
+        self.running = torch.ones(self.num_envs, dtype=torch.bool)
+        self.ended = torch.zeros_like(self.running)
+        """The envs that wait for a reset."""
+        self.saved = 0
+        self.failed = 0
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        _, _, terminated, truncated, info = result = super().step(action)
+        ended = (terminated | truncated).cpu()
+        if ended.any():
+            solved = info["success"].cpu() & self.running
+            self._recorder.flush_trajectory(env_idxs_to_flush=solved)
+            self.saved += int(solved.sum())
+            self.failed += int((ended & self.running & ~solved).sum())
+            self.running &= ~ended
+            self.ended |= ended
+        return result
+
+
+def _collect(recorder: RecordEpisode, act: Act, wrap: Wrap, count: int, seed: int) -> int:
     """Returns how many failed. Every episode that starts is finished, or the short ones would be favoured."""
-    seeds, base = (seed + i * SEED_STRIDE for i in itertools.count()), env.base_env
-    observation, _ = env.reset(seed=list(itertools.islice(seeds, env.num_envs)))
-    running = torch.ones(env.num_envs, dtype=torch.bool)
-    saved = failed = 0
+    seeds = (seed + i * SEED_STRIDE for i in itertools.count())
+    saver = _SuccessSaver(recorder)
+    player = Player(wrap(saver), act)
+    player.reset(seed=list(itertools.islice(seeds, saver.num_envs)))
     with tqdm(total=count, unit=" episodes") as progress:
-        while saved < count:
-            observation, _, terminated, truncated, info = env.step(act(observation))
-            solved, ended = info["success"].cpu() & running, (terminated | truncated).cpu()
-            if not ended.any():
-                continue
-            env.flush_trajectory(env_idxs_to_flush=solved)
-            saved, failed = saved + int(solved.sum()), failed + int((ended & running & ~solved).sum())
-            progress.update(saved - progress.n)
-            if failed >= _FEWEST_TRIES + _MOST_TRIES_PER_SUCCESS * saved:
+        for _ in player.steps():
+            progress.update(saver.saved - progress.n)
+            if saver.saved >= count:
+                break
+            if saver.failed >= _FEWEST_TRIES + _MOST_TRIES_PER_SUCCESS * saver.saved:
                 raise UsageError(
-                    f"Only {saved} of {saved + failed} episodes succeeded. They are in {env.trajectory_path}."
+                    f"Only {saver.saved} of {saver.saved + saver.failed} episodes succeeded. They are in "
+                    f"{recorder.trajectory_path}."
                 )
-            running &= ~ended
-            starting = (~running).nonzero()[: count - saved - int(running.sum()), 0]
-            running[starting] = True
-            # The rest have nothing left to do. They are reset too, and are not recorded.
-            chosen = base.indices(ended | (torch.zeros_like(ended).index_fill_(0, starting, True))).tolist()
-            fresh = [next(seeds) if running[i] else seed for i in chosen]
-            observation, _ = env.reset(seed=fresh, options={"env_idx": chosen, "reuse_images": True})
-    return failed
+            if saver.ended.any():
+                starting = (~saver.running).nonzero()[: count - saver.saved - int(saver.running.sum()), 0]
+                saver.running[starting] = True
+                # The rest have nothing left to do. They are reset too, and are not recorded.
+                chosen = saver.ended.index_fill(0, starting, True).nonzero()[:, 0].tolist()
+                saver.ended.fill_(False)
+                fresh = [next(seeds) if saver.running[i] else seed for i in chosen]
+                player.reset(seed=fresh, options={"env_idx": chosen, "reuse_images": True})
+    return saver.failed

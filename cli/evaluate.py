@@ -1,28 +1,29 @@
 """`manibench evaluate`"""
 
-import json
-import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import scipy.stats
 import tyro
-from tqdm import tqdm
 
-from manibench.baselines import load_policy
-from manibench.baselines.evaluation.protocol import Outcome, play_episodes
-from manibench.baselines.policies.checkpoints import read_checkpoint
-from manibench.baselines.runs.description import package_versions
+from manibench.baselines import Evaluation, evaluate, load_policy
+from manibench.baselines.evaluation.protocol import protocol_arguments
+from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
+from manibench.baselines.runs.description import describe_score
+from manibench.baselines.runs.flags import parse_env_kwargs
+from manibench.baselines.runs.run_files import write_json
 from manibench.cli.table import print_table
 from manibench.data.video import write_states
-from manibench.envs import BatchedEnv, import_tasks, make
+from manibench.envs import UsageError, import_tasks, make
 from manibench.envs.backends import choose_backend
-from manibench.envs.maniskill.arguments import for_maniskill
-from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import check_int
-from manibench.envs.utils.files import atomic_path, check_writable
+from manibench.envs.utils.files import check_writable
+
+_SET_ELSEWHERE = {
+    "env_id", "obs_mode", "control_mode", "render_mode", "num_envs", "sim_backend", "device", "episodes", "seed",
+    "keep_failures", "policy",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,13 @@ class Options:
     device: str | None = None
     """cpu, cuda or cuda:N."""
     import_module: str | None = None
-    """A module, or a .py file, that registers your own task."""
+    """A module, or a .py file, that has your own task, agent or method."""
+    env_id: str | None = None
+    """The task of one of ManiSkill's bare checkpoints. Ours name their own."""
+    control_mode: str | None = None
+    """Likewise. By default, pd_joint_delta_pos."""
+    env_kwargs: tuple[str, ...] = ()
+    """Changes to the task, as JSON or pairs such as max_episode_steps=80. They are reported as departures."""
     json: Path | None = None
     """Also write the results, with each episode's, to this file."""
     failure_videos: Path | None = None
@@ -53,74 +60,76 @@ class Options:
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    check_int("--episodes", options.episodes, 1, 10**6)
-    check_int("--seed", options.seed, 0, 2**32 - 1)
-    check_int("--max_videos", options.max_videos, 0)
+    changes = _checked_changes(options)
     if options.import_module is not None:
         import_tasks(options.import_module)
-    policy = load_policy(options.checkpoint)
+    checkpoint = read_checkpoint(options.checkpoint)
+    policy = load_policy(options.checkpoint, env_kwargs=_task_of_bare(options, checkpoint, changes))
     for path in (options.json, options.failure_videos and options.failure_videos / "episode.mp4"):
         if path is not None:
             check_writable(path)
-    arguments = dict(policy.env_kwargs)
-    backend = choose_backend(arguments["env_id"], options.sim_backend, options.device, arguments.get("robot_uids"))
-    arguments |= {"sim_backend": backend.name, "device": backend.device}
-    if backend.name.startswith("physx"):
-        # A seed must decide the geometry too.
-        varies = arguments["env_id"] not in TASKS or any(a.resizable for a in TASKS[arguments["env_id"]]().actors())
-        arguments = for_maniskill(arguments) | {"reconfiguration_freq": int(varies)}
-    default = 8 if backend.name == "physx_cpu" else 256
-    num_envs = min(options.episodes, default if options.num_envs is None else check_int("--num_envs", options.num_envs))
+    env_id, robots = policy.env_kwargs["env_id"], (policy.env_kwargs | changes).get("robot_uids")
+    backend = choose_backend(env_id, options.sim_backend, options.device, robots)
+    changes |= {"sim_backend": backend.name, "device": backend.device}
+    result = evaluate(
+        policy.to(backend.device),
+        episodes=options.episodes,
+        num_envs=options.num_envs,
+        seed=options.seed,
+        keep_failures=0 if options.failure_videos is None else options.max_videos,
+        **changes,
+    )
 
-    with make(**arguments, num_envs=num_envs) as env:
-        filming = options.failure_videos is not None
-        played = play_episodes(env, policy.to(env.device), options.episodes, options.seed, keep_failures=filming)
-        outcomes, videos = [], 0
-        for outcome in tqdm(played, total=options.episodes, unit=" episodes", disable=None):
-            videos += bool(outcome.states)
-            outcomes.append(outcome if videos <= options.max_videos else replace(outcome, states=[]))
-        results = _results(options, env, outcomes)
-    rows = [{"metric": name, **results[name]} for name in ("success_once", "success_at_end", "return")]
-    print_table(f"{arguments['env_id']} on {backend.name}: {len(outcomes)} episodes, with 95 % intervals", rows)
-    if results["simulator_state_in_training"] and policy.agent.spec.image_shape is not None:
-        print("This policy acts on images, but the simulator's state was used to train it.")
-    if results["diverged"]:
-        print(f"{results['diverged']} episodes diverged, and count as failures.")
+    described = describe_score(result, checkpoint, options.checkpoint)
+    described["simulator_state_in_training"] = policy.agent.spec.reads_simulator_state  # A bare file does not say.
+    _print(described, from_images=policy.agent.spec.image_shape is not None)
     if options.json is not None:
         options.json.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(options.json) as scratch:
-            scratch.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+        write_json(options.json, described)
     if options.failure_videos is not None:
-        with make(**arguments, render_mode="all") as env:
-            for number, outcome in enumerate(outcomes):
-                if outcome.states:
-                    env.reset(seed=outcome.seed)  # On PhysX, this is what brings back the episode's geometry.
-                    write_states(path := options.failure_videos / f"episode_{number}.mp4", env, outcome.states)
-                    print(f"Wrote {path}")
+        _film_failures(result, protocol_arguments(policy, None, changes), options.failure_videos)
 
 
-def _results(options: Options, env: BatchedEnv, outcomes: list[Outcome]) -> dict[str, Any]:
-    checkpoint, returns = read_checkpoint(options.checkpoint), [outcome.episode_return for outcome in outcomes]
-    results: dict[str, Any] = {
-        "format_version": 1,
-        "checkpoint": str(options.checkpoint),
-        "step": checkpoint.step,
-        "trained_with": checkpoint.provenance,
-        "simulator_state_in_training": checkpoint.spec.image_shape is None or checkpoint.spec.privileged_size > 0,
-        "env_kwargs": env.env_kwargs,
-        "sim_backend": env.sim_backend,
-        "task_version": env.task_version,
-        "versions": package_versions(),
-        "seed": options.seed,
-        "diverged": sum(outcome.diverged for outcome in outcomes),
-    }
-    for name in ("success_once", "success_at_end"):
-        test = scipy.stats.binomtest(sum(getattr(outcome, name) for outcome in outcomes), len(outcomes))
-        low, high = test.proportion_ci(method="wilson")
-        results[name] = {"mean": float(test.statistic), "low": float(low), "high": float(high)}
-    mean = statistics.fmean(returns)
-    margin = float(scipy.stats.t.ppf(0.975, len(returns) - 1) * scipy.stats.sem(returns)) if returns[1:] else None
-    results["return"] = {"mean": mean, "low": None, "high": None}
-    results["return"] |= {} if margin is None else {"low": mean - margin, "high": mean + margin}
-    each = ({"seed": o.seed, "success_once": o.success_once, "success_at_end": o.success_at_end} for o in outcomes)
-    return results | {"episodes": [row | {"return": value} for row, value in zip(each, returns, strict=True)]}
+def _checked_changes(options: Options) -> dict[str, Any]:
+    check_int("--episodes", options.episodes, 1, 10**6)
+    check_int("--seed", options.seed, 0, 2**32 - 1)
+    check_int("--max_videos", options.max_videos, 0)
+    if options.num_envs is not None:
+        check_int("--num_envs", options.num_envs)
+    changes = parse_env_kwargs(options.env_kwargs)
+    for name in changes.keys() & _SET_ELSEWHERE:
+        raise UsageError(f"--env_kwargs cannot set {name}, which comes from the checkpoint or from a flag of its own.")
+    return changes
+
+
+def _task_of_bare(options: Options, checkpoint: Checkpoint, changes: dict[str, Any]) -> dict[str, Any] | None:
+    """None for one of our checkpoints, with which the flags must agree."""
+    env_id = options.env_id and options.env_id.removeprefix("manibench/")
+    named = {name: value for name, value in (("env_id", env_id), ("control_mode", options.control_mode)) if value}
+    if not checkpoint.describes_env:
+        return named | changes
+    for name, value in named.items():
+        if (own := checkpoint.env_kwargs.get(name)) != value:
+            raise UsageError(f"{options.checkpoint} has the {name} {own!r}, not {value!r}. Leave out --{name}.")
+    return None
+
+
+def _print(described: dict[str, Any], from_images: bool) -> None:
+    rows = [{"metric": name, **described[name]} for name in ("success_once", "success_at_end", "return")]
+    where = f"{described['env_kwargs']['env_id']} on {described['sim_backend']}"
+    print_table(f"{where}: {len(described['episodes'])} episodes, with 95 % intervals", rows)
+    if described["departures"]:
+        print(f"Departures from the protocol: {'; '.join(described['departures'])}.")
+    if described["simulator_state_in_training"] and from_images:
+        print("This policy acts on images, but the simulator's state was used to train it.")
+    if described["diverged"]:
+        print(f"{described['diverged']} episodes diverged, and count as failures.")
+
+
+def _film_failures(result: Evaluation, arguments: dict[str, Any], folder: Path) -> None:
+    with make(**arguments, render_mode="all") as env:
+        for number, outcome in enumerate(result.episodes):
+            if outcome.states:
+                env.reset(seed=outcome.seed)  # On PhysX, this is what brings back the episode's geometry.
+                write_states(path := folder / f"episode_{number}.mp4", env, outcome.states)
+                print(f"Wrote {path}")

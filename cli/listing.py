@@ -9,6 +9,7 @@ import numpy as np
 import tyro
 from PIL import Image
 
+from manibench.baselines.evaluation.episodes import Player
 from manibench.cli.table import print_table
 from manibench.envs import Expert, import_tasks, make
 from manibench.envs.maniskill.registry import known_ids
@@ -77,8 +78,9 @@ def picture(env_id: str) -> np.ndarray:
     ) as env:
         states = [env.get_state_dict()]
         if (task := TASKS[env_id]).has_expert():
-            expert = Expert(env)
-            while len(states) < (task.expert_steps or task.max_episode_steps) and not env.step(expert())[4]["success"]:
+            for step in Player(env, Expert(env)).steps():
+                if step.info["success"] or len(states) == (task.expert_steps or task.max_episode_steps):
+                    break
                 states.append(env.get_state_dict())
         env.set_state_dict(states[2 * len(states) // 3])
         frames = env.render()

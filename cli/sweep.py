@@ -31,8 +31,10 @@ class Options:
     """By default, every task that has a dense reward."""
     seeds: tuple[int, ...] = (9351, 4796, 1788)
     """By default, ManiSkill's benchmark seeds."""
-    obs_mode: Literal["state", "rgb"] = "state"
-    """What the policies see."""
+    obs_mode: Literal["state", "rgb"] | None = None
+    """What the policies see. By default, state."""
+    script: Path | None = None
+    """Your own training script, to run in place of `manibench ppo`. It must take its flags from `parse_args`."""
     run_dir: Path = Path("runs/sweep")
     """Where the runs go."""
     shard: str = "0/1"
@@ -48,28 +50,43 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise UsageError(f"--shard must be I/N with I from 0 to N - 1, such as 0/4, got {options.shard!r}.")
     if taken := [flag for flag in extra if flag[2:].partition("=")[0].replace("-", "_") in _OWN_FLAGS]:
         raise UsageError(f"The sweep sets {taken[0]} itself.")
+    program, kind = _program(options)
     tasks = options.tasks or [name for name in sorted(TASKS) if TASKS[name].has_dense_reward()]
-    tag = f"__{hashlib.sha256(shlex.join(extra).encode()).hexdigest()[:8]}" if extra else ""
+    defining = extra if options.script is None else [str(options.script.resolve()), *extra]
+    tag = f"__{hashlib.sha256(shlex.join(defining).encode()).hexdigest()[:8]}" if defining else ""
     jobs = {}
     for task, seed in itertools.product(tasks, options.seeds):
-        name = f"{task.replace('/', '-')}__{options.obs_mode}__{seed}{tag}"
+        name = f"{task.replace('/', '-')}__{kind}__{seed}{tag}"
         jobs[name] = [f"--env_id={task}", f"--seed={seed}", *extra]
-        parse_args(options.obs_mode, jobs[name], f"{prog} --")  # A mistake stops the sweep before its first run.
+        if options.script is None:  # A mistake stops the sweep before its first run. Only a script knows its flags.
+            parse_args(kind, jobs[name], f"{prog} --")
 
-    failed, command = [], "ppo" if options.obs_mode == "state" else "ppo-rgb"
+    failed = []
     for name in list(jobs)[int(shard[1]) :: int(shard[2])]:
-        words = [command, f"--run_dir={options.run_dir}", f"--exp_name={name}", "--resume=auto", *jobs[name]]
+        words = [*program, f"--run_dir={options.run_dir}", f"--exp_name={name}", "--resume=auto", *jobs[name]]
         finished = is_finished(options.run_dir / name)
-        print(f"{'# finished: ' if finished else ''}manibench {shlex.join(words)}", flush=True)
+        print(f"{'# finished: ' if finished else ''}{shlex.join(words)}", flush=True)
         if not finished and not options.dry_run and _run(words):
             failed.append(name)
     if failed:
         raise SimulationError(f"These runs failed, and the rest are done: {', '.join(failed)}.")
 
 
+def _program(options: Options) -> tuple[list[str], str]:
+    """The start of each command, and a word for the runs' names."""
+    if options.script is None:
+        return ["manibench", "ppo-rgb" if options.obs_mode == "rgb" else "ppo"], options.obs_mode or "state"
+    if options.obs_mode is not None:
+        raise UsageError("A --script chooses its own observations, so leave out --obs_mode.")
+    if not options.script.is_file():
+        raise UsageError(f"The script {options.script} does not exist.")
+    return ["python", str(options.script.resolve())], options.script.stem
+
+
 def _run(words: list[str]) -> int:
     """A signal that stops the sweep reaches the run too, which saves itself."""
-    with interruptible(), subprocess.Popen([sys.executable, "-m", "manibench.cli", *words]) as process:
+    interpreter = [sys.executable, "-m", "manibench.cli"] if words[0] == "manibench" else [sys.executable]
+    with interruptible(), subprocess.Popen([*interpreter, *words[1:]]) as process:
         try:
             return process.wait()
         except KeyboardInterrupt:

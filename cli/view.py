@@ -7,12 +7,15 @@ from pathlib import Path
 
 import tyro
 
-from manibench.cli.actors import Act, choose_actor
+from manibench.baselines.evaluation.episodes import Act, Player
+from manibench.baselines.policies.method import Wrap
+from manibench.cli.actors import choose_actor
 from manibench.data.video import write_video
 from manibench.envs import BatchedEnv, import_tasks, make
 from manibench.envs.rendering.viewer import check_display
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import check_int
+from manibench.wrappers.task_meter import TaskMeter
 
 _STEPS_AFTER_SUCCESS = 15
 
@@ -26,7 +29,7 @@ class Options:
     checkpoint: Path | None = None
     """Such as runs/NAME/final_ckpt.pt."""
     import_module: str | None = None
-    """A module, or a .py file, that registers your own task."""
+    """A module, or a .py file, that has your own task, agent or method."""
     seed: int = 0
     """Of the first episode."""
     episodes: int | None = None
@@ -42,12 +45,12 @@ def main(argv: Sequence[str], prog: str) -> None:
     episodes = (
         (3 if options.video else 10**9) if options.episodes is None else check_int("--episodes", options.episodes)
     )
-    arguments, build = choose_actor(options.task, options.checkpoint)
+    actor = choose_actor(options.task, options.checkpoint)
     if options.video is None:
         check_display()
-    with make(**arguments, render_mode="rgb_array" if options.video else "human", device="cpu") as env:
-        idle = options.checkpoint is None and not TASKS[arguments["env_id"]].has_expert()
-        moments = _play(env, None if idle else build(env), options.seed, episodes)
+    with make(**actor.env_kwargs, render_mode="rgb_array" if options.video else "human", device="cpu") as env:
+        idle = options.checkpoint is None and not TASKS[actor.env_kwargs["env_id"]].has_expert()
+        moments = _play(env, _keep_still if idle else actor.build(env), actor.wrap, options.seed, episodes)
         if options.video is None:
             _show(env, moments)
         else:
@@ -55,18 +58,26 @@ def main(argv: Sequence[str], prog: str) -> None:
             print(f"Wrote {options.video}")
 
 
-def _play(env: BatchedEnv, act: Act | None, seed: int, episodes: int) -> Iterator[None]:
-    """Pauses at each state."""
+def _keep_still(observation: object) -> None:
+    return None
+
+
+def _play(env: BatchedEnv, act: Act, wrap: Wrap, seed: int, episodes: int) -> Iterator[None]:
+    """Pauses once for each of the task's steps."""
+    meter = TaskMeter(env, ignore_terminations=True)
+    player = Player(wrap(meter), act)
     for episode in range(episodes):
-        observation, _ = env.reset(seed=None if episode else seed)
-        solved = 0
+        player.reset(seed=None if episode else seed)
+        shown, solved_at = meter.steps, None
         yield
-        for _ in range(env.max_episode_steps):
-            observation, _, _, _, info = env.step(act and act(observation))
-            yield
-            if (solved := solved + bool(solved or info["success"])) > _STEPS_AFTER_SUCCESS:
+        for step in player.steps():
+            yield from [None] * (meter.steps - shown)
+            shown = meter.steps
+            if solved_at is None and step.info["success"]:
+                solved_at = shown
+            if step.truncated or (solved_at is not None and shown - solved_at >= _STEPS_AFTER_SUCCESS):
                 break
-        print(f"Episode {episode + 1}: {'success' if solved else 'no success'}", flush=True)
+        print(f"Episode {episode + 1}: {'no success' if solved_at is None else 'success'}", flush=True)
 
 
 def _show(env: BatchedEnv, moments: Iterator[None]) -> None:

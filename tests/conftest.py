@@ -38,6 +38,12 @@ def hidden_gpu(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_wandb_folders(tmp_path_factory):
+    """W&B stages artifacts in the home folder."""
+    os.environ |= {f"WANDB_{kind}_DIR": str(tmp_path_factory.mktemp(kind)) for kind in ("CONFIG", "CACHE", "DATA")}
+
+
 @pytest.fixture(autouse=True)
 def own_registry():
     """What a test registers is gone after it."""

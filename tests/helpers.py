@@ -22,7 +22,7 @@ QUICK_TASKS = ("PushCube-v1", "PegInsertionSide-v1", "PickCubeSO100-v1", "TwoRob
 """Between them they have a wrist camera, geometry that varies, another robot, and two robots."""
 EVERY_TASK = [pytest.param(name, marks=() if name in QUICK_TASKS else pytest.mark.slow) for name in TASKS]
 TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]
-TINY += ["--eval_untrained"]
+TINY += ["--eval_untrained", "--protocol_episodes=0"]
 
 
 def run_ppo(obs_mode, run_dir, *flags, tiny=True, name="run"):

@@ -1,5 +1,6 @@
 """What the wrappers share."""
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 import gymnasium
@@ -73,8 +74,13 @@ def current_observation(env: gymnasium.Env) -> Any:
     return env.observation(inner) if isinstance(env, gymnasium.ObservationWrapper) else inner
 
 
+def wrappers_of(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+    """The wrappers around the task, outermost first."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
 def find_wrapper(env: gymnasium.Env, kind: type) -> Any:
     """The outermost wrapper of that kind, or None."""
-    if isinstance(env, kind):
-        return env
-    return find_wrapper(env.env, kind) if isinstance(env, gymnasium.Wrapper) else None
+    return next((wrapper for wrapper in wrappers_of(env) if isinstance(wrapper, kind)), None)

@@ -28,11 +28,23 @@ class FrameStack(BatchedWrapper):
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = super().reset(seed, options)
-        index = self.base_env.indices((options or {}).get("env_idx"))
-        self._frames = [
-            tree_map(lambda old, new: old.index_copy(0, index, new[index]), f, observation) for f in self._frames
-        ]
+        chosen = (options or {}).get("env_idx")
+        if chosen is None:
+            self._frames = [observation] * self.num_stack
+        else:
+            index = self.base_env.indices(chosen)
+            self._frames = [
+                tree_map(lambda old, new: old.index_copy(0, index, new[index]), frame, observation)
+                for frame in self._frames
+            ]
         return self.get_obs(), info
+
+    def state_dict(self) -> dict[int, Any]:
+        """What a resumed run needs."""
+        return dict(enumerate(self._frames))
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        self._frames = [tree_map(lambda leaf: leaf.to(self.device), frame) for frame in state.values()]
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observation, reward, terminated, truncated, info = super().step(action)

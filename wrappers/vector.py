@@ -1,5 +1,6 @@
 """Auto-reset and episode metrics."""
 
+import copy
 import os
 from pathlib import Path
 from typing import Any, cast
@@ -10,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from manibench.envs import BatchedEnv, make
 from manibench.envs.utils.tensors import owned, tree_map
-from manibench.wrappers.base import current_observation
+from manibench.wrappers.base import current_observation, wrappers_of
 from manibench.wrappers.divergence import flag_divergence, save_dumps
 from manibench.wrappers.metrics import EpisodeMetrics
 
@@ -58,6 +59,11 @@ class ManiSkillVectorEnv(VectorEnv):
         self._metrics = EpisodeMetrics(self.num_envs, self.device, ignore_terminations)
 
     @property
+    def env(self) -> gymnasium.Env:
+        """The batched env inside, with its wrappers."""
+        return self._env
+
+    @property
     def base_env(self) -> BatchedEnv:
         return cast(BatchedEnv, self._env.unwrapped)
 
@@ -102,14 +108,23 @@ class ManiSkillVectorEnv(VectorEnv):
         return observation, reward, terminated, truncated, info
 
     def snapshot(self) -> dict[str, Any]:
-        """The env's `snapshot`, and the metrics of the episodes under way."""
-        return {"env": self.base_env.snapshot(), "metrics": owned(self._metrics.totals)}
+        """The env's `snapshot`, the metrics of the episodes under way, and each wrapper's `state_dict()`, if any."""
+        snapshot = {"env": self.base_env.snapshot(), "metrics": owned(self._metrics.totals)}
+        if wrappers := self._wrappers_with_state():
+            snapshot["wrappers"] = {i: copy.deepcopy(wrapper.state_dict()) for i, wrapper in enumerate(wrappers)}
+        return snapshot
 
     def restore(self, snapshot: dict[str, Any]) -> Any:
         """Returns the observation."""
         self.base_env.restore(snapshot["env"])
         tree_map(torch.Tensor.copy_, self._metrics.totals, snapshot["metrics"])
+        wrappers = self._wrappers_with_state()
+        for i, state in snapshot.get("wrappers", {}).items():
+            wrappers[i].load_state_dict(state)
         return current_observation(self._env)
+
+    def _wrappers_with_state(self) -> list[Any]:
+        return [wrapper for wrapper in wrappers_of(self._env) if hasattr(wrapper, "state_dict")]
 
     def render(self) -> Any:
         return self._env.render()

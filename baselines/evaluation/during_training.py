@@ -2,16 +2,21 @@
 
 from concurrent.futures import Executor, Future
 from pathlib import Path
+from typing import Any
 
+import gymnasium
 import torch
 
-from manibench.baselines.algorithms.ppo.config import Config
-from manibench.baselines.algorithms.ppo.rollout import EpisodeTotals, to_numbers
+from manibench.baselines.evaluation.episodes import Player
+from manibench.baselines.evaluation.settings import EvaluationSettings, VideoSettings
+from manibench.baselines.evaluation.totals import EpisodeTotals, to_numbers
+from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.policies.policy import Policy
-from manibench.baselines.runs.environments import AgentInputs, record
 from manibench.data.trajectories.writer import free_trajectory_path
 from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
+from manibench.wrappers.base import find_wrapper
+from manibench.wrappers.task_meter import TaskMeter
 
 FIRST_EVALUATION_ENV = 2**30
 """Evaluation uses the seeds that envs from this index on would get, far beyond any batch of training envs."""
@@ -20,19 +25,28 @@ FIRST_EVALUATION_ENV = 2**30
 class Evaluator:
     """Every call starts from the same seeds and takes the mean action, so that checkpoints can be compared."""
 
-    def __init__(self, env: AgentInputs, config: Config, video_folder: Path) -> None:
-        """With `config.evaluate`, it also records a trajectory, as ManiSkill's scripts do."""
-        if config.evaluate and config.capture_video:
-            name = free_trajectory_path(video_folder, "trajectory").stem
-            env.env = RecordEpisode(env.env, video_folder, save_trajectory=True, trajectory_name=name, save_video=False)
-        self._recorder = record(env, config, video_folder, save_on_reset=False) if config.capture_video else None
-        whole = not config.eval_partial_reset
+    def __init__(
+        self, env: AgentInputs, settings: EvaluationSettings, seed: int, folder: Path, save_trajectory: bool = False
+    ) -> None:
+        """`env` has a `TaskMeter` beneath its other wrappers. Videos and the trajectory go to `folder`."""
+        self._meter: TaskMeter = find_wrapper(env, TaskMeter)
+        self._meter.ignore_terminations = not settings.eval_partial_reset
+        if save_trajectory and settings.capture_video:  # Of the task's own observations and steps, so that it replays.
+            name = free_trajectory_path(folder, "trajectory").stem
+            self._meter.env = RecordEpisode(
+                self._meter.env, folder, save_trajectory=True, trajectory_name=name, save_video=False
+            )
+        self._recorder = record_videos(env, settings, folder, save_on_reset=False) if settings.capture_video else None
         self._env = ManiSkillVectorEnv(
-            self._recorder or env, ignore_terminations=whole, record_metrics=True, recover=True
+            self._recorder or env,
+            ignore_terminations=not settings.eval_partial_reset,
+            record_metrics=True,
+            recover=True,
         )
         self._warming_up: Future | None = None
-        self._seed = config.seed + FIRST_EVALUATION_ENV * SEED_STRIDE
-        self._num_steps = config.num_eval_steps or env.base_env.max_episode_steps
+        self._seed = seed + FIRST_EVALUATION_ENV * SEED_STRIDE
+        self.num_steps = settings.num_eval_steps or env.base_env.max_episode_steps
+        """Of the task, however many of them a wrapper takes in one."""
 
     def warm_up(self, thread: Executor) -> None:
         """Load the video's meshes and draw its backdrop on `thread`, so that the first evaluation need not."""
@@ -44,17 +58,34 @@ class Evaluator:
         env, episodes = self._env, EpisodeTotals()
         if self._warming_up is not None:
             self._warming_up.result()
-        policy.eval()
-        observation, info = env.reset(seed=self._seed)
+        player = Player(env, policy.eval())
+        player.reset(seed=self._seed)
         unfinished = torch.ones(env.num_envs, dtype=torch.bool, device="cpu")
-        for _ in range(self._num_steps):
-            observation, _, _, _, info = env.step(policy(observation))
+        last_step = self._meter.steps + self.num_steps
+        for step in player.steps():
+            info = step.info
             if "final_info" in info:
                 episodes.add(info["final_info"]["episode"], env.base_env.indices(env.ended))
                 unfinished[env.ended] = False
+            if self._meter.steps >= last_step:
+                break
         episodes.add(info.get("final_info", info)["episode"], env.base_env.indices(unfinished))
+        policy.reset()
         means = {name: total / episodes.count for name, total in to_numbers(episodes.totals()).items()}
         return means | {"episodes": episodes.count}, self._recorder.flush_video() if self._recorder else None
 
     def close(self) -> None:
         self._env.close()
+
+
+def record_videos(env: gymnasium.Env, settings: VideoSettings, folder: Path, **options: Any) -> RecordEpisode:
+    task: Any = env.unwrapped
+    return RecordEpisode(
+        env,
+        folder,
+        info_on_video=True,
+        video_fps=task.control_freq,
+        avoid_overwriting_video=True,
+        env_idx=range(min(task.num_envs, settings.num_video_envs)),
+        **options,
+    )

@@ -1,22 +1,16 @@
-"""What PPO needs from a network."""
+"""What an algorithm needs from a network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from manibench.envs.utils.tensors import flatten
-from manibench.wrappers.flatten import flatten_rgbd
-
 Inputs = dict[str, Tensor]
 """`state` is float32 [n, state_size] and `rgb` uint8 [n, H, W, C]. Training may add `privileged`, like `state`.
 
-`rgb` has three channels for each camera and then, with `include_depth`, one more for each: see `depth_as_bytes`."""
-
-_HALF_DEPTH = 400
-"""Millimetres."""
+`rgb` has three channels for each camera and then, with `include_depth`, one more for each: inverse depth as a byte.
+Under `FrameStack`, the frames stand side by side in `state`, and count as further cameras in `rgb`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +37,11 @@ class AgentSpec:
     depth_channels: int = 0
     """How many of the image's channels, the last ones, are depth. Checkpoints before format 3 always say 0."""
 
+    @property
+    def reads_simulator_state(self) -> bool:
+        """Whether any part of training does."""
+        return self.image_shape is None or self.privileged_size > 0
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -55,7 +54,12 @@ class Prediction:
 
 
 class Agent(nn.Module):
-    """A Gaussian policy and a critic. A subclass defines `action_mean` and `value`."""
+    """A Gaussian policy and a critic. A subclass defines `action_mean` and `value`.
+
+    An agent with memory also sets `memory_size` and defines `remember`.
+    """
+
+    memory_size = 0
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__()
@@ -65,6 +69,20 @@ class Agent(nn.Module):
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         """Preprocessing that PPO's gradients do not pass through. The rollout stores the result."""
         return inputs
+
+    def remember(self, inputs: Inputs, memory: Tensor) -> Tensor:
+        """The memory [n, memory_size] after seeing prepared `inputs`. It is zero as an episode starts.
+
+        `action_mean` and `value` then find it in `inputs["memory"]`.
+        """
+        raise NotImplementedError
+
+    def hidden_layers(self) -> list[nn.Linear] | None:
+        """The layers whose weights `--optimizer muon` trains with Muon. Adam trains everything else.
+
+        With None they are guessed from their sizes, and the run prints the guess.
+        """
+        return None
 
     def action_mean(self, inputs: Inputs) -> Tensor:
         """[n, action_size]. It must work without `privileged`."""
@@ -79,23 +97,12 @@ class Agent(nn.Module):
         return Prediction(self.action_mean(inputs), self.value(inputs))
 
 
+def with_memory(agent: Agent, inputs: Inputs, memory: Tensor) -> tuple[Inputs, Tensor]:
+    """The prepared inputs with the agent's new memory among them, and that memory. Without memory, nothing changes."""
+    if not agent.memory_size:
+        return inputs, memory
+    remembered = agent.remember(inputs, memory)
+    return inputs | {"memory": remembered}, remembered
+
+
 MakeAgent = Callable[[AgentSpec], Agent]
-
-
-def policy_inputs(observation: Any, with_depth: bool = False) -> Inputs:
-    """From an env's own observation, or from one that `FlattenRGBDObservationWrapper` has flattened."""
-    if not isinstance(observation, Mapping):
-        return {"state": observation}
-    if "sensor_data" in observation:
-        observation = flatten_rgbd(observation, rgb=True, depth=with_depth, state=True)
-    if "rgb" not in observation:
-        return {"state": flatten(observation)}
-    inputs = {key: observation[key] for key in ("state", "rgb") if key in observation}
-    if with_depth and "depth" in observation:
-        inputs["rgb"] = torch.cat([inputs["rgb"], depth_as_bytes(observation["depth"])], dim=3)
-    return inputs
-
-
-def depth_as_bytes(depth: Tensor) -> Tensor:
-    """Inverse depth, finest near the camera: a step is 2.5 mm at 10 cm and 12 mm at 70 cm. Nothing seen is 0."""
-    return torch.where(depth > 0, 255 * _HALF_DEPTH / (depth.float() + _HALF_DEPTH), 0).to(torch.uint8)

@@ -25,6 +25,11 @@ def mlp(sizes: Sequence[int], activation: Callable[[], nn.Module], last_gain: fl
     return nn.Sequential(*layers[:-1])
 
 
+def hidden_of(*mlps: nn.Module) -> list[nn.Linear]:
+    """Every linear layer of each `mlp` but its last."""
+    return [layer for each in mlps for layer in list(each.children())[:-1] if isinstance(layer, nn.Linear)]
+
+
 def checked_image_shape(spec: AgentSpec, smallest: int) -> tuple[int, int, int]:
     assert spec.image_shape is not None
     height, width, _ = spec.image_shape
@@ -36,17 +41,22 @@ def checked_image_shape(spec: AgentSpec, smallest: int) -> tuple[int, int, int]:
     return spec.image_shape
 
 
-class SeparateCriticAgent(Agent):
-    """The critic shares no parameter with the actor, and `forward` adds no loss, so the two can learn side by side."""
-
-    critic: nn.Module
-
-
-class SharedFeaturesAgent(Agent):
-    """An actor and a critic on top of one feature vector."""
+class ActorCriticAgent(Agent):
+    """The actor and the critic each end in an `mlp`."""
 
     actor_mean: nn.Module
     critic: nn.Module
+
+    def hidden_layers(self) -> list[nn.Linear]:
+        return hidden_of(self.actor_mean, self.critic)
+
+
+class SeparateCriticAgent(ActorCriticAgent):
+    """The critic shares no parameter with the actor, and `forward` adds no loss, so the two can learn side by side."""
+
+
+class SharedFeaturesAgent(ActorCriticAgent):
+    """An actor and a critic on top of one feature vector."""
 
     def action_mean(self, inputs: Inputs) -> Tensor:
         return self.actor_mean(self._features(inputs))

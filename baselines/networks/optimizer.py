@@ -1,13 +1,16 @@
 """Adam, and Muon (Jordan and others, 2024) for the hidden layers.
 
 torch's own classes import its compiler, which takes longer than a tenth of a short run, and its Muon computes in
-bfloat16, which most CPUs emulate. This calls torch's fused Adam directly.
+bfloat16, which most CPUs emulate. This calls torch's functional Adam.
 """
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from manibench.envs.utils.tensors import tree_map
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 _MUON_MOMENTUM = 0.9
@@ -15,33 +18,52 @@ _MUON_RATE = 4.0
 """Times the learning rate. Muon's step has singular values near 1, where Adam's has entries near 1."""
 _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 4
 _FEWEST_OUTPUTS, _MOST_INPUTS = 64, 1024
-"""Of a layer that counts as hidden. With more inputs, it reads an image's features."""
+
+State = dict[str, dict[str, Tensor]]
+
+
+def guess_hidden_layers(module: nn.Module) -> list[nn.Linear]:
+    """For a network that does not say. Few outputs suggest a last layer, and many inputs an image's features."""
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+    return [x for x in layers if x.out_features >= _FEWEST_OUTPUTS and x.in_features <= _MOST_INPUTS]
 
 
 class Optimizer:
-    def __init__(self, module: nn.Module, learning_rate: float, muon: bool) -> None:
+    """Muon trains the weights of `muon_layers`, and Adam all the module's other parameters."""
+
+    def __init__(self, module: nn.Module, learning_rate: float, muon_layers: Iterable[nn.Linear] = ()) -> None:
         self.learning_rate = learning_rate
-        layers = (layer for layer in module.modules() if muon and isinstance(layer, nn.Linear))
-        hidden = {x.weight for x in layers if x.out_features >= _FEWEST_OUTPUTS and x.in_features <= _MOST_INPUTS}
-        self.state: dict[str, dict[str, Tensor]] = {}
+        self._parameters = dict(module.named_parameters())
+        self.state: State = {}
         """For each parameter's name, live tensors."""
-        for name, parameter in module.named_parameters():
-            self.state[name] = {"momentum": torch.zeros_like(parameter)}
-            if parameter not in hidden:
-                self.state[name] |= {"variance": torch.zeros_like(parameter), "step": parameter.new_zeros(()).float()}
-        self._states = {parameter: self.state[name] for name, parameter in module.named_parameters()}
+        self._states: dict[nn.Parameter, dict[str, Tensor]] = {}
+        on_muon = {layer.weight for layer in muon_layers}
+        for name, parameter in self._parameters.items():
+            self._start(name, with_adam=parameter not in on_muon)
+
+    def restore(self, state: State) -> None:
+        """Each parameter goes on under the rule that it had, whatever this release would choose for it."""
+        for name in self._parameters:
+            self._start(name, with_adam="step" in state[name])
+        tree_map(Tensor.copy_, self.state, state)
+
+    def _start(self, name: str, with_adam: bool) -> None:
+        parameter = self._parameters[name]
+        state = {"momentum": torch.zeros_like(parameter)}
+        if with_adam:
+            state |= {"variance": torch.zeros_like(parameter), "step": parameter.new_zeros(()).float()}
+        self.state[name] = self._states[parameter] = state
 
     @torch.no_grad()
     def step(self, skip: Tensor, parameters: Iterable[nn.Parameter] | None = None) -> None:
         """Move these parameters, by default all. Nothing changes if the scalar `skip` is 1. It stays on the device."""
         chosen = self._states if parameters is None else parameters
         rows = [(p, p.grad, self._states[p]) for p in chosen if p.grad is not None]
-        if adam := [(p, grad, s["momentum"], s["variance"], s["step"]) for p, grad, s in rows if "step" in s]:
-            weights, gradients, momenta, variances, steps = map(list, zip(*adam, strict=True))
-            torch._foreach_add_(steps, [1 - skip] * len(adam))
-            torch._fused_adam_(
-                weights, gradients, momenta, variances, [], steps, lr=self.learning_rate, beta1=_BETAS[0],
-                beta2=_BETAS[1], weight_decay=0.0, eps=_EPSILON, amsgrad=False, maximize=False, found_inf=skip,
+        if on_adam := [(p, grad, s["momentum"], s["variance"], s["step"]) for p, grad, s in rows if "step" in s]:
+            weights, gradients, momenta, variances, steps = map(list, zip(*on_adam, strict=True))
+            adam(
+                weights, gradients, momenta, variances, [], steps, fused=True, found_inf=skip, lr=self.learning_rate,
+                beta1=_BETAS[0], beta2=_BETAS[1], weight_decay=0.0, eps=_EPSILON, amsgrad=False, maximize=False,
             )  # fmt: skip
         taken = 1 - skip
         for parameter, gradient, state in rows:

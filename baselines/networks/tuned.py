@@ -6,13 +6,15 @@ import math
 import torch
 from torch import Tensor, nn
 
-from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs, Prediction
+from manibench.baselines.networks.agent import AgentSpec, Inputs, Prediction
 from manibench.baselines.networks.keypoints import Keypoints
 from manibench.baselines.networks.layers import (
+    ActorCriticAgent,
     Normalizer,
     SeparateCriticAgent,
     SharedFeaturesAgent,
     checked_image_shape,
+    hidden_of,
     mlp,
 )
 
@@ -36,35 +38,79 @@ class TunedStateAgent(SeparateCriticAgent):
         return self.critic(inputs["state"])[:, 0]
 
 
+class Features(nn.Module):
+    """The state and the images' keypoints, whichever the policy has, standardised and side by side."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__()
+        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
+        self.size = spec.state_size if spec.include_state else 0
+        self.keypoints = None
+        if spec.image_shape is not None:
+            _, _, channels = checked_image_shape(spec, 8)
+            self.keypoints = Keypoints((channels - spec.depth_channels) // 3, with_depth=spec.depth_channels > 0)
+            self.point_normalizer = Normalizer(self.keypoints.size)
+            self.size += self.keypoints.size
+
+    def prepare(self, inputs: Inputs, update_statistics: bool) -> Inputs:
+        prepared = {"state": _robot_state(self.normalizer, inputs, update_statistics)}
+        if self.keypoints is not None:
+            points, slopes = self.keypoints(inputs["rgb"])
+            prepared["rgb"] = inputs["rgb"]
+            prepared["points"] = self.point_normalizer(points.flatten(1), update_statistics)
+            prepared["slopes"] = slopes * self.point_normalizer.scale().view(points.shape[1:])[:, :, None]
+        return prepared
+
+    def forward(self, prepared: Inputs, train_filters: bool = True) -> Tensor:
+        """[n, size]"""
+        if self.keypoints is None:
+            return prepared["state"]
+        points = prepared["points"]
+        if train_filters and torch.is_grad_enabled():
+            points = self.keypoints.with_gradient(points, prepared["slopes"])
+        return torch.cat([prepared["state"], points], dim=1)
+
+
 class KeypointAgent(SeparateCriticAgent):
     """The state networks, on the robot's state and on keypoints whose filters learn from the actor's gradients."""
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        _, _, channels = checked_image_shape(spec, 8)
-        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
-        self.keypoints = Keypoints((channels - spec.depth_channels) // 3, with_depth=spec.depth_channels > 0)
-        self.point_normalizer = Normalizer(self.keypoints.size)
-        size = self.keypoints.size + spec.state_size * spec.include_state
-        self.actor_mean, self.critic = _heads(size, spec.action_size)
+        self.features = Features(spec)
+        self.actor_mean, self.critic = _heads(self.features.size, spec.action_size)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
-        points, slopes = self.keypoints(inputs["rgb"])
-        return {
-            "rgb": inputs["rgb"],
-            "state": _robot_state(self.normalizer, inputs, update_statistics),
-            "points": self.point_normalizer(points.flatten(1), update_statistics),
-            "slopes": slopes * self.point_normalizer.scale().view(points.shape[1:])[:, :, None],
-        }
+        return self.features.prepare(inputs, update_statistics)
 
     def action_mean(self, inputs: Inputs) -> Tensor:
-        points = inputs["points"]
-        if torch.is_grad_enabled():
-            points = self.keypoints.with_gradient(points, inputs["slopes"])
-        return self.actor_mean(torch.cat([inputs["state"], points], dim=1))
+        return self.actor_mean(self.features(inputs))
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self.critic(torch.cat([inputs["state"], inputs["points"]], dim=1))[:, 0]
+        return self.critic(self.features(inputs, train_filters=False))[:, 0]
+
+
+class GruAgent(SharedFeaturesAgent):
+    """An agent with memory, from state or pixels: `train(config, make_agent=GruAgent)`.
+
+    The actor and the critic read a GRU's state beside the present observation. Gradients go back through one
+    rollout, so `--num_steps` should be as long as what must be remembered.
+    """
+
+    def __init__(self, spec: AgentSpec, memory_size: int = 64) -> None:
+        super().__init__(spec)
+        self.memory_size = memory_size
+        self.features = Features(spec)
+        self.cell = nn.GRUCell(self.features.size, memory_size)
+        self.actor_mean, self.critic = _heads(self.features.size + memory_size, spec.action_size)
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        return self.features.prepare(inputs, update_statistics)
+
+    def remember(self, inputs: Inputs, memory: Tensor) -> Tensor:
+        return self.cell(self.features(inputs), memory)
+
+    def _features(self, inputs: Inputs) -> Tensor:
+        return torch.cat([self.features(inputs), inputs["memory"]], dim=1)
 
 
 class PatchEncoder(nn.Module):
@@ -91,7 +137,9 @@ class PatchEncoder(nn.Module):
 
 
 class TunedRgbAgent(SharedFeaturesAgent):
-    """The actor and the critic share an encoder, which learns from PPO's gradients alone."""
+    """The actor and the critic share an encoder, which learns from PPO's gradients alone. Checkpoints before
+    format 3 have it in place of `KeypointAgent`.
+    """
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
@@ -100,6 +148,9 @@ class TunedRgbAgent(SharedFeaturesAgent):
         size = 64 + spec.state_size * spec.include_state
         self.actor_mean, self.critic = _heads(size, spec.action_size)
 
+    def hidden_layers(self) -> list[nn.Linear]:
+        return hidden_of(self.encoder.head, self.actor_mean, self.critic)
+
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return {"rgb": inputs["rgb"], "state": _robot_state(self.normalizer, inputs, update_statistics)}
 
@@ -107,7 +158,7 @@ class TunedRgbAgent(SharedFeaturesAgent):
         return torch.cat([inputs["state"], self.encoder(inputs["rgb"], inputs["state"])], dim=1)
 
 
-class EstimatingRgbAgent(Agent):
+class EstimatingRgbAgent(ActorCriticAgent):
     """The encoder learns to estimate the simulator's state, and the actor acts on that estimate.
 
     Regression finds a two-pixel cube far sooner than rewards do. And as PPO's gradients stop at the estimate, which
@@ -121,6 +172,9 @@ class EstimatingRgbAgent(Agent):
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
         self.actor_mean, self.critic = _heads(spec.privileged_size, spec.action_size)
+
+    def hidden_layers(self) -> list[nn.Linear]:
+        return hidden_of(self.encoder.head, self.actor_mean, self.critic)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         state = _robot_state(self.normalizer, inputs, update_statistics)

@@ -5,14 +5,15 @@ import io
 import os
 import warnings
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from manibench.baselines.networks.agent import Agent, AgentSpec
+from manibench.baselines.networks.agent import AgentSpec
+from manibench.baselines.policies.record import MethodRecord, record_from_class_name
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.files import atomic_path
 from manibench.envs.utils.tensors import leaves, tree_map
@@ -34,6 +35,9 @@ class Checkpoint:
     """The backend, and the versions of the package, the task and the preset."""
     training: dict[str, Any] | None = None
     """What `--resume` needs: the `optimizer`, and each of the `ranks`' generators and envs."""
+    method: MethodRecord = field(default_factory=MethodRecord)
+    format_version: int = FORMAT_VERSION
+    """That of the file that it was read from, or 0 for ManiSkill's."""
 
     @property
     def describes_env(self) -> bool:
@@ -43,8 +47,10 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """The file appears whole or not at all."""
-    fields = on_cpu(vars(checkpoint)) | {"spec": dataclasses.asdict(checkpoint.spec)}
-    _save({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, path)
+    content = on_cpu(vars(checkpoint)) | {"format": FORMAT, "format_version": FORMAT_VERSION}
+    content["spec"] = dataclasses.asdict(checkpoint.spec)
+    content["method"] = dataclasses.asdict(checkpoint.method)
+    _save(content, path)
 
 
 def on_cpu(tree: Any) -> Any:
@@ -91,7 +97,11 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         )
     try:
         content.setdefault("training", None)  # Version 1 has none.
-        fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
+        if content["format_version"] < 3:
+            content["method"] = record_from_class_name(content["agent_class"])
+        else:
+            content["method"] = MethodRecord(**content["method"])
+        fields = {each.name: content[each.name] for each in dataclasses.fields(Checkpoint)}
         fields["spec"] = AgentSpec(**fields["spec"])
         if "control_mode" in fields["env_kwargs"]:  # For several robots it may be a dict of one mode for each.
             fields["env_kwargs"]["control_mode"] = next(leaves(fields["env_kwargs"]["control_mode"]))
@@ -106,13 +116,16 @@ def _from_maniskill(weights: dict[str, Tensor]) -> Checkpoint:
     with_state = not visual or "feature_net.extractors.state.weight" in weights
     spec = AgentSpec("maniskill", action_size=0, state_size=0, include_state=with_state)
     env_kwargs = {"obs_mode": "rgb" if visual else "state"}
-    return Checkpoint(weights, spec, "ManiSkill agent", env_kwargs, torch.empty(2, 0), 0, {})
+    return Checkpoint(
+        weights, spec, "ManiSkill agent", env_kwargs, torch.empty(2, 0), step=0, provenance={}, format_version=0
+    )
 
 
 def export_for_maniskill(source: Path, target: Path) -> None:
     """Write the bare state dict that ManiSkill's `ppo.py` or `ppo_rgb.py` takes as `--checkpoint`."""
     checkpoint = read_checkpoint(source)
-    if checkpoint.spec.preset != "maniskill" or not checkpoint.agent_class.startswith("ManiSkill"):
+    check_no_wrappers(checkpoint, source, "ManiSkill's scripts")
+    if checkpoint.spec.preset != "maniskill" or checkpoint.method.network is not None:
         raise UsageError(
             f"{source} holds a {checkpoint.agent_class}, which ManiSkill's scripts cannot load. "
             "Train with --preset maniskill and its own network."
@@ -122,15 +135,9 @@ def export_for_maniskill(source: Path, target: Path) -> None:
     _save(checkpoint.weights, target)
 
 
-def load_weights(agent: Agent, checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
-    """Raise unless the checkpoint was made by this kind of agent, for these inputs."""
-    if checkpoint.describes_env and agent.spec != checkpoint.spec:
-        raise UsageError(f"The checkpoint {path} was trained for {checkpoint.spec}, but this run has {agent.spec}.")
-    try:
-        agent.load_state_dict(checkpoint.weights)
-    except RuntimeError as error:
-        advice = "Pass the make_agent" if checkpoint.describes_env else "Give the --env_id and --control_mode"
+def check_no_wrappers(checkpoint: Checkpoint, path: Path, user: str) -> None:
+    if names := [wrapper["name"] for wrapper in checkpoint.method.wrappers]:
         raise UsageError(
-            f"The checkpoint {path} holds a {checkpoint.agent_class}, whose weights do not fit this "
-            f"{type(agent).__name__}. {advice} that it was trained with."
-        ) from error
+            f"{path} was trained in {', '.join(names)}, which {user} would not apply. "
+            "load_policy and `manibench evaluate` do apply them."
+        )

@@ -24,10 +24,15 @@ class _Flat(nn.Module):
 
     def __init__(self, policy: Policy, names: list[str]) -> None:
         super().__init__()
-        self.policy, self._names = policy, names
+        self.policy = policy
+        self._names = names
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.policy(dict(zip(self._names, inputs, strict=True)))
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The action and, for an agent with memory, its next memory."""
+        observation = dict(zip(self._names, inputs, strict=True))
+        memory = observation.pop("memory", None)
+        action, next_memory = self.policy.act(observation, memory)
+        return (action,) if memory is None else (action, next_memory)
 
 
 def export_onnx(policy: Policy, target: Path) -> float:
@@ -37,12 +42,13 @@ def export_onnx(policy: Policy, target: Path) -> float:
     import onnxruntime
 
     example, other = _random_inputs(policy, 2), _random_inputs(policy, 33)
+    flat = _Flat(policy, list(example)).eval()
     with _quiet():
         program = torch.onnx.export(
-            _Flat(policy, list(example)).eval(),
+            flat,
             tuple(example.values()),
             input_names=list(example),
-            output_names=["action"],
+            output_names=["action", "next_memory"] if "memory" in example else ["action"],
             dynamic_shapes=(tuple({0: "batch"} for _ in example),),
             dynamo=True,
             verbose=False,
@@ -51,8 +57,9 @@ def export_onnx(policy: Policy, target: Path) -> float:
     program.model.metadata_props["manibench_env_kwargs"] = json.dumps(policy.env_kwargs)
     content = program.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    (actions,) = session.run(None, {name: value.numpy() for name, value in other.items()})
-    if not (error := float(np.abs(actions - policy(other).numpy()).max())) <= TOLERANCE:
+    outputs = session.run(None, {name: value.numpy() for name, value in other.items()})
+    error = float(np.abs(np.hstack(outputs) - torch.hstack(flat(*other.values())).numpy()).max())
+    if not error <= TOLERANCE:
         raise UsageError(f"The ONNX graph's actions differ from the policy's by {error:.2g}, so it was not written.")
     with atomic_path(target) as scratch:
         scratch.write_bytes(content)
@@ -71,6 +78,8 @@ def _random_inputs(policy: Policy, count: int) -> dict[str, Tensor]:
         ):
             if size:
                 inputs[name] = torch.randint(high, (count, height, width, size), generator=generator, dtype=dtype)
+    if policy.agent.memory_size:
+        inputs["memory"] = 0.1 * torch.randn(count, policy.agent.memory_size, generator=generator)
     return inputs
 
 

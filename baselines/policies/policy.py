@@ -1,37 +1,69 @@
 """A trained policy, ready to act."""
 
-import os
 from typing import Any
 
+import gymnasium
 import torch
 from torch import Tensor, nn
 
-from manibench.baselines.networks import default_agent
-from manibench.baselines.networks.agent import Agent, MakeAgent, policy_inputs
-from manibench.baselines.policies.checkpoints import load_weights, read_checkpoint
-from manibench.envs.backends import parse_device
+from manibench.baselines.networks.agent import Agent, with_memory
+from manibench.baselines.policies.inputs import policy_inputs
+from manibench.baselines.policies.method import Wrap, unwrapped
+from manibench.envs import make
 from manibench.envs.utils.errors import UsageError
-from manibench.envs.utils.tensors import tree_map
+from manibench.envs.utils.tensors import merged, tree_map
 
 
 class Policy(nn.Module):
-    """`policy(observation)` is the mean action [num_envs, action size], in bounds, on the policy's device."""
+    """`policy(observation)` is the mean action [num_envs, action size], in bounds, on the policy's device.
+
+    Example:
+        policy = load_policy("runs/NAME/final_ckpt.pt")
+        env = policy.make_env(num_envs=8)
+        observation, _ = env.reset(seed=0)
+        env.step(policy(observation))
+    """
 
     action_bounds: Tensor
 
-    def __init__(self, agent: Agent, action_bounds: Tensor, env_kwargs: dict[str, Any]) -> None:
+    def __init__(self, agent: Agent, action_bounds: Tensor, env_kwargs: dict[str, Any], wrap: Wrap = unwrapped) -> None:
         super().__init__()
         self.agent = agent
         self.env_kwargs = env_kwargs
-        """`make(**policy.env_kwargs)` builds the task that the policy was trained on."""
+        """`make(**policy.env_kwargs)` builds the task that the policy was trained on, without its wrappers."""
+        self.wrap = wrap
+        """`policy.wrap(env)` puts an env in the wrappers that the policy was trained with."""
         self.register_buffer("action_bounds", action_bounds.to(agent.actor_logstd.device))
+        self._memory: Tensor | None = None
 
     @property
     def sees_depth(self) -> bool:
         return "depth" in self.env_kwargs.get("obs_mode", "")
 
-    @torch.no_grad()
+    def make_env(self, **arguments_of_make: Any) -> gymnasium.Env:
+        """The task that the policy was trained on, in its wrappers."""
+        return self.wrap(make(**merged(self.env_kwargs, arguments_of_make)))
+
+    def reset(self, env_idx: Any = None) -> None:
+        """Forget the episodes of these envs, by default all. It matters only for an agent with memory."""
+        if env_idx is None or self._memory is None:
+            self._memory = None
+            return
+        index = torch.as_tensor(env_idx, device=self._memory.device)
+        if index.dtype == torch.bool:
+            index = index.nonzero()[:, 0]
+        envs = torch.arange(len(self._memory), device=index.device)
+        self._memory = self._memory.masked_fill(torch.isin(envs, index)[:, None], 0)
+
     def forward(self, observation: Any) -> Tensor:
+        action, memory = self.act(observation, self._memory)
+        if self.agent.memory_size:
+            self._memory = memory
+        return action
+
+    @torch.no_grad()
+    def act(self, observation: Any, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The action and the next memory [num_envs, memory_size]. Without a memory of that size, episodes start."""
         spec, device = self.agent.spec, self.action_bounds.device
         inputs = policy_inputs(tree_map(torch.as_tensor, observation), self.sees_depth)
         wanted: dict[str, tuple[int, ...]] = {"state": (spec.state_size,)} if spec.include_state else {}
@@ -40,23 +72,10 @@ class Policy(nn.Module):
         if any(key not in inputs or inputs[key].shape[1:] != shape for key, shape in wanted.items()):
             expected = {key: ["num_envs", *shape] for key, shape in wanted.items()}
             got = {key: list(value.shape) for key, value in inputs.items()}
-            raise UsageError(f"This policy takes {expected}, got {got}. Build the env with make(**policy.env_kwargs).")
+            raise UsageError(f"This policy takes {expected}, got {got}. Build the env with policy.make_env().")
         moved = {key: inputs[key].to(device, torch.float32 if key == "state" else None) for key in wanted}
-        return self.agent.action_mean(self.agent.prepare(moved)).clamp(*self.action_bounds)
-
-
-def load_policy(
-    path: str | os.PathLike[str], device: str | torch.device = "cpu", *, make_agent: MakeAgent = default_agent
-) -> Policy:
-    """Load a checkpoint from any device. One that was trained with `make_agent` needs the same function here."""
-    device = parse_device(device)
-    checkpoint = read_checkpoint(path)
-    if not checkpoint.describes_env:
-        raise UsageError(
-            f"{path} is a bare ManiSkill state dict, which does not name its task. Use it with a PPO script's "
-            "--checkpoint and --env_id, or with `train(configure(evaluate=True, ...)).policy`."
-        )
-    with torch.random.fork_rng(devices=[]):  # Layers draw their first weights from the global generator.
-        agent = make_agent(checkpoint.spec)
-    load_weights(agent, checkpoint, path)
-    return Policy(agent.to(device), checkpoint.action_bounds, checkpoint.env_kwargs).eval()
+        count = next(iter(moved.values())).shape[0]
+        if memory is None or memory.shape[0] != count:
+            memory = self.action_bounds.new_zeros(count, self.agent.memory_size)
+        prepared, memory = with_memory(self.agent, self.agent.prepare(moved), memory)
+        return self.agent.action_mean(prepared).clamp(*self.action_bounds), memory

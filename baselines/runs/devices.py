@@ -7,29 +7,32 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from manibench.baselines import ranks
-from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.runs.config import MachineSettings
 from manibench.envs.backends import automatic_backend, choose_backend, is_ported, parse_device
 from manibench.envs.core.backend import Backend
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.machine import usable_cores
 
 
-def place(
-    env_id: str, sim_backend: str, cuda: bool, device: str | None, robot_uids: object = None
+def choose_devices(
+    env_id: str, sim_backend: str, cuda: bool, device: str | None, robot_uids: object = None, test_gpu: bool = True
 ) -> tuple[Backend, torch.device]:
-    """The simulator, and the learner's device. Under `torchrun` each rank on a machine takes its own GPU."""
+    """The simulator, and the learner's device. Under `torchrun` each rank on a machine takes its own GPU.
+
+    Without `test_gpu`, the simulator is assumed to work on the GPU.
+    """
     if not cuda and device not in (None, "cpu"):
         raise UsageError(f"--no_cuda contradicts --device {device}.")
     named = device if cuda else "cpu"
     wanted = named or ("cuda" if torch.cuda.is_available() else "cpu")
     learner = parse_device(f"cuda:{ranks.index_on_machine()}" if wanted == "cuda" and ranks.count() > 1 else wanted)
-    if sim_backend == "auto" and is_ported(env_id, robot_uids):
+    if sim_backend == "auto" and test_gpu and is_ported(env_id, robot_uids):
         return automatic_backend(learner), learner
     follows_learner = not sim_backend.endswith("cpu") and (named is not None or learner.type == "cuda")
     return choose_backend(env_id, sim_backend, learner if follows_learner else None, robot_uids), learner
 
 
-def cpu_threads(config: Config) -> int:
+def cpu_threads(config: MachineSettings) -> int:
     """Ranks on one machine share its cores."""
     return config.num_threads or max(1, usable_cores() // ranks.count_on_machine())
 
@@ -40,7 +43,7 @@ def helper_thread() -> ThreadPoolExecutor:
 
 
 @contextlib.contextmanager
-def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
+def torch_settings(config: MachineSettings, seed: int, device: torch.device) -> Iterator[None]:
     """Seed and configure torch for the run, and afterwards leave it as it was found.
 
     Our own sampling has its own generator. The global one is seeded for layers: their first weights, and dropout.
@@ -49,10 +52,10 @@ def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
     before = backends.cudnn.deterministic, backends.cuda.matmul.allow_tf32
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
-        torch.default_generator.manual_seed(config.seed)
+        torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            torch.cuda.manual_seed(config.seed)
+            torch.cuda.manual_seed(seed)
         torch.set_num_threads(config.torch_threads or config.num_threads or min(threads, cpu_threads(config)))
         backends.cudnn.deterministic, backends.cuda.matmul.allow_tf32 = config.torch_deterministic, config.tf32
         try:
@@ -63,7 +66,7 @@ def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def memory_advice(config: Config) -> Iterator[None]:
+def memory_advice(advice: str) -> Iterator[None]:
     """Say which flags to lower when torch or Warp runs out of memory."""
     try:
         yield
@@ -71,12 +74,4 @@ def memory_advice(config: Config) -> Iterator[None]:
         signs = ("out of memory", "failed to allocate", "can't allocate memory")
         if not isinstance(error, MemoryError) and not any(sign in str(error).lower() for sign in signs):
             raise
-        raise UsageError(f"Out of memory ({str(error).partition('. ')[0]}). {smaller_flags(config)}") from error
-
-
-def smaller_flags(config: Config) -> str:
-    flags = (
-        f"--num_envs ({config.num_envs}), --num_steps ({config.num_steps}), --num_eval_envs ({config.num_eval_envs})"
-    )
-    images = " or --image_size" if config.obs_mode == "rgb" else ""
-    return f"Lower {flags}{images}, or raise --num_minibatches ({config.num_minibatches})."
+        raise UsageError(f"Out of memory ({str(error).partition('. ')[0]}). {advice}") from error

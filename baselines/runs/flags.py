@@ -1,4 +1,4 @@
-"""The PPO scripts' command line."""
+"""A training script's command line."""
 
 import contextlib
 import dataclasses
@@ -10,26 +10,58 @@ from typing import Any
 
 import tyro
 
-from manibench.baselines.algorithms.ppo.config import Config
-from manibench.baselines.algorithms.ppo.presets import configure
+from manibench.baselines.policies.method import Method, flag_values
+from manibench.baselines.runs.config import RunConfig
 from manibench.envs.utils.errors import SimulationError, UsageError
 
 
-def parse_args(obs_mode: str, argv: Sequence[str] | None = None, prog: str | None = None) -> Config:
-    """The settings that the command line asks for, for `obs_mode` "state" or "rgb"."""
-    args = list(sys.argv[1:] if argv is None else argv)
-    # A twin of Config without its checks: a flag's neighbours are not known until the preset has been chosen.
-    shown = vars(configure(obs_mode=obs_mode, cuda=False)) | {"cuda": True}  # --help must not test the GPU.
-    unchecked = type("Config", (Config,), {"__post_init__": lambda self: None, "__doc__": Config.__doc__})
+def parse_flags(
+    kind: type[RunConfig],
+    shown: dict[str, Any],
+    argv: Sequence[str] | None,
+    prog: str | None,
+    method: type[Method] | None,
+) -> dict[str, Any]:
+    """Only the flags that the command line names, with the method's under `own_flags`.
+
+    `shown` are the values that --help gives as the defaults.
+    """
+    own = {} if method is None else flag_values(method)
+    kind.check_own_flags(own)
+    # A twin of the config without its checks: a flag's neighbours are not known until the preset has been chosen.
+    twin: Any = dataclasses.make_dataclass(
+        "Config",
+        fields=[],
+        bases=(kind,) if method is None else (kind, method),
+        namespace={"__post_init__": lambda self: None, "__doc__": kind.__doc__},
+        frozen=True,
+    )
+    default = twin(**shown)
+    switches = {name for name, value in vars(default).items() if isinstance(value, bool)}
+    args = [_as_switch(word, switches) for word in (sys.argv[1:] if argv is None else argv)]
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: _ENV_KWARGS if info.type == dict[str, Any] else None)
-    default = unchecked(**shown)
-    parsed = tyro.cli(unchecked, args=args, default=default, prog=prog, use_underscores=True, registry=registry)
-    named = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
-    given = {f.name: getattr(parsed, f.name) for f in dataclasses.fields(Config) if {f.name, f"no_{f.name}"} & named}
+    parsed = tyro.cli(twin, args=args, default=default, prog=prog, use_underscores=True, registry=registry)
+
+    named = {_name_in(word) for word in args if word.startswith("--")}
+    given = {name: value for name, value in vars(parsed).items() if name in named or f"no_{name}" in named}
     if "env_kwargs" in given:
         given["env_kwargs"] = parse_env_kwargs(given["env_kwargs"]["words"])
-    return configure(**{"obs_mode": obs_mode} | given)
+    if own_given := {name: given.pop(name) for name in own if name in given}:
+        given["own_flags"] = own_given
+    return given
+
+
+def _name_in(word: str) -> str:
+    return word[2:].partition("=")[0].replace("-", "_")
+
+
+def _as_switch(word: str, switches: set[str]) -> str:
+    """`wandb agent` writes --track=True and --anneal_lr=False."""
+    name, value = _name_in(word), word.partition("=")[2].lower()
+    if word.startswith("--") and name in switches and value in ("true", "false"):
+        return f"--{name}" if value == "true" else f"--no_{name}"
+    return word
 
 
 _ENV_KWARGS: Any = tyro.constructors.PrimitiveConstructorSpec(

@@ -1,56 +1,60 @@
 """What a run reports as it goes: evaluations, checkpoints, metrics and the progress bar."""
 
 import contextlib
+import os
 import shlex
-import statistics
 import sys
 import time
 import uuid
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from tqdm import tqdm
 
-from manibench.baselines import ranks
-from manibench.baselines.algorithms.ppo.config import Config
-from manibench.baselines.algorithms.ppo.rollout import Rollout, to_numbers
 from manibench.baselines.evaluation.during_training import Evaluator
-from manibench.baselines.policies.policy import Policy
+from manibench.baselines.evaluation.protocol import evaluate
 from manibench.baselines.runs import description, devices, run_files
-from manibench.baselines.runs.environments import AgentInputs
+from manibench.baselines.runs.config import RunConfig
+from manibench.baselines.runs.description import summary
+from manibench.baselines.runs.run import Run
 from manibench.baselines.runs.saving import Saver
 from manibench.baselines.runs.schedule import EvaluationSchedule, is_good_enough
-from manibench.baselines.runs.tracking import Tracker
+from manibench.baselines.runs.tracking import Tracker, tagged
 
 
 class Reporter(contextlib.ExitStack):
-    """Opens the run's logs, from `first_iteration` on. Leaving the context closes them, and saves on an interrupt."""
+    """Opens the run's logs, from `first_iteration` on. Leaving the context closes them, and saves on an interrupt.
 
-    def __init__(
-        self, config: Config, folder: Path, eval_env: AgentInputs, policy: Policy, first_iteration: int
-    ) -> None:
+    An algorithm calls `between_iterations` and `log_iteration` in turn, and `finish` at the end.
+    """
+
+    def __init__(self, config: RunConfig, run: Run, folder: Path, first_iteration: int, preset_version: int) -> None:
         super().__init__()
-        task, device, step = eval_env.base_env, policy.action_bounds.device, first_iteration * config.batch_size
-        resumed = config.resume not in (None, "auto")
-        earlier = run_files.read_description(folder) if resumed else {}
-        kept = run_files.rewind(folder, config, step) if resumed else []
-        began = {"preset_version": earlier["preset_version"]} if resumed else {}  # Its settings are still those.
-        run_id = earlier.get("run_id", uuid.uuid4().hex[:12])
-        described = description.describe(config, task, device) | began | {"run_id": run_id}
-        run_files.write_description(folder, described)
-        print(description.introduction(config, task, policy.agent.spec, device, folder), flush=True)
-        if resumed:
+        task, step = run.eval_env.base_env, first_iteration * config.batch_size
+        earlier = run_files.read_description(folder) if config.is_resumed else {}
+        kept = run_files.rewind(folder, config, step) if config.is_resumed else []
+        # A resumed run still has the settings of the preset that it began with.
+        provenance = description.provenance(task, config.preset, earlier.get("preset_version", preset_version))
+        described = description.describe(config, run.record, task, run.device) | provenance
+        # `wandb agent` chooses its runs' ids.
+        new_id = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
+        described["run_id"] = earlier.get("run_id") or new_id or uuid.uuid4().hex[:12]
+        run_files.write_json(folder / "config.json", described)
+        if config.is_resumed:
             print(f"Resuming at step {step:,}.", flush=True)
-        self._config, self._policy, self._first_iteration = config, policy, first_iteration
+        self._config = config
+        self._run = run
+        self._folder = folder
+        self._first_iteration = first_iteration
         self._last_row = kept[-1] if kept else {}
-        self._saver = Saver(config, folder, policy, description.provenance(config, task) | began)
-        self._evaluator = self.enter_context(contextlib.closing(Evaluator(eval_env, config, folder / "videos")))
+        self._saver = Saver(config, folder, run.policy, run.record, provenance)
+        self._evaluator = Evaluator(run.eval_env, config, config.seed, folder / "videos")
+        self.callback(self._evaluator.close)
         # Training videos would start Warp on this thread at the same time.
         if task.sim_backend == "mujoco_cpu" and devices.cpu_threads(config) > 1 and not config.save_train_video_freq:
             self._evaluator.warm_up(self.enter_context(devices.helper_thread()))
         self._tracker = self.enter_context(Tracker(config, folder, described, kept))
-        evaluation_steps = config.num_eval_envs * (config.num_eval_steps or task.max_episode_steps)
+        evaluation_steps = config.num_eval_envs * self._evaluator.num_steps
         self._schedule = EvaluationSchedule(config, evaluation_steps)
         for row in kept:
             self._schedule.note(row)
@@ -83,26 +87,36 @@ class Reporter(contextlib.ExitStack):
         if not evaluates:
             return {}
         started = time.perf_counter()
-        metrics, video = self._evaluator(self._policy)
+        metrics, video = self._evaluator(self._run.policy)
         self.progress.write(f"step {step:,}: {summary(metrics)}")
         self._saver.save_if_best(metrics)
         self._save_if_final(done, metrics)
-        self._log(step, _tagged("eval", metrics) | {"time/eval_time": time.perf_counter() - started}, video)
+        self._log(step, tagged("eval", metrics) | {"time/eval_time": time.perf_counter() - started}, video)
         self._show_success("eval", metrics.get("success_once"))
         return metrics
 
-    def log_iteration(
-        self, iteration: int, metrics: dict[str, float], rate: float, rollout_time: float, update_time: float
-    ) -> None:
+    def log_iteration(self, iteration: int, metrics: dict[str, float]) -> None:
         samples = self._config.batch_size
-        charts = {
-            "learning_rate": rate,
-            "SPS": (iteration - self._first_iteration) * samples / (time.perf_counter() - self._started),
-        }
-        times = {"rollout_time": rollout_time, "update_time": update_time, "rollout_fps": samples / rollout_time}
-        self._log(iteration * samples, metrics | _tagged("charts", charts) | _tagged("time", times))
+        speed = (iteration - self._first_iteration) * samples / (time.perf_counter() - self._started)
+        self._log(iteration * samples, metrics | {"charts/SPS": speed})
         self._show_success("train", metrics.get("train/success_once"))
         self.progress.update(samples)
+
+    def finish(self) -> None:
+        """Score the final policy by the protocol, and send it to W&B."""
+        config, backend, held = self._config, self._run.backend, self._saver.held
+        assert held is not None
+        self.progress.close()
+        path, scores = self._folder / "final_ckpt.pt", {}
+        if config.protocol_episodes:
+            where: dict[str, Any] = {"sim_backend": backend.name, "device": backend.device}
+            result = evaluate(
+                self._run.policy, episodes=config.protocol_episodes, num_threads=devices.cpu_threads(config), **where
+            )
+            run_files.write_json(self._folder / "protocol.json", description.describe_score(result, held, path))
+            scores = result.means
+            print(f"By the protocol: {summary(scores | {'episodes': len(result.episodes)})}")
+        self._tracker.log_results(tagged("protocol", scores), path if config.save_model else None)
 
     def _log(self, step: int, metrics: dict[str, float], video: Path | None = None) -> None:
         self._tracker.log(step, metrics, video)
@@ -125,27 +139,3 @@ class Reporter(contextlib.ExitStack):
         if rate is not None:
             self._success[f"{source} success"] = f"{rate:.0%}"
             self.progress.set_postfix(self._success, refresh=False)
-
-
-def iteration_metrics(rollout: Rollout, losses: dict[str, Tensor]) -> dict[str, float]:
-    """The `train/` and `losses/` tags, over all ranks. Only here do an iteration's metrics leave the device."""
-    totals = _tagged("totals", rollout.episodes.totals())
-    means = _tagged("train", rollout.reward_terms) | _tagged("losses", losses)
-    diverged = {"train/diverged": rollout.num_diverged}
-    gathered = ranks.gather((rollout.episodes.count, to_numbers(totals | means) | diverged))
-    metrics = {tag: statistics.fmean(numbers[tag] for _, numbers in gathered) for tag in means}
-    metrics |= {tag: sum(numbers[tag] for _, numbers in gathered) for tag in diverged}
-    if episodes := sum(count for count, _ in gathered):
-        for tag in next(numbers for count, numbers in gathered if count).keys() - metrics.keys():
-            metrics[tag.replace("totals", "train", 1)] = sum(numbers.get(tag, 0) for _, numbers in gathered) / episodes
-        metrics["train/episodes"] = episodes
-    return dict(sorted(metrics.items()))
-
-
-def _tagged(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}
-
-
-def summary(metrics: dict[str, float]) -> str:
-    names = [name for name in ("success_once", "success_at_end", "return") if name in metrics]
-    return " ".join(f"{name}={metrics[name]:.3f}" for name in names) + f" over {metrics['episodes']} episodes"

@@ -7,48 +7,53 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from manibench.baselines.algorithms.ppo.config import Config
 from manibench.baselines.policies.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint
-from manibench.baselines.runs.run_files import read_description
-from manibench.envs import UsageError
+from manibench.baselines.policies.method import Parts
+from manibench.baselines.policies.record import HOW_TO_SUPPLY, UNRECORDED, MethodRecord, find_parts
+from manibench.baselines.runs.config import RunConfig
+from manibench.baselines.runs.run_files import read_description, read_method
+from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.utils.tensors import merged
 
 _ADJUSTABLE = (
     "total_timesteps", "num_threads", "torch_threads", "device", "checkpoint_minutes", "keep_checkpoints", "track",
-    "import_module", "stop_at_success",
+    "import_module", "stop_at_success", "protocol_episodes",
 )  # fmt: skip
 """The flags that may differ from those that the run began with."""
 _LOCATION = ("resume", "run_dir", "exp_name")
 
 
-def resumed_flags(flags: dict[str, Any]) -> dict[str, Any]:
+def resumed_flags(kind: type[RunConfig], flags: dict[str, Any]) -> dict[str, Any]:
     """All the run's own flags; or under `auto`, if it has not begun, the given ones with a name that will find it."""
     if flags.get("evaluate"):
         raise UsageError("--resume continues training, so it cannot go with --evaluate. Use --checkpoint.")
     folder = Path(flags["resume"])
     if automatic := flags["resume"] == "auto":
-        flags = flags | {"exp_name": flags.get("exp_name") or _stable_name(flags)}
-        folder = Path(flags.get("run_dir", Config.run_dir)) / flags["exp_name"]
+        flags = flags | {"exp_name": flags.get("exp_name") or _stable_name(kind, flags)}
+        folder = Path(flags.get("run_dir", kind.run_dir)) / flags["exp_name"]
         if not (folder / "config.json").exists():
             return flags
     description = read_description(folder)
-    # A flag that is newer than the run gets `Config`'s default, which is the earlier behaviour, and not the preset's.
-    defaults = {field.name: field.default for field in dataclasses.fields(Config)}
+    # A flag that is newer than the run gets the config's default, which is the earlier behaviour, and not the preset's.
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     stored = {name: description["config"].get(name, default) for name, default in defaults.items()}
+    stored |= {"own_flags": read_method(folder).flags, "given_flags": description.get("given_flags", [])}
+    flags = {name: value for name, value in flags.items() if name != "own_flags"} | flags.get("own_flags", {})
+    began_with = stored | stored["own_flags"]
     backend = {"sim_backend": description["sim_backend"]}
     for name in flags.keys() - {*_ADJUSTABLE, *_LOCATION, *([] if automatic else ["obs_mode"])}:
-        if not _agrees(name, flags[name], stored, description):
+        if not _agrees(name, flags[name], began_with, description):
             raise UsageError(
-                f"{folder} began with --{name} {stored.get(name)!r}, so it cannot resume with {flags[name]!r}. Leave "
-                "the flag out, or start a new run from its weights with --checkpoint."
+                f"{folder} began with --{name} {began_with.get(name)!r}, so it cannot resume with {flags[name]!r}. "
+                "Leave the flag out, or start a new run from its weights with --checkpoint."
             )
     location = {"resume": str(folder), "run_dir": str(folder.resolve().parent), "exp_name": folder.resolve().name}
     return stored | backend | {name: flags[name] for name in _ADJUSTABLE if name in flags} | location
 
 
-def checkpoint_to_resume(config: Config) -> tuple[Path, Checkpoint] | None:
+def checkpoint_to_resume(config: RunConfig) -> tuple[Path, Checkpoint] | None:
     """The newest that is whole. None if this run is new, or was stopped before its first."""
-    if config.resume in (None, "auto"):
+    if not config.is_resumed:
         return None
     folder, problems = Path(str(config.resume)), []
     if not config.save_model:
@@ -73,14 +78,47 @@ def checkpoint_to_resume(config: Config) -> tuple[Path, Checkpoint] | None:
     return None
 
 
-def check_same_experiment(path: Path, began: dict[str, Any], now: dict[str, Any]) -> None:
-    """Of two `runs.provenance` dicts."""
+def parts_to_resume(config: RunConfig, given: Parts) -> Parts:
+    """Where the user gave no method, as much of the run's own as can be found. Raise if its class is missing."""
+    if not config.is_resumed:
+        return given
+    record = read_method(Path(str(config.resume)))
+    parts = find_parts(record) if given.is_default else given
+    _check_same(config, "method", record.method_class, parts.class_name)
+    return parts
+
+
+def check_same_method(config: RunConfig, now: MethodRecord) -> None:
+    """Raise if a resumed run would go on with another network, loss or wrappers."""
+    if not config.is_resumed:
+        return
+    folder = Path(str(config.resume))
+    began = read_method(folder)
+    if "method_record" not in read_description(folder):  # Its metrics tell only whether it had a loss.
+        if _has_trained(folder):
+            _check_same(config, "extra_loss", began.loss, now.loss and UNRECORDED)
+        return
+    _check_same(config, "extra_loss", began.loss, now.loss)
+    _check_same(config, "wrappers", began.wrappers, now.wrappers)
+    _check_same(config, "agent", began.agent, now.agent)
+    _check_same(config, "layers", began.network or "of the preset", now.network or "of the preset")
+
+
+def check_same_experiment(path: Path, provenance: dict[str, Any], env: BatchedEnv) -> None:
     for name in ("sim_backend", "task_version"):
-        if began.get(name) != now[name]:
+        if provenance.get(name) != getattr(env, name):
             raise UsageError(
-                f"{path} has {name} {began.get(name)!r}, and this manibench has {now[name]!r}, so the run would not be "
-                "one experiment. Start a new run from its weights with --checkpoint."
+                f"{path} has {name} {provenance.get(name)!r}, and this manibench has {getattr(env, name)!r}, so the "
+                "run would not be one experiment. Start a new run from its weights with --checkpoint."
             )
+
+
+def _check_same(config: RunConfig, part: str, began: object, now: object) -> None:
+    if began != now:
+        raise UsageError(
+            f"{config.resume} began with the {part} {began}, and would go on with {now}. Resume it with the script "
+            f"that began it. {HOW_TO_SUPPLY} To change the method, start a new run with --checkpoint."
+        )
 
 
 def _has_trained(folder: Path) -> bool:
@@ -96,9 +134,9 @@ def _agrees(name: str, value: Any, stored: dict[str, Any], description: dict[str
     return stored.get(name) == (value.removeprefix("manibench/") if name == "env_id" else value)
 
 
-def _stable_name(flags: dict[str, Any]) -> str:
+def _stable_name(kind: type[RunConfig], flags: dict[str, Any]) -> str:
     """The same for the same command."""
     defining = {name: value for name, value in flags.items() if name not in (*_ADJUSTABLE, *_LOCATION)}
     digest = hashlib.sha256(json.dumps(defining, sort_keys=True, default=str).encode()).hexdigest()[:8]
-    task = str(flags.get("env_id", Config.env_id)).replace("/", "-")
-    return f"{task}__ppo_{flags.get('obs_mode', Config.obs_mode)}__{flags.get('seed', Config.seed)}__{digest}"
+    task = str(flags.get("env_id", kind.env_id)).replace("/", "-")
+    return f"{task}__{kind.algorithm}_{flags.get('obs_mode', kind.obs_mode)}__{flags.get('seed', kind.seed)}__{digest}"

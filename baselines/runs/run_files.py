@@ -5,12 +5,15 @@ import itertools
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.policies.record import UNRECORDED, MethodRecord
+from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.schedule import is_good_enough
 from manibench.envs import UsageError
 from manibench.envs.utils.files import atomic_path
@@ -21,14 +24,14 @@ RUN_FORMAT_VERSION = 1
 _RUN_FILES = ("config.json", "metrics.jsonl", "*ckpt*.pt", "events.out.*", "videos", "train_videos")
 
 
-def check_run_name(config: Config) -> None:
+def check_run_name(config: RunConfig) -> None:
     """Raise if `--exp_name` leaves the runs folder, or names a folder that already holds another run."""
     if config.exp_name is None:
         return
     name, root = config.exp_name, Path(config.run_dir)
     if not name.strip() or not name.isprintable() or root.resolve() not in (root / name).resolve().parents:
         raise UsageError(f"--exp_name {name!r} must name a folder inside {root}. To write elsewhere, use --run_dir.")
-    if config.resume in (None, "auto") and _holds_run(root / name):
+    if not config.is_resumed and _holds_run(root / name):
         raise UsageError(
             f"{root / name} already holds a run. Continue it with --resume, choose another --exp_name, or move that "
             "folder away."
@@ -36,9 +39,10 @@ def check_run_name(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def claimed_folder(config: Config) -> Iterator[Path]:
+def claimed_folder(config: RunConfig) -> Iterator[Path]:
     """The run's folder, locked. The operating system holds the lock, so it ends with the process, however that ends."""
-    default = f"{config.env_id.replace('/', '-')}__ppo_{config.obs_mode}__{config.seed}__{int(time.time())}"
+    default = f"{config.env_id.replace('/', '-')}__{config.algorithm}_{config.obs_mode}__{config.seed}"
+    default += f"__{int(time.time())}"
     for attempt in itertools.count(1):
         folder = Path(config.run_dir) / (config.exp_name or (default if attempt == 1 else f"{default}-{attempt}"))
         with contextlib.ExitStack() as stack:
@@ -61,9 +65,9 @@ def claimed_folder(config: Config) -> Iterator[Path]:
                 return
 
 
-def write_description(folder: Path, description: dict[str, Any]) -> None:
-    with atomic_path(folder / "config.json") as scratch:
-        scratch.write_text(json.dumps(description, indent=2, default=str), encoding="utf-8")
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -82,6 +86,32 @@ def read_description(folder: Path) -> dict[str, Any]:
             f"{path} has format version {version!r}, and this manibench reads {RUN_FORMAT_VERSION}. Upgrade manibench."
         )
     return description
+
+
+def read_method(folder: Path) -> MethodRecord:
+    """The run's record. One from before there were records gets what its checkpoint and its metrics tell."""
+    description = read_description(folder)
+    if "method_record" in description:
+        try:
+            return MethodRecord(**description["method_record"])
+        except TypeError as error:
+            raise UsageError(f"{folder / 'config.json'} is damaged: {error!r}.") from error
+    record = MethodRecord()
+    for path in sorted(folder.glob("*ckpt*.pt")):
+        with contextlib.suppress(UsageError):
+            record = read_checkpoint(path).method
+            break
+    had_loss = any("losses/extra" in row for row in read_metrics(folder))
+    return replace(record, loss=UNRECORDED if had_loss else None)
+
+
+def read_score(folder: Path, step: int) -> dict[str, Any] | None:
+    """protocol.json, if it is whole and is of the policy at this step."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        score = json.loads((folder / "protocol.json").read_bytes())
+        if score["step"] == step and score["episodes"]:
+            return score
+    return None
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -109,7 +139,7 @@ def is_finished(folder: Path) -> bool:
     return "eval/episodes" in last and (stopped or last["step"] >= config["num_iterations"] * config["batch_size"])
 
 
-def rewind(folder: Path, config: Config, step: int) -> list[dict[str, Any]]:
+def rewind(folder: Path, config: RunConfig, step: int) -> list[dict[str, Any]]:
     """Drop what was written after `step`, which the run is about to write again. Returns the metrics that stay."""
     rows = [row for row in read_metrics(folder) if row["step"] <= step]
     with atomic_path(folder / "metrics.jsonl") as scratch:

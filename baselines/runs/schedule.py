@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.runs.config import RunConfig
 
 SOLVED = 0.9
 """The `success_once` at which a task counts as solved."""
@@ -22,7 +22,7 @@ def is_good_enough(evaluation: Mapping[str, float], stop_at_success: float | Non
 class EvaluationSchedule:
     """It reads only the rows of metrics.jsonl, and no clock, so a resumed run decides as an unbroken one does."""
 
-    def __init__(self, config: Config, steps_in_an_evaluation: int) -> None:
+    def __init__(self, config: RunConfig, steps_in_an_evaluation: int) -> None:
         self._config, self._shortest_gap = config, steps_in_an_evaluation
         self._goal = SOLVED if config.stop_at_success is None else config.stop_at_success
         self._reached_goal = False

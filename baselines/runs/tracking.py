@@ -12,7 +12,11 @@ import psutil
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.runs.config import TrackingSettings
+
+
+def tagged(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
 def seconds_since_process_start() -> float:
@@ -25,7 +29,9 @@ def seconds_since_process_start() -> float:
 class Tracker(contextlib.ExitStack):
     """A context manager: leaving it flushes and closes every log."""
 
-    def __init__(self, config: Config, folder: Path, description: dict[str, Any], kept: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, config: TrackingSettings, folder: Path, description: dict[str, Any], kept: list[dict[str, Any]]
+    ) -> None:
         """`kept` are the rows that a resumed run already has. Its clock goes on from the last of them."""
         super().__init__()
         self._start = time.monotonic() - seconds_since_process_start() - (kept[-1]["wall_time"] if kept else 0)
@@ -52,6 +58,11 @@ class Tracker(contextlib.ExitStack):
         self._board.add_event(Event(wall_time=time.time(), step=step, summary={"value": values}))
         if self._wandb is not None:
             self._wandb.log(step, metrics, video)
+
+    def log_results(self, scores: dict[str, float], checkpoint: Path | None) -> None:
+        """Only W&B needs these, as the run's folder has them in files of their own."""
+        if self._wandb is not None:
+            self._wandb.log_results(scores, checkpoint)
 
     def sync(self) -> None:
         """Before a checkpoint, so that even after a power cut no row is missing from before it."""

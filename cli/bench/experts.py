@@ -2,32 +2,28 @@
 
 from typing import Any
 
-import torch
-
+from manibench.baselines.evaluation.protocol import score
 from manibench.envs import Expert, make
 from manibench.envs.core.backend import Backend
 from manibench.envs.tasks import TASKS
 
 
 def measure_experts(backend: Backend, episodes: int) -> list[dict[str, Any]]:
-    """Under each task's default control mode, within the expert's own time limit and within the task's."""
+    """On the protocol's episodes, under each task's default control mode, within the expert's limit and the task's."""
     rows = []
-    for env_id in sorted(TASKS):
-        with make(env_id, num_envs=episodes, sim_backend=backend.name, device=backend.device) as env:
-            env.reset(seed=0)
-            expert, limit = Expert(env), TASKS[env_id].expert_steps or env.max_episode_steps
-            solved_at = torch.full((episodes,), limit + 1, device=env.device)
-            for step in range(1, limit + 1):
-                solved_at = torch.where(env.step(expert())[4]["success"], solved_at.clamp(max=step), solved_at)
-                if (solved_at <= limit).all():
-                    break
+    for env_id, task in sorted(TASKS.items()):
+        limit = task.expert_steps or task.max_episode_steps
+        where: dict[str, Any] = {"sim_backend": backend.name, "device": backend.device}
+        with make(env_id, num_envs=episodes, max_episode_steps=limit, **where) as env:
+            result = score(env, Expert(env), episodes)
+        steps = [outcome.steps_to_success for outcome in result.episodes if outcome.steps_to_success is not None]
         rows.append(
             {
                 "task": env_id,
                 "expert's_limit": limit,
-                "success_once": (solved_at <= limit).float().mean().item(),
-                "task's_limit": env.max_episode_steps,
-                "success_once_within_it": (solved_at <= env.max_episode_steps).float().mean().item(),
+                "success_once": result.success_once,
+                "task's_limit": task.max_episode_steps,
+                "success_once_within_it": sum(count <= task.max_episode_steps for count in steps) / episodes,
             }
         )
     return rows

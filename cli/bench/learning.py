@@ -6,16 +6,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from manibench.baselines import Policy, load_policy
-from manibench.baselines.runs.run_files import read_metrics
+from manibench.baselines import Policy, evaluate, load_policy
+from manibench.baselines.runs.run_files import read_metrics, read_score
 from manibench.baselines.runs.schedule import SOLVED
 from manibench.cli.bench.processes import run_command, training_command
-from manibench.envs import make
 from manibench.envs.core.backend import Backend
 
-_UNSEEN_SEED, _EPISODES = 4_000_000_007, 256
+_EPISODES = 256
 _MANISKILL_RECIPES = {
     "state": ("--num_envs=1024", "--update_epochs=8", "--num_minibatches=32", "--eval_freq=2"),
     "rgb": ("--num_envs=256", "--num_steps=20", "--update_epochs=8", "--num_minibatches=8", "--eval_freq=10"),
@@ -25,23 +22,24 @@ _POLL_SECONDS = 2
 
 
 def measure_learning(env_id: str, backend: Backend, obs_mode: str, seed: int, run_dir: Path) -> dict[str, Any]:
-    """Train in a new process with the README's flags, then test the final policy on yet other episodes."""
-    folder = _new_folder(run_dir, f"{obs_mode}-{seed}-")
+    """Train in a new process with the README's flags, which ends by scoring the final policy by the protocol."""
+    folder, started = _new_folder(run_dir, f"{obs_mode}-{seed}-"), time.monotonic()
     peak = run_command([*training_command(env_id, backend, obs_mode, folder), f"--seed={seed}"], folder / "output.txt")
-    rows = read_metrics(folder)
+    seconds, rows = time.monotonic() - started, read_metrics(folder)
     policy = load_policy(folder / "final_ckpt.pt")
-    once, at_end = success_rates(policy)
+    score = read_score(folder, rows[-1]["step"])
+    assert score is not None
     return {
         "observation": obs_mode,
-        "simulator_state_in_training": policy.agent.spec.privileged_size > 0 or obs_mode == "state",
+        "simulator_state_in_training": policy.agent.spec.reads_simulator_state,
         "seed": seed,
         "seconds_to_90%": _first_solved(rows).get("wall_time"),
         "steps_to_90%": _first_solved(rows).get("step"),
-        "seconds_in_all": rows[-1]["wall_time"],
+        "seconds_in_all": seconds,
         "peak_GB": peak,
-        "success_once": once,
-        "success_at_end": at_end,
-        "with_another_env's_image": success_rates(policy, swap_images=True)[0] if obs_mode == "rgb" else None,
+        "success_once": score["success_once"]["mean"],
+        "success_at_end": score["success_at_end"]["mean"],
+        "with_another_env's_image": success_with_swapped_images(policy) if obs_mode == "rgb" else None,
     }
 
 
@@ -73,17 +71,15 @@ def measure_recipe(
     }
 
 
-def success_rates(policy: Policy, swap_images: bool = False) -> tuple[float, float]:
-    """`success_once` and `success_at_end`. With `swap_images`, each env's policy sees its neighbour's cameras."""
-    with make(**policy.env_kwargs, num_envs=_EPISODES, sim_backend="mujoco_cpu") as env:
-        observation, info = env.reset(seed=_UNSEEN_SEED)
-        once = torch.zeros_like(info["success"])
-        for _ in range(env.max_episode_steps):
-            for camera in observation["sensor_data"].values() if swap_images else ():
-                camera["rgb"] = camera["rgb"].roll(1, dims=0)
-            observation, *_, info = env.step(policy(observation))
-            once |= info["success"]
-    return once.float().mean().item(), info["success"].float().mean().item()
+def success_with_swapped_images(policy: Policy) -> float:
+    """The protocol's `success_once` when each env's policy sees its neighbour's cameras."""
+
+    def act(observation: Any) -> Any:
+        for camera in observation["sensor_data"].values():
+            camera["rgb"] = camera["rgb"].roll(1, dims=0)
+        return policy(observation)
+
+    return evaluate(act, **policy.env_kwargs, episodes=_EPISODES, sim_backend="mujoco_cpu").success_once
 
 
 def _new_folder(run_dir: Path, prefix: str) -> Path:

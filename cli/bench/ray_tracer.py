@@ -82,7 +82,7 @@ def _visual_model(scene: Scene, camera: Camera) -> mujoco.MjModel:
     spec = mujoco.MjSpec()
     spec.stat.extent, spec.visual.map.znear, spec.visual.map.zfar = 1.0, camera.near, camera.far
     bodies = [spec.worldbody.add_body(mocap=True, explicitinertial=True) for _ in scene.bodies]
-    for index, part in enumerate(scene_parts(scene, camera, steady=False)[1]):
+    for index, part in enumerate(scene_parts(scene, camera, unchanging=False)[1]):
         mesh = spec.add_mesh(name=str(index), uservert=part.vertices.ravel(), userface=part.faces.ravel())
         mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
         geom = bodies[part.body - 1].add_geom(type=mujoco.mjtGeom.mjGEOM_MESH, meshname=mesh.name)

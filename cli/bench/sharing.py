@@ -23,6 +23,7 @@ def measure_sharing(env_id: str, backend: Backend, obs_mode: str, steps: int = _
             folder = Path(scratch) / "run"
             flags = [f"--total_timesteps={steps}", f"--eval_freq={steps}", "--eval_at_train_success=None"]
             command = [*training_command(env_id, backend, obs_mode, folder), *flags, "--no_eval_untrained"]
+            command.append("--protocol_episodes=0")
             run_command(command, Path(scratch) / "output.txt")
             first, *_, last = read_metrics(folder)
             return (last["step"] - first["step"]) / (last["wall_time"] - first["wall_time"])

@@ -18,9 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from manibench.baselines import Config, configure, default_agent, train
 from manibench.baselines.algorithms.ppo.rollout import Collector
+from manibench.baselines.algorithms.ppo.training_env import start_training_env
 from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.evaluation.during_training import Evaluator
-from manibench.baselines.runs.environments import agent_spec, make_env, start_training_env
+from manibench.baselines.runs.environments import make_env
 from manibench.cli.bench.processes import one_core_share, training_command
 from manibench.cli.bench.timing import Stopwatch
 from manibench.envs.core.backend import Backend
@@ -51,7 +52,7 @@ def measure_split(env_id: str, backend: Backend, obs_mode: str, **flags: Any) ->
     place = {"env_id": env_id, "obs_mode": obs_mode, "sim_backend": backend.name, "device": str(backend.device)}
     usual = configure(**place | readme | flags)
     flags |= {"eval_freq": usual.eval_freq, "total_timesteps": usual.eval_freq * usual.batch_size}
-    flags |= {"eval_untrained": False, "eval_at_train_success": None}
+    flags |= {"eval_untrained": False, "eval_at_train_success": None, "protocol_episodes": 0}
 
     with tempfile.TemporaryDirectory() as scratch:
         command = training_command(env_id, backend, obs_mode, Path(scratch) / "whole")
@@ -76,7 +77,7 @@ def stage_of(frame: FrameType) -> str:
 def update_operations(config: Config, backend: Backend) -> int:
     """The floating-point operations in the matrix products of one update."""
     with make_env(config, backend, config.num_envs, None) as env, torch.random.fork_rng(devices=[]):
-        agent = default_agent(agent_spec(env, config)).to(backend.device)
+        agent = default_agent(env.agent_spec(config.preset, config.include_state)).to(backend.device)
         vector_env, observation = start_training_env(env, config, None)
         generator = torch.Generator(backend.device).manual_seed(0)
         rollout = Collector(vector_env, agent, observation, generator).collect(config.num_steps)

@@ -11,10 +11,11 @@ from pathlib import Path
 import tyro
 
 from manibench.baselines import Policy, configure, load_policy, train
+from manibench.baselines.policies.checkpoints import check_no_wrappers, read_checkpoint
 from manibench.cli.doctor import run_probe
 from manibench.cli.parity.suite import FULL, QUICK, Suite
 from manibench.cli.table import print_table
-from manibench.envs import UsageError
+from manibench.envs import UsageError, import_tasks
 from manibench.envs.maniskill.driver import VULKAN_FIX
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import check_choice
@@ -28,6 +29,8 @@ class Options:
     """By default, the checkpoint's task, or else every task."""
     checkpoint: Path | None = None
     """A state policy, to measure how well it transfers to ManiSkill."""
+    import_module: str | None = None
+    """A module, or a .py file, that has the checkpoint's agent or method, if it is your own."""
     train: bool = False
     """Train such a policy first."""
     run_dir: str = "runs/parity"
@@ -45,6 +48,8 @@ class Options:
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
     tasks = list(TASKS) if options.task is None else [check_choice("task", options.task, TASKS)]
+    if options.import_module is not None:
+        import_tasks(options.import_module)
     policy = None if options.checkpoint is None else _checked_policy(options.checkpoint, tasks)
     if options.video is not None:
         options.video.mkdir(parents=True, exist_ok=True)
@@ -75,6 +80,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 def _checked_policy(path: Path, tasks: list[str]) -> Policy:
+    check_no_wrappers(read_checkpoint(path), path, "the parity checks")
     policy = load_policy(path)
     env_id, obs_mode = policy.env_kwargs["env_id"], policy.env_kwargs["obs_mode"]
     if obs_mode != "state" or env_id not in tasks:

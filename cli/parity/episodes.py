@@ -1,12 +1,14 @@
 """Whole episodes, recorded in memory."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.envs import BatchedEnv, Expert
 from manibench.envs.native.env import TaskEnv
 
@@ -28,7 +30,7 @@ class Episodes:
 
 def play(
     env: BatchedEnv,
-    act: Callable[[Any], Tensor],
+    act: Act,
     *,
     seed: int | None = None,
     start: dict[str, Any] | None = None,
@@ -36,19 +38,19 @@ def play(
     until_solved: bool = False,
 ) -> Episodes:
     """Run for `steps` or to the time limit, from the env's own reset or from the state `start`."""
-    observation, _ = env.reset(seed=seed, options={"reset_to_env_states": {"env_states": start}} if start else None)
+    player = Player(env, act)
+    player.reset(seed=seed, options={"reset_to_env_states": {"env_states": start}} if start else None)
     info = env.evaluate()
-    rewards = [env.get_reward(observation, None, info)]
-    record = Episodes([env.get_state_dict()], [observation], rewards, [info], [])
+    rewards = [env.get_reward(player.observation, None, info)]
+    record = Episodes([env.get_state_dict()], [player.observation], rewards, [info], [])
     solved = torch.zeros_like(info["success"])
-    for _ in range(steps or env.max_episode_steps):
-        record.actions.append(act(observation))
-        observation, reward, _, _, info = env.step(record.actions[-1])
+    for step in itertools.islice(player.steps(), steps or env.max_episode_steps):
+        record.actions.append(step.action)
         record.states.append(env.get_state_dict())
-        record.observations.append(observation)
-        record.rewards.append(torch.as_tensor(reward))
-        record.infos.append({key: info[key] for key in record.infos[0]})
-        if until_solved and solved.logical_or_(info["success"]).all():
+        record.observations.append(step.observation)
+        record.rewards.append(step.reward)
+        record.infos.append({key: step.info[key] for key in info})
+        if until_solved and solved.logical_or_(step.info["success"]).all():
             break
     return record
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from manibench.cli.recording import envs_that_fit, observation_arguments
 from manibench.cli.replay.batch import load_batch
-from manibench.cli.replay.player import Player
+from manibench.cli.replay.replayer import Replayer
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
@@ -69,20 +69,20 @@ def main(argv: Sequence[str], prog: str) -> None:
         if not episodes:
             raise UsageError(f"{file.path} holds no episodes.")
         try:
-            player = _player(file, episodes, options, stack)
-            batches = [episodes[i : i + player.num_envs] for i in range(0, len(episodes), player.num_envs)]
+            replayer = _player(file, episodes, options, stack)
+            batches = [episodes[i : i + replayer.num_envs] for i in range(0, len(episodes), replayer.num_envs)]
             for batch in batches:  # All of it, so that a fault late in the file leaves no output behind.
-                player.check(load_batch(file, batch, player.num_envs))
+                replayer.check(load_batch(file, batch, replayer.num_envs))
         except UsageError as error:
             raise UsageError(f"Cannot replay {file.path}: {error}") from error
         if options.output is not None:
-            player.record(
+            replayer.record(
                 stack, options.output, options.successes_only, f"A replay by {options.by} of {file.path.name}"
             )
         counts = Counter[str]()
         with tqdm(total=len(episodes), unit=" episodes", disable=None) as progress:
             for batch in batches:
-                counts += player.play(load_batch(file, batch, player.num_envs), options.video)
+                counts += replayer.play(load_batch(file, batch, replayer.num_envs), options.video)
                 progress.update(len(batch))
         recorded = sum(bool(file.episodes[i].get("success")) for i in episodes)
     print(
@@ -95,7 +95,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         print(f"Wrote {path}")
 
 
-def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: contextlib.ExitStack) -> Player:
+def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: contextlib.ExitStack) -> Replayer:
     recorded = file.env_kwargs
     backend = choose_backend(recorded["env_id"], options.sim_backend, None, recorded.get("robot_uids"))
     on_physx, steps = backend.name.startswith("physx"), max(file.episodes[i]["elapsed_steps"] for i in episodes)
@@ -111,4 +111,4 @@ def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: 
     env = stack.enter_context(make(**arguments, num_envs=num_envs, render_mode="all"))
     recorded["obs_mode"] = "none"
     source = stack.enter_context(make(**recorded, num_envs=num_envs)) if converts else None
-    return Player(env, source, by_states=options.by == "states", from_maniskill=file.by_maniskill)
+    return Replayer(env, source, by_states=options.by == "states", from_maniskill=file.by_maniskill)

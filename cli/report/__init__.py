@@ -8,29 +8,41 @@ from pathlib import Path
 import tyro
 
 from manibench.cli.report.curves import draw_curves
-from manibench.cli.report.groups import read_groups
+from manibench.cli.report.groups import group_runs
+from manibench.cli.report.runs import read_runs
+from manibench.cli.report.tables import by_task, over_tasks
 from manibench.cli.table import format_table, print_table
+from manibench.envs import import_tasks
 from manibench.envs.utils.files import check_writable
 
 
 @dataclass(frozen=True)
 class Options:
-    """Draw learning curves and a table from runs. Only runs that differ in nothing but their seed are pooled."""
+    """Compare methods by the protocol's score, and draw their learning curves."""
 
     runs: tyro.conf.Positional[tuple[Path, ...]] = (Path("runs/sweep"),)
     """Runs' folders, or folders that hold them."""
     output: Path = Path("report")
-    """A folder for table.md, results.json, by_steps.png and by_time.png."""
+    """A folder for table.md, overall.md, results.json, by_steps.png and by_time.png."""
+    import_module: str | None = None
+    """A module, or a .py file, with your own task or method. Only a run that has no protocol.json needs it."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    groups = read_groups(options.runs)
+    if options.import_module is not None:
+        import_tasks(options.import_module)
+    runs = read_runs(options.runs)
     check_writable(options.output / "table.md")
+    groups = group_runs(runs)
     options.output.mkdir(parents=True, exist_ok=True)
-    rows = [group.summary() for group in groups]
-    print_table("Medians over the seeds, with the lowest and the highest", rows)
-    (options.output / "table.md").write_text(format_table(rows) + "\n", encoding="utf-8")
+    for name, title, rows in (
+        ("table", "Times and steps: median and range. Success: mean over seeds, and 95 % interval", by_task(groups)),
+        ("overall", "Interquartile mean over tasks and seeds, and 95 % interval", over_tasks(groups)),
+    ):
+        if rows:
+            print_table(title, rows)
+        (options.output / f"{name}.md").write_text(format_table(rows) + "\n", encoding="utf-8")
     results = {"format_version": 1, "groups": [group.as_json() for group in groups]}
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     for name, axis in (("by_steps", "step"), ("by_time", "wall_time")):

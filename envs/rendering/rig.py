@@ -94,7 +94,7 @@ class CameraRig:
 
     def _rasterizer(self, name: str, frame: Looks) -> "Rasterizer | ParallelRasterizer":
         if name not in self._rasterizers:
-            from manibench.envs.rendering.backdrop import PreparedCamera
+            from manibench.envs.rendering.cpu.backdrop import PreparedCamera
             from manibench.envs.rendering.cpu.rasterizer import Rasterizer
             from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
 

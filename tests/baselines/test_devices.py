@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from helpers import run_ppo
-from manibench.baselines import configure, load_policy, train
-from manibench.baselines.runs.devices import place
+from manibench.baselines import configure, load_policy, parse_args, train
+from manibench.baselines.runs.devices import choose_devices
 from manibench.envs import UsageError, backends
 
 
@@ -34,7 +34,7 @@ def gpus(monkeypatch, tmp_path):
 
 def placed(env_id="PushCube-v1", sim_backend="auto", cuda=True, device=None):
     backends.automatic_backend.cache_clear()  # As in a new process.
-    backend, learner = place(env_id, sim_backend, cuda, device)
+    backend, learner = choose_devices(env_id, sim_backend, cuda, device)
     return backend.name, str(backend.device), str(learner)
 
 
@@ -91,6 +91,12 @@ def test_the_gpu_has_its_own_tuned_preset(gpus):
     assert (configure().num_envs, configure(cuda=False).num_envs) == (2048, 256)
     with pytest.raises(UsageError, match="finds 2 GPUs"):
         configure(device="cuda:2")
+
+
+def test_configure_runs_no_self_test_and_the_command_line_follows_its_verdict(gpus):
+    gpus.outcome = (0, '["pixels differ by 0.5"]', "")
+    assert (configure().num_envs, gpus.runs) == (2048, ())
+    assert (parse_args("state", []).num_envs, gpus.runs) == (256, ("cuda:0",))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from helpers import assert_identical
 from manibench.baselines import Agent, AgentSpec, Minibatch, configure, default_agent
 from manibench.baselines.algorithms.ppo import objective
+from manibench.baselines.algorithms.ppo.minibatches import minibatches
 from manibench.baselines.algorithms.ppo.rollout import Collector
-from manibench.baselines.algorithms.ppo.update import Learner, minibatch_loss, minibatches, standardised
+from manibench.baselines.algorithms.ppo.training_env import start_training_env
+from manibench.baselines.algorithms.ppo.update import Learner, minibatch_loss, standardised
 from manibench.baselines.networks.layers import Normalizer
 from manibench.baselines.networks.optimizer import Optimizer, orthogonalised
 from manibench.baselines.runs import environments
-from manibench.baselines.runs.environments import agent_spec, start_training_env
 from manibench.envs.backends import choose_backend
 
 AGENTS = pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def column(*values):
 
 def collect(config, make_agent=default_agent, rollouts=1):
     with environments.make_env(config, choose_backend(config.env_id, "auto"), config.num_envs, None) as env:
-        agent = make_agent(agent_spec(env, config))
+        agent = make_agent(env.agent_spec(config.preset, config.include_state))
         vector, observation = start_training_env(env, config, None)
         collector = Collector(vector, agent, observation, torch.Generator().manual_seed(0))
         return agent, [collector.collect(config.num_steps) for _ in range(rollouts)][-1]
@@ -200,8 +201,8 @@ def test_our_adam_is_torchs_and_a_skipped_step_changes_nothing():
     ours = torch.nn.Sequential(torch.nn.Linear(5, 64), torch.nn.Linear(64, 2))
     theirs, mixed = copy.deepcopy(ours), copy.deepcopy(ours)
     adam, muon, reference = (
-        Optimizer(ours, 0.01, False),
-        Optimizer(mixed, 0.01, True),
+        Optimizer(ours, 0.01),
+        Optimizer(mixed, 0.01, [mixed[0]]),
         torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5),
     )
     for step, batch in enumerate(torch.randn(6, 9, 5)):

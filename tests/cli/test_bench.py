@@ -77,7 +77,9 @@ def test_sharing_gives_a_ratio_for_each_kind_of_company_and_leaves_no_process():
 
 
 def test_the_updates_arithmetic_is_counted():
-    counted = 2 * update_operations(configure(num_envs=4, num_steps=4), choose_backend("PushCube-v1", "mujoco_cpu"))
+    counted = 2 * update_operations(
+        configure(num_envs=4, num_steps=4, update_epochs=4), choose_backend("PushCube-v1", "mujoco_cpu")
+    )
     # 2 iterations of 4 epochs of 16 samples. A weight takes 6 operations, or 4 in a first layer. Muon's come on top.
     networks = 2 * 4 * 16 * (2 * 35 * 128 * 4 + (2 * 128 * 128 + 9 * 128) * 6)
     muon = 2 * 4 * 2 * 4 * sum(4 * rows**2 * 128 + 2 * rows**3 for rows in (35, 128))

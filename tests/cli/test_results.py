@@ -1,8 +1,11 @@
 """`manibench sweep` and `manibench report`."""
 
 import json
+import shutil
 
 import pytest
+import torch
+from matplotlib import colormaps
 from PIL import Image
 
 from helpers import ROOT, TINY
@@ -32,6 +35,8 @@ def test_shards_split_a_sweep_and_finished_runs_are_skipped(tmp_path, capfd):
         (["--tasks", "PushCube-v1", "PikCube-v1"], "Did you mean 'PickCube-v1'"),
         (["--", "--seed=3"], "sets --seed=3 itself"),
         (["--", "--gamma=2"], "--gamma must be"),
+        (["--script=nowhere.py"], "nowhere.py does not exist"),
+        ([f"--script={__file__}", "--obs_mode=rgb"], "leave out --obs_mode"),
     ],
 )
 def test_a_mistake_stops_the_sweep_before_it_starts(tmp_path, capsys, flags, message):
@@ -72,3 +77,60 @@ def test_a_report_pools_only_seeds(tmp_path, capsys):
     for name in ("by_steps", "by_time"):
         with Image.open(tmp_path / f"out/{name}.png") as image:
             assert len(image.getcolors(10**6)) > 50
+
+
+def write_scored_run(folder, seed, successes, **config):
+    """Of 100 episodes."""
+    write_run(folder, seed, [0, successes / 200, successes / 100], config, given_flags=list(config))
+    rate = {"mean": successes / 100}
+    score = json.loads((ROOT / "tests/data/run_v3/protocol.json").read_text())
+    score |= {"step": 200, "success_once": rate, "success_at_end": rate, "episodes": [{}] * 100, "departures": []}
+    (folder / "protocol.json").write_text(json.dumps(score))
+
+
+def read_table(path):
+    names, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in path.read_text().splitlines())
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def test_methods_are_compared_by_the_protocols_score_and_its_interquartile_mean(tmp_path):
+    scores = {"PushCube-v1": (100, 90, 80, 70), "PickCube-v1": (0, 0, 20, 50)}
+    for task, each in scores.items():
+        for seed, successes in enumerate(each, 1):
+            write_scored_run(tmp_path / f"{task}{seed}", seed, successes, env_id=task, num_threads=seed)
+    write_scored_run(tmp_path / "alone", 1, 50, env_id="PullCube-v1", gamma=0.5)
+    cli.main(["report", str(tmp_path), f"--output={tmp_path / 'out'}"])
+    rows = {(row["task"], row["run"].split(", ")[-1]): row for row in read_table(tmp_path / "out/table.md")}
+    assert rows["PushCube-v1", "tuned"]["success once"].startswith("85% (")
+    assert rows["PullCube-v1", "gamma=0.5"]["success once"] == "50% (40% to 60%)"  # 50 ± 1.96 * 5
+    default, changed = read_table(tmp_path / "out/overall.md")
+    assert default["success once"].startswith("55% (")  # The mean of 20, 50, 70 and 80.
+    assert (default["tasks"], default["runs"], changed["tasks"]) == ("2 of 3", "8", "1 of 3")
+
+
+def test_ten_methods_get_ten_styles_and_room_for_their_legend(tmp_path):
+    for number in range(10):
+        write_scored_run(tmp_path / str(number), 1, 5 + 10 * number, method=f"$idea_{number}")
+    cli.main(["report", str(tmp_path), f"--output={tmp_path / 'ten'}"])
+    cli.main(["report", str(tmp_path / "0"), f"--output={tmp_path / 'one'}"])
+    with Image.open(tmp_path / "ten/by_steps.png") as ten, Image.open(tmp_path / "one/by_steps.png") as one:
+        assert ten.height - one.height > 9 * 14
+        drawn = {colour for _, colour in ten.convert("RGB").getcolors(10**6)}
+    assert {tuple(round(255 * part) for part in colour) for colour in colormaps["tab10"].colors} <= drawn
+
+
+def test_a_released_run_is_scored_once_and_its_own_network_is_not_pooled_with_ours(tmp_path, capsys):
+    for name, agent_class in (("ours", "TunedStateAgent"), ("theirs", "Theirs")):
+        folder = shutil.copytree(ROOT / "tests/data/run_v2", tmp_path / name)
+        content = torch.load(folder / "ckpt_3.pt", weights_only=True) | {"agent_class": agent_class}
+        content["env_kwargs"]["max_episode_steps"] = 2
+        for stem in ("ckpt_3", "final_ckpt"):
+            torch.save(content, folder / f"{stem}.pt")
+    for _ in range(2):
+        cli.main(["report", str(tmp_path), f"--output={tmp_path / 'out'}"])
+    assert capsys.readouterr().err.count("Scoring") == 1
+    ours, theirs = read_table(tmp_path / "out/table.md")
+    assert "NOT the protocol's task: a time limit of 2 steps" in ours["run"]
+    assert (ours["scored by"], theirs["run"][:6], theirs["scored by"][:19]) == (
+        "the protocol", "Theirs", "the last evaluation",
+    )  # fmt: skip

@@ -9,8 +9,9 @@ import torch
 
 from manibench.baselines import AgentSpec, configure, default_agent, ranks, train
 from manibench.baselines.algorithms.ppo.objective import log_probability
-from manibench.baselines.algorithms.ppo.rollout import EpisodeTotals, Rollout
+from manibench.baselines.algorithms.ppo.rollout import Rollout
 from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines.evaluation.totals import EpisodeTotals
 
 folder, dies = Path(sys.argv[1]), sys.argv[2:] == ["die"]
 rank, count = ranks.index(), ranks.count()
@@ -47,7 +48,7 @@ with ranks.joined(torch.device("cpu")):
     results = {"update": update_on_a_share_of_one_batch()}
     sizes = {"num_envs": 8, "num_steps": 4, "total_timesteps": 96, "num_eval_envs": 2, "render_mode": "sensors"}
     config = configure(run_dir=str(folder), exp_name="run", env_kwargs={"max_episode_steps": 5}, **sizes)
-    config = replace(config, anneal_lr=False)
+    config = replace(config, anneal_lr=False, protocol_episodes=2)
     result = train(config, extra_loss=watch)
     results |= {"weights": result.policy.agent.state_dict(), "actions": torch.cat(seen), "metrics": result.metrics}
     stopped = train(replace(config, run_dir=f"{folder} stopped", total_timesteps=32, capture_video=False))

@@ -131,7 +131,7 @@ def test_the_same_command_finishes_a_run_that_was_killed_and_nobody_else_can_wri
     assert (folder / "metrics.jsonl").read_bytes() == before
 
 
-@pytest.mark.parametrize("failing", [1, 2, 3, 4, 9, 10, 11, 15])
+@pytest.mark.parametrize("failing", [1, 4, 10, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 9, 11, 15))])
 def test_a_run_that_dies_at_any_write_resumes(whole, tmp_path, monkeypatch, failing, capsys):
     """The disk fills at the n-th file, and leaves half a row of metrics."""
     calls, fsync = [], os.fsync
@@ -232,6 +232,16 @@ def test_a_stored_run_of_checkpoint_version_2_resumes(tmp_path):
     assert read_checkpoint(folder / "ckpt_4.pt").training["optimizer"]["actor_logstd"]["step"] > steps
 
 
+def test_a_stored_run_of_checkpoint_version_3_acts_as_it_did_and_resumes(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/run_v3", tmp_path / "run")
+    image = (torch.arange(768) * 37 % 256).to(torch.uint8).view(1, 16, 16, 3)
+    action = load_policy(folder / "ckpt_3.pt")({"state": torch.linspace(-1, 1, 25)[None], "rgb": image})
+    assert action[0].tolist() == pytest.approx(json.loads((folder / "actions.json").read_text()), abs=1e-5)
+    resume(folder, "--total_timesteps=48")
+    assert [row["step"] for row in read_metrics(folder) if "losses/entropy" in row] == [16, 32, 48]
+    assert json.loads((folder / "protocol.json").read_text())["step"] == 48
+
+
 def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tmp_path):
     calls = []
 
@@ -240,6 +250,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tmp_path):
         return prediction.mean.mean() * (torch.nan if len(calls) > 3 * 8 + 7 else 0.0)
 
     flags = {"num_envs": 4, "num_steps": 4, "num_minibatches": 2, "num_eval_envs": 1, "num_eval_steps": 1}
+    flags |= {"update_epochs": 4}
     config = configure(**flags, eval_freq=1, target_kl=None, capture_video=False, run_dir=str(tmp_path), exp_name="run")
     with pytest.raises(SimulationError, match=r"iteration 4, as .*losses/extra"):
         train(config, extra_loss=extra_loss)

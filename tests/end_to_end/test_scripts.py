@@ -1,5 +1,6 @@
 """Whole runs, through the scripts' `main` and through new processes."""
 
+import dataclasses
 import json
 import math
 import os
@@ -14,11 +15,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from helpers import ROOT, SCRIPTS, TINY, assert_identical, decode, read_metrics, run_ppo, run_python
 from manibench import cli
-from manibench.baselines import Agent, configure, load_policy, parse_args, train
+from manibench.baselines import Agent, configure, evaluate, load_policy, parse_args, train
 from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.evaluation.during_training import FIRST_EVALUATION_ENV
 from manibench.baselines.networks.tuned import TunedStateAgent
-from manibench.cli.bench.learning import success_rates
+from manibench.cli.bench.learning import success_with_swapped_images
 from manibench.envs import UsageError
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks import TASKS
@@ -119,14 +120,14 @@ def test_the_reported_command_resolves_as_in_maniskill():
 
 @pytest.mark.parametrize("preset", ["tuned", pytest.param("maniskill", marks=pytest.mark.slow)])
 def test_the_reported_command_runs_without_a_warning(tmp_path, preset):
-    smaller = ["--num_envs=8", "--num_steps=4", "--total_timesteps=64", "--num_eval_envs=2"]
+    smaller = ["--num_envs=8", "--num_steps=4", "--total_timesteps=64", "--num_eval_envs=2", "--protocol_episodes=2"]
     process = run_python("-W", "error", SCRIPTS["rgb"], *REPORTED_COMMAND, *smaller, f"--preset={preset}", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert all("steps/s" in line or "s/ steps" in line for line in process.stderr.splitlines() if line.strip())
     assert "2 iterations, batch 32, minibatch 1" in process.stdout
     assert "NOT from pixels alone" not in process.stdout
     folder = tmp_path / "runs/rgb-pushcube"
-    assert decode(folder / "videos/1.mp4")[0].shape == (51, 512, 2 * (576 if preset == "tuned" else 640), 3)
+    assert decode(max(folder.glob("videos/*")))[0].shape == (51, 512, 2 * (576 if preset == "tuned" else 640), 3)
     assert read_metrics(folder)[-1]["eval/episode_len"] == 50
     assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_cpu"
 
@@ -148,7 +149,7 @@ def test_the_critics_own_thread_changes_no_bit(tmp_path, monkeypatch, flags):
     monkeypatch.setattr(Learner, "_gradients_side_by_side", lambda *args: calls.append(1) or side_by_side(*args))
     sizes = {"num_envs": 8, "num_steps": 4, "num_minibatches": 2, "total_timesteps": 128, "num_eval_steps": 1}
     others = {"target_kl": 0.02, "capture_video": False, "num_eval_envs": 1, "run_dir": str(tmp_path)}
-    config = configure(**flags, **sizes, **others, num_threads=2, torch_threads=1)
+    config = configure(**flags, **sizes, **others, num_threads=2, torch_threads=1, protocol_episodes=0)
     plain = train(config, extra_loss=lambda *_: torch.zeros(()))
     assert not calls
     threaded = train(config)
@@ -200,9 +201,10 @@ def test_state_ppo_learns(trained_run):
 def test_rgb_ppo_learns_from_its_images_alone(tmp_path, monkeypatch, flags):
     monkeypatch.setattr(TaskEnv, "get_state_obs", None)
     readme = ["--env_id=PushCube-v1", "--num_envs=1024", "--seed=5", "--no_capture_video", "--stop_at_success=0.92"]
+    readme += ["--protocol_episodes=0"]
     policy = load_policy(run_ppo("rgb", tmp_path, *readme, *flags, tiny=False) / "final_ckpt.pt")
-    assert success_rates(policy)[0] > 0.8
-    assert success_rates(policy, swap_images=True)[0] < 0.5
+    assert evaluate(policy).success_once > 0.8
+    assert success_with_swapped_images(policy) < 0.5
 
 
 @pytest.mark.slow
@@ -241,7 +243,11 @@ def test_a_researchers_network_and_loss(tmp_path):
     config = configure(
         num_envs=4, num_steps=4, total_timesteps=32, num_eval_envs=1, capture_video=False, run_dir=str(tmp_path)
     )
-    result = train(config, make_agent=Linear, extra_loss=lambda agent, batch, prediction: agent.pulled.square())
+    result = train(
+        dataclasses.replace(config, protocol_episodes=2),
+        make_agent=Linear,
+        extra_loss=lambda agent, batch, prediction: agent.pulled.square(),
+    )
     assert load_policy(result.folder / "final_ckpt.pt", make_agent=Linear).agent.pulled < 1
     assert any("losses/extra" in row for row in read_metrics(result.folder))
     with pytest.raises(UsageError, match=r"holds a Linear.*make_agent"):

@@ -12,9 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from helpers import EVERY_TASK
 from manibench.baselines import AgentSpec, configure, default_agent
 from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.rollout import Collector, EpisodeTotals, Rollout
+from manibench.baselines.algorithms.ppo.rollout import Collector, Rollout
 from manibench.baselines.algorithms.ppo.update import Learner
-from manibench.baselines.runs.environments import AgentInputs
+from manibench.baselines.evaluation.totals import EpisodeTotals
+from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import BatchedEnv
 from manibench.envs.native import env, simulation
@@ -106,7 +107,7 @@ def test_a_mistake_in_a_task_is_caught(meta_env, mode, mistake):
 def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
     reads = []
     monkeypatch.setattr(BatchedEnv, "check_faults", lambda self, mask: reads.append(mask) or torch.tensor([1, 3]))
-    env = AgentInputs(meta_env(PushCube), configure())
+    env = AgentInputs(meta_env(PushCube))
     vector, agent = ManiSkillVectorEnv(env, record_metrics=True), default_agent(AgentSpec("tuned", 8, 35)).to(META)
     rollout = Collector(vector, agent, env.get_obs(), None).collect(3)
     assert (len(reads), rollout.episodes.count, rollout.rewards.device) == (3, 6, META)

@@ -31,6 +31,7 @@ def test_the_example_is_solved_by_its_expert_and_its_state_moves(make_env):
     assert {"rod", "drawer", "gem"} <= {other.segmentation_id_map[index].name for index in seen if index}
 
 
+@pytest.mark.slow
 def test_the_example_learns(tmp_path):
     flags = [f"--import_module={EXAMPLE}", "--env_id=OpenDrawer-v0", "--total_timesteps=70_000", "--no_capture_video"]
     rows = read_metrics(run_ppo("state", tmp_path, *flags, "--num_eval_envs=32", "--eval_freq=100", tiny=False))

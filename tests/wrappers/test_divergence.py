@@ -7,9 +7,9 @@ from helpers import WARP_DEVICES, assert_identical, edit_state, random_actions, 
 from manibench import cli
 from manibench.baselines import AgentSpec, configure, default_agent
 from manibench.baselines.algorithms.ppo import objective
+from manibench.baselines.algorithms.ppo.minibatches import minibatches
 from manibench.baselines.algorithms.ppo.rollout import Collector
-from manibench.baselines.algorithms.ppo.update import minibatches
-from manibench.baselines.runs.environments import AgentInputs
+from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks.tabletop.push_cube import PushCube
 from manibench.wrappers import ManiSkillVectorEnv
@@ -62,7 +62,7 @@ def test_the_dump_replays(make_env, tmp_path, capsys):
 
 def test_the_step_stays_out_of_the_update(make_env, monkeypatch):
     config = configure(num_envs=3, num_steps=4, num_minibatches=2, update_epochs=1)
-    env = AgentInputs(make_env(num_envs=3), config)
+    env = AgentInputs(make_env(num_envs=3))
     step = TaskEnv.step
     monkeypatch.setattr(TaskEnv, "step", lambda e, a: (e.elapsed_steps[0] == 2 and poison(e, 1)) or step(e, a))
     vector = ManiSkillVectorEnv(env, record_metrics=True, recover=True)

@@ -1,17 +1,15 @@
 """Presets: the value of every flag that the user did not give."""
 
-import dataclasses
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from manibench.baselines.algorithms.ppo.config import Config, check_range
-from manibench.baselines.policies.checkpoints import read_checkpoint
-from manibench.baselines.runs.devices import place
-from manibench.baselines.runs.resuming import resumed_flags
-from manibench.envs import import_tasks
+from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.policies.method import Method
+from manibench.baselines.runs.devices import choose_devices
+from manibench.baselines.runs.flags import parse_flags
+from manibench.baselines.runs.resolving import with_stored_flags
 from manibench.envs.core.backend import Backend
-from manibench.envs.utils.errors import UsageError, check_choice
-from manibench.envs.utils.tensors import merged
+from manibench.envs.tasks.registry import ancestors
 
 PRESET_VERSIONS = {"tuned": 3, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
@@ -45,29 +43,33 @@ _TUNED_RGB: dict[str, Any] = {
     "anneal_lr": False,
 }
 _FROM_PIXELS_ALONE: dict[str, Any] = {**_MUON, "privileged": False, "torch_threads": 1}
+_PUSHING: dict[str, Any] = {
+    "learning_rate": 2.6e-3,
+    "update_epochs": 3,
+    "gamma": 0.85,
+    "gae_lambda": 0.8,
+    "ent_coef": 0.003,
+    "action_coef": 0.02,
+    "evaluations": 4,
+    "eval_untrained": False,  # It would be a fifth of the wait for a policy that works.
+}
 # Left alone, some seeds grasp the object and go on pressing it against the table.
 _GRASPING: dict[str, Any] = {"partial_reset": False, "action_coef": 0.003, "final_action_coef": 0.05}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PushCube-v1", "state"): {
+        **_PUSHING,
         "total_timesteps": 500_000,
-        "learning_rate": 2e-3,
-        "gamma": 0.85,
-        "ent_coef": 0.003,
         "rollout_samples": 1024,
-        "partial_reset_until": 100_000,  # Whole episodes from the start take far longer to find the push.
-        "evaluations": 6,
-        "eval_untrained": False,  # It would be a sixth of the wait for a policy that works.
+        "partial_reset_until": 70_000,  # Whole episodes from the start take far longer to find the push.
     },
     ("PushCube-v1", "rgb"): {
+        **_PUSHING,
         **_FROM_PIXELS_ALONE,
-        "total_timesteps": 400_000,
-        "learning_rate": 2e-3,
-        "gamma": 0.85,
-        "ent_coef": 0.003,
-        "partial_reset_until": 150_000,
-        "fewest_steps": 2,
-        "evaluations": 4,
-        "eval_untrained": False,
+        "total_timesteps": 370_000,
+        "final_action_coef": 0.03,
+        "partial_reset_until": 120_000,
+        "eval_at_train_success": 0.87,
+        "evaluations": 2,
     },
     # Most seeds need half of these steps, but a slow one must find the lift before the learning rate has run out.
     ("PickCube-v1", "state"): {
@@ -78,8 +80,8 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.003,
         "action_coef": 0.025,
         "rollout_samples": 1024,
-        "eval_at_train_success": 0.16,  # Success needs an arm at rest, which sampled actions seldom give.
-        "evaluations": 3,
+        "eval_at_train_success": 0.2,  # Success needs an arm at rest, which sampled actions seldom give.
+        "evaluations": 2,
         "eval_untrained": False,
     },
     ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
@@ -123,26 +125,39 @@ _MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
 def configure(**flags: Any) -> Config:
     """A run's settings: the given flags, by their names in `Config`, then the checkpoint's, then the preset's.
 
-    With `resume`, they are the run's own.
+    With `resume`, they are the run's own. It builds no env and does not test the GPU, but assumes that one works.
+
+    Example:
+        train(configure(env_id="PickCube-v1", obs_mode="rgb", num_envs=64))
     """
-    names = [field.name for field in dataclasses.fields(Config)]
-    for name, value in flags.items():
-        check_range(check_choice("setting", name, names), value)
-    if flags.get("resume") is not None:
-        flags = resumed_flags(flags | {"resume": str(flags["resume"])})
-    if flags.get("checkpoint") is not None and flags.get("resume") in (None, "auto"):
-        flags = _with_checkpoint(flags | {"checkpoint": str(flags["checkpoint"])})
-    if flags.get("import_module") is not None:
-        import_tasks(flags["import_module"])
-        if str(flags["import_module"]).endswith(".py"):  # So that --resume finds it from any folder.
-            flags["import_module"] = str(Path(flags["import_module"]).absolute())
-    env_id = flags["env_id"] = str(flags.get("env_id", Config.env_id)).removeprefix("manibench/")
-    robots = flags.get("env_kwargs", {}).get("robot_uids")
-    backend, _ = place(env_id, flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device"), robots)
-    visual = flags.get("obs_mode") == "rgb"
+    return _resolve(flags, test_gpu=False)
+
+
+def parse_args(
+    obs_mode: str, argv: Sequence[str] | None = None, prog: str | None = None, *, method: type[Method] | None = None
+) -> Config:
+    """The settings that the command line asks for, for `obs_mode` "state" or "rgb". `method`'s fields are flags too.
+
+    The first time that it meets a GPU, it tests the simulator there, as the verdict decides the preset's sizes.
+    """
+    shown = vars(configure(obs_mode=obs_mode, cuda=False)) | {"cuda": True}
+    return _resolve({"obs_mode": obs_mode} | parse_flags(Config, shown, argv, prog, method), test_gpu=True)
+
+
+def task_with_preset(env_id: str, obs_mode: str) -> str:
+    """The task whose tuned values apply: this one, or else the nearest that it is a subclass of and that has some."""
+    return next((name for name in (env_id, *ancestors(env_id)) if (name, obs_mode) in _TUNED_TASKS), env_id)
+
+
+def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
+    flags = with_stored_flags(Config, given)
+    env_id, obs_mode = flags["env_id"], flags.get("obs_mode", "state")
+    machine = flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device")
+    backend, _ = choose_devices(env_id, *machine, flags.get("env_kwargs", {}).get("robot_uids"), test_gpu)
+    visual = obs_mode == "rgb"
     if flags.get("preset") == "maniskill":
         return Config(**_MANISKILL[visual] | flags)
-    for_task = _TUNED_TASKS.get((env_id, "rgb" if visual else "state"), {})
+    for_task = _TUNED_TASKS.get((task_with_preset(env_id, obs_mode), obs_mode), {})
     values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | _tuned_for(backend) | flags
     if backend.device.type == "cuda" and "total_timesteps" not in flags:
         values["total_timesteps"] = max(1_000_000, 3 * values["total_timesteps"])  # Its iterations are larger.
@@ -157,8 +172,7 @@ def configure(**flags: Any) -> Config:
     # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
     rollout_samples = values.pop("rollout_samples", _ROLLOUT_SAMPLES)
     evaluations = values.pop("evaluations", _EVALUATIONS)
-    fewest_steps = values.pop("fewest_steps", _FEWEST_STEPS)
-    values.setdefault("num_steps", max(fewest_steps, rollout_samples // values["num_envs"]))
+    values.setdefault("num_steps", max(_FEWEST_STEPS, rollout_samples // values["num_envs"]))
     batch_size = values["num_envs"] * values["num_steps"]
     values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES[backend.device.type]))
     values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // evaluations)))
@@ -167,27 +181,3 @@ def configure(**flags: Any) -> Config:
 
 def _tuned_for(backend: Backend) -> dict[str, Any]:
     return _TUNED_GPU if backend.device.type == "cuda" else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
-
-
-def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's weights fit only its own task, inputs and network, so it supplies those, and flags must agree."""
-    checkpoint = read_checkpoint(flags["checkpoint"])
-    env_kwargs = dict(checkpoint.env_kwargs)
-    fixed: dict[str, Any] = {
-        name: env_kwargs.pop(name) for name in ("env_id", "obs_mode", "control_mode") if name in env_kwargs
-    }
-    fixed["preset"] = checkpoint.spec.preset
-    if fixed["obs_mode"] == "rgb+depth":
-        fixed |= {"obs_mode": "rgb", "include_depth": True}
-    elif fixed["obs_mode"] == "rgb" and checkpoint.describes_env:
-        fixed["include_depth"] = False
-    if fixed["obs_mode"] == "rgb":
-        fixed |= {"include_state": checkpoint.spec.include_state, "privileged": checkpoint.spec.privileged_size > 0}
-    if checkpoint.spec.image_shape is not None and flags.get("image_size") is not None:
-        fixed["image_size"] = checkpoint.spec.image_shape[0]
-    for name, value in fixed.items():
-        if flags.get(name, value) != value:
-            advice = "Use the other PPO script." if name == "obs_mode" else f"Leave out --{name}."
-            raise UsageError(f"{flags['checkpoint']} was trained with {name} {value!r}, not {flags[name]!r}. {advice}")
-    env_kwargs.pop("reconfiguration_freq", None)
-    return {"image_size": None} | fixed | flags | {"env_kwargs": merged(env_kwargs, flags.get("env_kwargs", {}))}

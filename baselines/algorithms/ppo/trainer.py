@@ -4,114 +4,98 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.algorithms.ppo.introduction import introduction
+from manibench.baselines.algorithms.ppo.metrics import iteration_metrics, method_metrics
 from manibench.baselines.algorithms.ppo.objective import advantages
+from manibench.baselines.algorithms.ppo.presets import PRESET_VERSIONS
 from manibench.baselines.algorithms.ppo.rollout import Collector
-from manibench.baselines.algorithms.ppo.training_state import TrainingState
-from manibench.baselines.algorithms.ppo.update import ExtraLoss, Learner
-from manibench.baselines.evaluation.during_training import Evaluator
-from manibench.baselines.networks import default_agent
-from manibench.baselines.networks.agent import Agent, MakeAgent
-from manibench.baselines.networks.keypoints import Keypoints
-from manibench.baselines.networks.layers import SeparateCriticAgent
-from manibench.baselines.networks.tuned import KeypointAgent
-from manibench.baselines.policies.checkpoints import Checkpoint, load_weights, read_checkpoint
-from manibench.baselines.policies.policy import Policy
-from manibench.baselines.runs import description, devices, run_files
-from manibench.baselines.runs.environments import (
-    AgentInputs,
-    action_bounds,
-    agent_spec,
+from manibench.baselines.algorithms.ppo.training_env import (
     check_memory,
-    make_env,
+    go_on_past_success,
+    smaller_flags,
     start_training_env,
 )
-from manibench.baselines.runs.interrupts import interruptible
-from manibench.baselines.runs.reporting import Reporter, iteration_metrics, summary
-from manibench.baselines.runs.resuming import check_same_experiment, checkpoint_to_resume
+from manibench.baselines.algorithms.ppo.training_state import TrainingState
+from manibench.baselines.algorithms.ppo.update import ExtraLoss, Learner
+from manibench.baselines.networks import default_agent
+from manibench.baselines.networks.agent import MakeAgent
+from manibench.baselines.networks.layers import SeparateCriticAgent
+from manibench.baselines.networks.tuned import KeypointAgent
+from manibench.baselines.policies.method import Method
+from manibench.baselines.runs import devices, run_files
+from manibench.baselines.runs.environments import make_env
+from manibench.baselines.runs.reporting import Reporter
+from manibench.baselines.runs.run import Result, Run, evaluate_checkpoint, given_parts, started
 from manibench.baselines.runs.schedule import is_good_enough
 from manibench.envs import SimulationError, UsageError
 
 
-@dataclass(frozen=True)
-class Result:
-    folder: Path
-    """The run's folder; with `evaluate`, the checkpoint's."""
-    policy: Policy
-    metrics: dict[str, float]
-    """The final evaluation's, such as `success_once`."""
-
-
-def train(config: Config, *, make_agent: MakeAgent = default_agent, extra_loss: ExtraLoss | None = None) -> Result:
+def train(
+    config: Config,
+    *,
+    make_agent: MakeAgent = default_agent,
+    extra_loss: ExtraLoss | None = None,
+    method: Method | type[Method] | None = None,
+) -> Result:
     """Train a policy, or with `config.evaluate` only evaluate one.
 
     Args:
         config: from `configure` or `parse_args`.
         make_agent: builds your own `Agent` from an `AgentSpec`.
         extra_loss: `(agent, minibatch, prediction)` to a scalar that is added to PPO's loss.
+        method: your own `Method`, for those two and for wrappers, flags and metrics. A class is built with the flags
+            that `config` has.
     """
-    leads = ranks.index() == 0
-    if leads and not config.evaluate:
-        run_files.check_run_name(config)
-    resumed = checkpoint_to_resume(config)
-    robots = config.env_kwargs.get("robot_uids")
-    backend, device = devices.place(config.env_id, config.sim_backend, config.cuda, config.device, robots)
-    if config.cudagraphs and device.type != "cuda":
-        raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
-    with contextlib.ExitStack() as stack:
-        check_signals = stack.enter_context(interruptible())
-        for context in (devices.memory_advice(config), devices.torch_settings(config, device), ranks.joined(device)):
-            stack.enter_context(context)
-        num_eval_envs = config.num_eval_envs if leads else 1  # Other ranks only read its spaces.
-        eval_env = stack.enter_context(make_env(config, backend, num_eval_envs, config.eval_reconfiguration_freq))
-        policy = _initial_policy(config, eval_env, make_agent, device, resumed)
+    parts = given_parts(config, method, make_agent=make_agent, extra_loss=extra_loss)
+    with devices.memory_advice(smaller_flags(config)), started(config, parts) as run, contextlib.ExitStack() as stack:
         if config.evaluate:
-            return _evaluate_checkpoint(config, eval_env, policy)
-
-        if config.stop_at_success is not None and "success" not in eval_env.base_env.evaluate():
-            raise UsageError(f"{config.env_id} does not define success, so --stop_at_success would never stop it.")
-        check_memory(policy.agent.spec, config, device)
-        num_envs, first = config.num_envs // ranks.count(), resumed[1].step // config.batch_size if resumed else 0
-        env = stack.enter_context(make_env(config, backend, num_envs, config.reconfiguration_freq))
+            return evaluate_checkpoint(config, run)
+        _check_can_train(config, run)
+        leads, num_envs = ranks.index() == 0, config.num_envs // ranks.count()
+        first = run.resumed[1].step // config.batch_size if run.resumed else 0
+        env = stack.enter_context(make_env(config, run.backend, num_envs, config.reconfiguration_freq, run.parts.wrap))
         folder = ranks.gather(stack.enter_context(run_files.claimed_folder(config)) if leads else Path())[0]
         vector_env, observation = start_training_env(env, config, folder, first)
         stack.callback(vector_env.close)
-        generator = torch.Generator(device).manual_seed(config.seed + 1_000_003 * ranks.index())
+
+        agent = run.policy.agent
+        generator = torch.Generator(run.device).manual_seed(config.seed + 1_000_003 * ranks.index())
         # A user's network or loss may read anything, and may tie the critic to the actor.
-        all_ours = make_agent is default_agent and extra_loss is None
-        keep_images = not (all_ours and isinstance(policy.agent, KeypointAgent))
-        collector = Collector(vector_env, policy.agent, observation, generator, keep_images)
+        all_ours = run.parts.make_agent is default_agent and run.parts.extra_loss is None
+        keep_images = not (all_ours and isinstance(agent, KeypointAgent) and run.parts.metrics is None)
         critic_thread = None
-        if all_ours and _critic_can_learn_beside_actor(policy.agent, config):
+        if all_ours and isinstance(agent, SeparateCriticAgent) and _has_core_for_critic(config, run.device):
             critic_thread = stack.enter_context(devices.helper_thread())
-        state = TrainingState(collector, Learner(policy.agent, config, generator, extra_loss, critic_thread), generator)
-        if resumed:
-            state.restore(*resumed)
-        reporter = stack.enter_context(Reporter(config, folder, eval_env, policy, first)) if leads else None
-        metrics = ranks.gather(_learn(config, first, state, reporter, check_signals))[0]
-    return Result(folder, policy, metrics)
+        state = TrainingState(
+            Collector(vector_env, agent, observation, generator, keep_images),
+            Learner(agent, config, generator, run.parts.extra_loss, critic_thread),
+            generator,
+            keeps_observation=env.changes_observations,
+        )
+        if run.resumed:
+            state.restore(*run.resumed)
+
+        reporter = None
+        if leads:
+            print(introduction(config, run, folder), flush=True)
+            reporter = stack.enter_context(Reporter(config, run, folder, first, PRESET_VERSIONS[config.preset]))
+        metrics = _learn(config, run, first, state, reporter)
+        if reporter:
+            reporter.finish()
+        return Result(folder, run.policy, ranks.gather(metrics)[0])
 
 
-def _critic_can_learn_beside_actor(agent: Agent, config: Config) -> bool:
-    spare_core = torch.get_num_threads() == 1 and devices.cpu_threads(config) > 1
-    on_cpu = agent.actor_logstd.device.type == "cpu"
-    return isinstance(agent, SeparateCriticAgent) and on_cpu and spare_core and not config.compile
-
-
-def _learn(
-    config: Config, first: int, state: TrainingState, reporter: Reporter | None, check_signals: Callable[[], None]
-) -> dict[str, float]:
+def _learn(config: Config, run: Run, first: int, state: TrainingState, reporter: Reporter | None) -> dict[str, float]:
     """Returns the final evaluation's metrics."""
     for done in itertools.count(first):
         snapshot = state.snapshot()
-        check_signals()
+        run.check_signals()
         evaluation = reporter.between_iterations(done, snapshot) if reporter else {}
         if config.stop_at_success is not None:
             evaluation = ranks.gather(evaluation)[0]
@@ -119,9 +103,9 @@ def _learn(
             break
         state.learner.schedule(done / config.num_iterations)
         if done * config.batch_size >= (config.partial_reset_until or math.inf):
-            state.collector.env.ignore_terminations = True
+            go_on_past_success(state.collector.env)
 
-        started = time.perf_counter()
+        began = time.perf_counter()
         rollout = state.collector.collect(config.num_steps)
         collected = time.perf_counter()
         estimates = advantages(
@@ -133,12 +117,37 @@ def _learn(
             config.gae_lambda,
             config.finite_horizon_gae,
         )
-        metrics = iteration_metrics(rollout, state.learner.update(rollout, estimates))
+        losses = state.learner.update(rollout, estimates)
+        metrics = iteration_metrics(rollout, losses, method_metrics(run.parts, run.policy.agent, rollout))
         _check_finite(metrics, done + 1)
         if reporter:
-            rate = state.learner.optimizer.learning_rate
-            reporter.log_iteration(done + 1, metrics, rate, collected - started, time.perf_counter() - collected)
+            metrics["charts/learning_rate"] = state.learner.optimizer.learning_rate
+            metrics["time/rollout_time"] = collected - began
+            metrics["time/update_time"] = time.perf_counter() - collected
+            metrics["time/rollout_fps"] = config.batch_size / (collected - began)
+            reporter.log_iteration(done + 1, metrics)
     return evaluation
+
+
+def _check_can_train(config: Config, run: Run) -> None:
+    if config.cudagraphs and run.device.type != "cuda":
+        raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
+    if run.eval_env.base_env.reward_mode == "none" and "reward_mode" not in config.env_kwargs:
+        raise UsageError(
+            f"{config.env_id} has no dense reward, in ManiSkill or here. To train on success alone, which PPO "
+            "rarely finds by chance, add --env_kwargs reward_mode=sparse."
+        )
+    if run.policy.agent.memory_size and config.num_minibatches > config.num_envs // ranks.count():
+        raise UsageError(
+            f"An agent with memory learns from whole envs, so --num_minibatches ({config.num_minibatches}) must be "
+            f"at most the {config.num_envs // ranks.count()} envs."
+        )
+    check_memory(run.policy.agent.spec, config, run.device)
+
+
+def _has_core_for_critic(config: Config, device: torch.device) -> bool:
+    spare_core = torch.get_num_threads() == 1 and devices.cpu_threads(config) > 1
+    return device.type == "cpu" and spare_core and not config.compile
 
 
 def _check_finite(metrics: dict[str, float], iteration: int) -> None:
@@ -148,37 +157,3 @@ def _check_finite(metrics: dict[str, float], iteration: int) -> None:
             f"Training stopped in iteration {iteration}, as {', '.join(bad)} stopped being finite. The checkpoints are "
             "from before that. Check your own network or loss, if any, or lower --learning_rate."
         )
-
-
-def _initial_policy(
-    config: Config,
-    env: AgentInputs,
-    make_agent: MakeAgent,
-    device: torch.device,
-    resumed: tuple[Path, Checkpoint] | None,
-) -> Policy:
-    spec, start = agent_spec(env, config), resumed
-    if resumed is not None:
-        check_same_experiment(resumed[0], resumed[1].provenance, description.provenance(config, env.base_env))
-    elif config.checkpoint is not None:
-        start = Path(config.checkpoint), read_checkpoint(config.checkpoint)
-    if start is not None:
-        of_its_release = ("gripper_velocities", "variance_floor", "encoder", "depth_channels")
-        spec = replace(spec, **{name: getattr(start[1].spec, name) for name in of_its_release})
-    agent = make_agent(spec).to(device)
-    for module in agent.modules():
-        if isinstance(module, Keypoints):
-            module.num_threads = devices.cpu_threads(config)
-    if start is not None:
-        load_weights(agent, start[1], start[0])
-    ranks.copy_from_first(agent)
-    env_kwargs = {name: value for name, value in env.base_env.env_kwargs.items() if name != "reconfiguration_freq"}
-    return Policy(agent, action_bounds(env.base_env), env_kwargs)
-
-
-def _evaluate_checkpoint(config: Config, env: AgentInputs, policy: Policy) -> Result:
-    folder = Path(str(config.checkpoint)).parent
-    with contextlib.closing(Evaluator(env, config, folder / "test_videos")) as evaluator:
-        metrics, video = evaluator(policy)
-    print(f"{config.env_id} on {env.base_env.sim_backend}: {summary(metrics)}" + (f"\nVideo: {video}" if video else ""))
-    return Result(folder, policy, metrics)

@@ -11,7 +11,7 @@ from manibench.baselines.algorithms.ppo.rollout import Collector
 from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.policies.checkpoints import Checkpoint, on_cpu
 from manibench.envs import UsageError
-from manibench.envs.utils.tensors import owned, tree_map
+from manibench.envs.utils.tensors import owned
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,19 @@ class TrainingState:
     collector: Collector
     learner: Learner
     generator: torch.Generator
+    keeps_observation: bool = False
+    """Whether to save it, as a user's wrapper may not be able to give it again."""
 
     def snapshot(self) -> dict[str, Any]:
         """A copy, with every rank's part. Users' layers, such as dropout, draw from torch's global generators."""
         device = self.generator.device
         generators = {"ours": self.generator.get_state(), "cpu": torch.get_rng_state()}
         generators |= {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-        mine = {"generators": generators, "env": self.collector.env.snapshot()}
+        mine: dict[str, Any] = {"generators": generators, "env": self.collector.env.snapshot()}
+        if self.keeps_observation:
+            mine["observation"] = owned(self.collector.observation)
+        if self.collector.memory.numel():
+            mine["memory"] = self.collector.memory.clone()
         parts = dict(enumerate(ranks.gather(on_cpu(mine)))) if ranks.count() > 1 else {0: mine}
         return {"optimizer": owned(self.learner.optimizer.state), "ranks": parts}
 
@@ -37,13 +43,16 @@ class TrainingState:
             mine = training["ranks"][ranks.index()]
             if ("cuda" in (generators := mine["generators"])) != (device.type == "cuda"):
                 raise UsageError(f"it did not learn on {device.type}")
-            tree_map(torch.Tensor.copy_, optimizer.state, training["optimizer"])
-            self.collector.restore(mine["env"])
+            optimizer.restore(training["optimizer"])
+            observation = self.collector.env.restore(mine["env"])
+            self.collector.observation = mine["observation"] if self.keeps_observation else observation
+            if self.collector.memory.numel():
+                self.collector.memory = mine["memory"].to(device)
             self.generator.set_state(generators["ours"])
             torch.set_rng_state(generators["cpu"])
             if device.type == "cuda":
                 torch.cuda.set_rng_state(generators["cuda"], device)
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise UsageError(
                 f"Cannot resume from {path}: {error}. Start from its weights with --checkpoint."
             ) from error

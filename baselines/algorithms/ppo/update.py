@@ -1,9 +1,9 @@
 """Learns from one rollout."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -11,25 +11,11 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.algorithms.ppo.config import PpoSettings
+from manibench.baselines.algorithms.ppo.minibatches import Minibatch, minibatches, sequence_minibatches
 from manibench.baselines.algorithms.ppo.rollout import Rollout
-from manibench.baselines.networks.agent import Agent, Inputs, Prediction
-from manibench.baselines.networks.optimizer import Optimizer
-from manibench.envs import SimulationError
-
-
-@dataclass(frozen=True)
-class Minibatch:
-    """Each tensor has one row for each sample."""
-
-    inputs: Inputs
-    actions: Tensor
-    log_probabilities: Tensor
-    values: Tensor
-    advantages: Tensor
-    """Already standardised, with `norm_adv`."""
-    returns: Tensor
-
+from manibench.baselines.networks.agent import Agent, Prediction
+from manibench.baselines.networks.optimizer import Optimizer, guess_hidden_layers
 
 ExtraLoss = Callable[[Agent, Minibatch, Prediction], Tensor]
 """Gives a scalar that is added to each minibatch's loss, and logged as `losses/extra`."""
@@ -41,14 +27,16 @@ class Learner:
     def __init__(
         self,
         agent: Agent,
-        config: Config,
+        config: PpoSettings,
         generator: torch.Generator | None,
         extra_loss: ExtraLoss | None = None,
         critic_thread: Executor | None = None,
     ) -> None:
         """Given a `critic_thread`, a `SeparateCriticAgent`'s critic learns on it. No weight changes by a bit."""
-        self._agent, self._config, self._generator = agent, config, generator
-        self.optimizer = Optimizer(agent, config.learning_rate, muon=config.optimizer == "muon")
+        self._agent = agent
+        self._config = config
+        self._generator = generator
+        self.optimizer = Optimizer(agent, config.learning_rate, _muon_layers(agent, config))
         self.stops_early = agent.actor_logstd.device.type == "cpu"
         """Whether to leave the loop at the KL limit. A GPU would have to be waited for, so there the optimiser is told
         to skip the remaining steps."""
@@ -79,7 +67,11 @@ class Learner:
         config = self._config
         self._agent.train().zero_grad()
         stopped, rows, counted = advantages.new_zeros(()), [], []
-        for batch in minibatches(rollout, advantages, config, self._generator):
+        if self._agent.memory_size:
+            batches = sequence_minibatches(rollout, advantages, config, self._generator, self._agent)
+        else:
+            batches = minibatches(rollout, advantages, config, self._generator)
+        for batch in batches:
             metrics = self._gradients(batch) if self._critic_thread is None else self._gradients_side_by_side(batch)
             rows.append(torch.stack([value.detach() for value in metrics.values()]))
             counted.append(1 - stopped)
@@ -140,20 +132,11 @@ class Learner:
         step(self._on_this_thread)
 
 
-def minibatches(
-    rollout: Rollout, advantages: Tensor, config: Config, generator: torch.Generator | None
-) -> Iterator[Minibatch]:
-    """Every sample once in each epoch, in a new order. Another one stands in for a step that diverged."""
-    columns = (rollout.actions, rollout.log_probabilities, rollout.values, advantages, advantages + rollout.values)
-    for _ in range(config.update_epochs):
-        order = torch.randperm(advantages.numel(), generator=generator, device=advantages.device)
-        if rollout.diverged is not None:
-            if not len(sound := order[~rollout.diverged.flatten()[order]]):
-                raise SimulationError("Every step of a rollout diverged. The run's diverged/ folder has examples.")
-            order = sound[torch.arange(len(order), device=order.device) % len(sound)]
-        for rows in order.tensor_split(config.num_minibatches):
-            inputs = {key: value.flatten(0, 1).index_select(0, rows) for key, value in rollout.inputs.items()}
-            yield Minibatch(inputs, *(column.flatten(0, 1).index_select(0, rows) for column in columns))
+def _muon_layers(agent: Agent, config: PpoSettings) -> list[nn.Linear]:
+    if config.optimizer != "muon":
+        return []
+    layers = agent.hidden_layers()
+    return guess_hidden_layers(agent) if layers is None else layers
 
 
 def standardised(advantages: Tensor) -> Tensor:
@@ -168,7 +151,7 @@ def standardised(advantages: Tensor) -> Tensor:
 def minibatch_loss(
     agent: Agent,
     batch: Minibatch,
-    config: Config,
+    config: PpoSettings,
     extra_loss: ExtraLoss | None = None,
     action_coef: Tensor | None = None,
 ) -> tuple[Tensor, Metrics]:
@@ -181,7 +164,7 @@ def minibatch_loss(
 
 
 def actor_loss(
-    agent: Agent, mean: Tensor, batch: Minibatch, config: Config, action_coef: Tensor | None
+    agent: Agent, mean: Tensor, batch: Minibatch, config: PpoSettings, action_coef: Tensor | None
 ) -> tuple[Tensor, Metrics]:
     log_ratio = objective.log_probability(batch.actions, mean, agent.actor_logstd) - batch.log_probabilities
     ratio = log_ratio.exp()
@@ -201,6 +184,6 @@ def actor_loss(
     return loss, metrics
 
 
-def critic_loss(value: Tensor, batch: Minibatch, config: Config) -> tuple[Tensor, Metrics]:
+def critic_loss(value: Tensor, batch: Minibatch, config: PpoSettings) -> tuple[Tensor, Metrics]:
     loss = objective.value_loss(value, batch.values, batch.returns, config.clip_coef if config.clip_vloss else None)
     return config.vf_coef * loss, {"value_loss": loss}

@@ -12,8 +12,8 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from manibench.envs.rendering.backdrop import CPU, PreparedCamera
 from manibench.envs.rendering.cpu import cpu_kernels
+from manibench.envs.rendering.cpu.backdrop import CPU, PreparedCamera
 from manibench.envs.rendering.kernels import samples, stages
 from manibench.envs.utils.warp_runtime import to_struct
 

@@ -7,7 +7,7 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from manibench.envs.rendering.backdrop import PreparedCamera
+from manibench.envs.rendering.cpu.backdrop import PreparedCamera
 from manibench.envs.rendering.gpu import gpu_kernels
 from manibench.envs.rendering.kernels import samples, stages
 from manibench.envs.utils.warp_runtime import launch, to_struct

@@ -41,7 +41,7 @@ class FollowStates(BatchedWrapper):
         return observation, reward, terminated, env.elapsed_steps >= env.max_episode_steps, info
 
 
-class Player:
+class Replayer:
     def __init__(self, env: BatchedEnv, source: BatchedEnv | None, by_states: bool, from_maniskill: bool) -> None:
         """`source` is an env in the recording's control mode, if `env` has another."""
         self._base, self._source, self._from_maniskill, self.num_envs = env, source, from_maniskill, env.num_envs

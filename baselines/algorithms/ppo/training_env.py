@@ -1,0 +1,79 @@
+"""The envs that PPO collects from."""
+
+import math
+from pathlib import Path
+
+import gymnasium
+import torch
+
+from manibench.baselines import ranks
+from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.evaluation.during_training import record_videos
+from manibench.baselines.networks.agent import AgentSpec, Inputs
+from manibench.baselines.policies.inputs import AgentInputs
+from manibench.envs import UsageError
+from manibench.envs.core.seeding import SEED_STRIDE
+from manibench.envs.utils.machine import available_memory
+from manibench.wrappers import ManiSkillVectorEnv
+from manibench.wrappers.base import find_wrapper
+from manibench.wrappers.task_meter import TaskMeter
+
+
+def start_training_env(
+    env: AgentInputs, config: Config, folder: Path | None, first_iteration: int = 0
+) -> tuple[ManiSkillVectorEnv, Inputs]:
+    """The env with auto-reset and, if asked for, training videos; and its first observation."""
+    wrapped: gymnasium.Env = env
+    if folder is not None and ranks.index() == 0 and config.capture_video and (every := config.save_train_video_freq):
+        wrapped = record_videos(
+            env,
+            config,
+            folder / "train_videos",
+            save_video_trigger=lambda step: (first_iteration + step // config.num_steps) % every == 0,
+            max_steps_per_video=config.num_steps,
+            save_on_reset=False,
+        )
+    vector = ManiSkillVectorEnv(
+        wrapped,
+        ignore_terminations=not config.partial_reset,
+        record_metrics=True,
+        recover=True,
+        dump_dir=folder and folder / "diverged",
+    )
+    if not config.partial_reset:
+        go_on_past_success(vector)
+    # Each rank takes its slice of the envs that one process would have.
+    first, base = ranks.index() * env.num_envs, env.base_env
+    observation, _ = vector.reset(seed=config.seed + first * SEED_STRIDE)
+    if config.stagger_episodes:
+        base.elapsed_steps.copy_((first + torch.arange(env.num_envs)) * base.max_episode_steps // config.num_envs)
+    return vector, observation
+
+
+def go_on_past_success(vector: ManiSkillVectorEnv) -> None:
+    vector.ignore_terminations = True
+    find_wrapper(vector.env, TaskMeter).ignore_terminations = True
+
+
+def check_memory(spec: AgentSpec, config: Config, device: torch.device) -> None:
+    """Refuse a rollout that cannot fit, before the training envs are built."""
+    image = math.prod(spec.image_shape or (0,))
+    sample = image + 4 * (spec.state_size + spec.privileged_size + 2 * spec.action_size + 12)
+    # The env holds up to four batches of observations. A minibatch's images are also held as floats, with activations.
+    needed = sample * (config.batch_size + 4 * config.num_envs) + config.minibatch_size * (16 * image + 20_000)
+    if config.preset == "tuned" and not config.privileged and device.type != "cpu":
+        needed += 64 * image * config.num_envs  # There, the keypoints hold every pixel's scores at once.
+    needed, free = needed // ranks.count(), available_memory(device)
+    if needed > free:
+        raise UsageError(
+            f"A rollout of {config.batch_size:,} samples needs about {needed / 1e9:,.1f} GB on {device}, and "
+            f"{free / 1e9:,.1f} GB is free. {smaller_flags(config)}"
+        )
+
+
+def smaller_flags(config: Config) -> str:
+    flags = (
+        f"--num_envs ({config.num_envs}), --num_steps ({config.num_steps}), --num_eval_envs ({config.num_eval_envs})"
+    )
+    images = " or --image_size" if config.obs_mode == "rgb" else ""
+    return f"Lower {flags}{images}, or raise --num_minibatches ({config.num_minibatches})."

@@ -1,0 +1,103 @@
+"""From an env's observations and spaces to a network's inputs and sizes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor
+
+from manibench.baselines.networks.agent import AgentSpec, Inputs
+from manibench.envs import BatchedEnv
+from manibench.envs.native.env import TaskEnv
+from manibench.envs.utils.tensors import flatten, leaves
+from manibench.wrappers import ActionRepeatWrapper
+from manibench.wrappers.base import BatchedObservationWrapper, wrappers_of
+from manibench.wrappers.flatten import flatten_rgbd
+from manibench.wrappers.task_meter import TaskMeter
+
+_HALF_DEPTH = 400
+"""Millimetres."""
+
+
+def policy_inputs(observation: Any, with_depth: bool = False) -> Inputs:
+    """From an env's own observation, or from one that `FlattenRGBDObservationWrapper` has flattened."""
+    if not isinstance(observation, Mapping):
+        return {"state": observation.flatten(1)}
+    if "sensor_data" in observation:
+        observation = flatten_rgbd(observation, rgb=True, depth=with_depth, state=True)
+    if "rgb" not in observation:
+        return {"state": flatten(observation)}
+    inputs = {"state": observation["state"].flatten(1)} if "state" in observation else {}
+    inputs["rgb"] = _frames_as_channels(observation["rgb"])
+    if with_depth and "depth" in observation:
+        inputs["rgb"] = torch.cat([inputs["rgb"], depth_as_bytes(_frames_as_channels(observation["depth"]))], dim=3)
+    return inputs
+
+
+def depth_as_bytes(depth: Tensor) -> Tensor:
+    """Inverse depth, finest near the camera: a step is 2.5 mm at 10 cm and 12 mm at 70 cm. Nothing seen is 0."""
+    return torch.where(depth > 0, 255 * _HALF_DEPTH / (depth.float() + _HALF_DEPTH), 0).to(torch.uint8)
+
+
+class AgentInputs(BatchedObservationWrapper):
+    """Observations become an agent's `Inputs`."""
+
+    def __init__(self, env: gymnasium.Env, *, with_depth: bool = False, privileged: bool = False) -> None:
+        super().__init__(env)
+        self._with_depth = with_depth
+        self._privileged = privileged
+        self.changes_observations = not all(isinstance(w, TaskMeter | ActionRepeatWrapper) for w in wrappers_of(env))
+        """Whether the wrappers inside it may have changed what the task observes."""
+        # Only a reset is sure to pass through any kind of wrapper.
+        self.base_env.update_obs_space(self.reset()[0] if self.changes_observations else self.get_obs())
+
+    def observation(self, observation: Any) -> Inputs:
+        inputs = policy_inputs(observation, self._with_depth)
+        if self._privileged:
+            truth = self.base_env.get_state_obs()  # It begins with the columns of an unwrapped env's `state`.
+            inputs["privileged"] = torch.cat([inputs["state"], truth], dim=1) if self.changes_observations else truth
+        return inputs
+
+    def agent_spec(self, preset: str, include_state: bool = True) -> AgentSpec:
+        """The sizes of a new network for this env."""
+        spaces: Any = self.base_env.single_observation_space
+        image_shape = spaces["rgb"].shape if "rgb" in spaces.spaces else None
+        return AgentSpec(
+            preset=preset,
+            action_size=action_bounds(self).shape[1],
+            state_size=spaces["state"].shape[0] if "state" in spaces.spaces else 0,
+            image_shape=image_shape,
+            include_state="state" in spaces.spaces and (include_state or image_shape is None),
+            privileged_size=spaces["privileged"].shape[0] if self._privileged else 0,
+            gripper_velocities=() if self.changes_observations else _gripper_velocities(self.base_env),
+            # With less, a cube that is lifted for the first time looks like nothing that the critic has seen.
+            variance_floor=1e-3,
+            encoder="keypoints",
+            depth_channels=image_shape[2] // 4 if image_shape and self._with_depth else 0,
+        )
+
+
+def action_bounds(env: Any) -> Tensor:
+    """[2, action size]: the lowest and the highest action. Several robots' actions stand side by side."""
+    space: Any = gymnasium.spaces.flatten_space(env.single_action_space)
+    return torch.from_numpy(np.stack([space.low, space.high])).float()
+
+
+def _frames_as_channels(images: Tensor) -> Tensor:
+    """`FrameStack`'s [n, frames, H, W, C] becomes [n, H, W, frames * C]."""
+    return images.movedim(1, 3).flatten(3) if images.ndim == 5 else images
+
+
+def _gripper_velocities(env: BatchedEnv) -> tuple[int, ...]:
+    """An observation begins with each robot's joint positions, velocities, and remembered targets."""
+    if not isinstance(env, TaskEnv):
+        return ()
+    columns: list[int] = []
+    start = 0
+    for robot, controller in zip(env.world.robots, env.simulation.controllers.values(), strict=True):
+        dof = len(robot.joints)
+        columns += range(start + dof + robot.arm_dof, start + 2 * dof)
+        start += 2 * dof + sum(target.shape[1] for target in leaves(controller.state))
+    return tuple(columns)

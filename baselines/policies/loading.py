@@ -1,0 +1,132 @@
+"""From a checkpoint to a policy, with the method that it was trained with."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import gymnasium
+import torch
+
+from manibench.baselines.networks import default_agent
+from manibench.baselines.networks.agent import Agent, AgentSpec, MakeAgent
+from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
+from manibench.baselines.policies.inputs import AgentInputs, action_bounds
+from manibench.baselines.policies.method import Method, Parts, Wrap, parts_of, unwrapped
+from manibench.baselines.policies.policy import Policy
+from manibench.baselines.policies.record import (
+    HOW_TO_SUPPLY,
+    MethodRecord,
+    check_wrappers,
+    describe_wrappers,
+    find_parts,
+    own_network,
+)
+from manibench.envs import make
+from manibench.envs.backends import parse_device
+from manibench.envs.utils.errors import UsageError
+
+FilePath = str | os.PathLike[str]
+
+
+def load_policy(
+    path: FilePath,
+    device: str | torch.device = "cpu",
+    *,
+    make_agent: MakeAgent = default_agent,
+    method: Method | type[Method] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> Policy:
+    """Load a checkpoint from any device.
+
+    One that has your own network or wrappers needs your code: pass it here, or first call `import_tasks` on the
+    module that defines it.
+
+    Args:
+        make_agent: as given to `train`.
+        method: as given to `train`. A class gets its flags from the checkpoint.
+        env_kwargs: only for ManiSkill's bare checkpoints, which do not name their task: the arguments of `make`,
+            such as `{"env_id": "PushCube-v1"}`. The control mode is `pd_joint_delta_pos` unless they give another.
+    """
+    device = parse_device(device)
+    checkpoint = read_checkpoint(path)
+    if not checkpoint.describes_env:
+        checkpoint = _with_task(checkpoint, path, env_kwargs)
+    elif env_kwargs is not None:
+        raise UsageError(f"{path} names its own task, so it takes no env_kwargs.")
+    record = checkpoint.method
+    flags = record.flags if isinstance(method, type) and method.__name__ == record.method_class else {}
+    parts = with_recorded_parts(parts_of(method, flags, make_agent=make_agent), checkpoint, path)
+    with torch.random.fork_rng(devices=[]):  # Layers draw their first weights from the global generator.
+        agent = parts.make_agent(checkpoint.spec)
+    load_weights(agent, checkpoint, path)
+    wrap = unwrapped if parts.wrap is unwrapped else functools.partial(_wrap_as_recorded, parts.wrap, record, path)
+    return Policy(agent.to(device), checkpoint.action_bounds, checkpoint.env_kwargs, wrap).eval()
+
+
+def with_recorded_parts(given: Parts, checkpoint: Checkpoint, path: FilePath) -> Parts:
+    """Fill in the network and the wrappers that the user did not give. Raise if the checkpoint's cannot be found."""
+    record, found = checkpoint.method, find_parts(checkpoint.method)
+    parts = found if given.is_default else given
+    if parts.make_agent is default_agent:
+        parts = replace(parts, make_agent=found.make_agent)
+    if parts.wrap is unwrapped:
+        parts = replace(parts, wrap=found.wrap)
+    if parts.wrap is unwrapped and record.wrappers:
+        names = ", ".join(wrapper["name"] for wrapper in record.wrappers)
+        raise UsageError(f"{path} was trained with the wrappers of {record.method_class}: {names}. {HOW_TO_SUPPLY}")
+    if given.make_agent is default_agent and checkpoint.format_version > 0:
+        with torch.random.fork_rng(devices=[]):
+            agent = parts.make_agent(checkpoint.spec)
+        same_layers = checkpoint.format_version < 3 or own_network(agent) == record.network
+        if type(agent).__name__ != checkpoint.agent_class or not same_layers:
+            raise UsageError(
+                f"The checkpoint {path} holds a {checkpoint.agent_class} of your own, which this "
+                f"{type(agent).__name__} is not. {HOW_TO_SUPPLY}"
+            )
+    return parts
+
+
+def load_weights(agent: Agent, checkpoint: Checkpoint, path: FilePath) -> None:
+    """Raise unless the checkpoint was made by this kind of agent, for these inputs."""
+    if checkpoint.describes_env and agent.spec != checkpoint.spec:
+        raise UsageError(f"The checkpoint {path} was trained for {checkpoint.spec}, but this run has {agent.spec}.")
+    try:
+        agent.load_state_dict(checkpoint.weights)
+    except RuntimeError as error:
+        bare = checkpoint.format_version == 0
+        advice = "Give the --env_id and --control_mode" if bare else "Pass the make_agent"
+        raise UsageError(
+            f"The checkpoint {path} holds a {checkpoint.agent_class}, whose weights do not fit this "
+            f"{type(agent).__name__}. {advice} that it was trained with."
+        ) from error
+
+
+def as_trained(spec: AgentSpec, checkpoint: Checkpoint) -> AgentSpec:
+    """`spec`, with the choices of the release that wrote the checkpoint."""
+    names = ("gripper_velocities", "variance_floor", "encoder", "depth_channels")
+    return replace(spec, **{name: getattr(checkpoint.spec, name) for name in names})
+
+
+def _wrap_as_recorded(wrap: Wrap, record: MethodRecord, path: FilePath, env: gymnasium.Env) -> gymnasium.Env:
+    wrapped = wrap(env)
+    check_wrappers(record, describe_wrappers(wrapped, around=env), path)
+    return wrapped
+
+
+def _with_task(bare: Checkpoint, path: FilePath, env_kwargs: Mapping[str, Any] | None) -> Checkpoint:
+    if env_kwargs is None or "env_id" not in env_kwargs:
+        raise UsageError(
+            f"{path} is a bare ManiSkill state dict, which does not name its task. Give --env_id to `manibench "
+            "evaluate` or to a PPO script, or pass env_kwargs={'env_id': ...} to load_policy."
+        )
+    arguments: dict[str, Any] = {"control_mode": "pd_joint_delta_pos", **bare.env_kwargs, **env_kwargs}
+    if arguments["obs_mode"] != bare.env_kwargs["obs_mode"]:
+        raise UsageError(f"{path} was trained with obs_mode {bare.env_kwargs['obs_mode']!r}.")
+    with make(**arguments, device="cpu") as env:
+        spec = AgentInputs(env).agent_spec("maniskill", bare.spec.include_state)
+    agent_class = "ManiSkillStateAgent" if spec.image_shape is None else "ManiSkillRgbAgent"
+    return replace(
+        bare, spec=spec, agent_class=agent_class, env_kwargs=env.env_kwargs, action_bounds=action_bounds(env)
+    )

@@ -1,0 +1,158 @@
+"""The flags that a run of any algorithm has, in the groups that modules read. The defaults are ManiSkill's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from tyro.conf import Suppress
+
+from manibench.baselines import ranks
+from manibench.baselines.evaluation.settings import EvaluationSettings
+from manibench.baselines.settings import Count, Positive, Whole, check_field, field_types
+from manibench.envs.core.modes import RENDER_MODES
+from manibench.envs.scene.camera import MAX_IMAGE_SIZE
+from manibench.envs.utils.errors import UsageError, check_choice
+
+_SET_BY_FLAGS = {
+    "env_id", "obs_mode", "control_mode", "render_mode", "num_envs", "num_threads", "sim_backend",
+    "device", "reconfiguration_freq",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings:
+    env_id: str = "PushCube-v1"
+    """The task."""
+    obs_mode: Literal["state", "rgb"] = "state"
+    """What the policy sees. The script sets it."""
+    import_module: str | None = None
+    """A module, or a .py file, that has your own task, agent or method."""
+    control_mode: str | None = "pd_joint_delta_pos"
+    """What an action means."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Other arguments of make(): a JSON object, or pairs such as max_episode_steps=80 sensor_configs.fov=1.2."""
+    image_size: Annotated[int, Whole(1, MAX_IMAGE_SIZE)] | None = None
+    """Width and height of the policy's cameras. None keeps the task's."""
+    include_state: bool = True
+    """Give an RGB policy the robot's joints and tool pose too."""
+    include_depth: bool = False
+    """Give an RGB policy each camera's depth too."""
+    privileged: bool = False
+    """Tuned RGB only: the simulator's state trains the encoder, by regression, and the critic reads it. The
+    actor never does."""
+    randomize: bool = False
+    """Vary masses, friction, colours, lighting and camera poses. --env_kwargs randomization.mass=0.5 sets one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings:
+    sim_backend: str = "auto"
+    """mujoco_cpu, mujoco_warp, ManiSkill's physx_cpu or physx_cuda, or auto: MuJoCo if we have the task."""
+    cuda: bool = True
+    """Use an NVIDIA GPU if there is one."""
+    device: str | None = None
+    """cpu, cuda or cuda:N: for the networks, and for the simulator unless --sim_backend names a CPU one."""
+    torch_deterministic: bool = True
+    """Use cuDNN's deterministic algorithms."""
+    tf32: bool = False
+    """Multiply matrices in TF32 on a GPU."""
+    num_threads: Annotated[int, Whole(1, 1024)] | None = None
+    """CPU threads for simulation, cameras and the critic. By default, all usable cores."""
+    torch_threads: Annotated[int, Whole(1, 1024)] | None = None
+    """CPU threads within each of torch's operations. By default, as --num_threads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSettings:
+    exp_name: str | None = None
+    """The run's name, and its folder under --run_dir. By default it is made from the task, seed and time."""
+    run_dir: str = "runs"
+    """The folder that holds the runs."""
+    save_model: bool = True
+    """Write checkpoints: at each evaluation, by the clock, and when the run is interrupted."""
+    checkpoint_minutes: Positive = 5.0
+    """The longest time between checkpoints."""
+    keep_checkpoints: Annotated[int, Whole(3)] = 5
+    """How many of the latest to keep, beside best_ckpt.pt and final_ckpt.pt."""
+    resume: str | None = None
+    """A run's folder, to carry on exactly where it stopped; or `auto`, to start this command's run or carry it on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingSettings:
+    track: bool = False
+    """Also log to Weights & Biases."""
+    wandb_project_name: str = "manibench"
+    """The W&B project."""
+    wandb_entity: str | None = None
+    """The W&B team or user."""
+    wandb_group: str = "PPO"
+    """The W&B group."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSettings, TaskSettings, ABC):
+    """An algorithm's config adds its own flags to these, and says how long its iterations are."""
+
+    algorithm: ClassVar[str]
+    derived: ClassVar[tuple[str, ...]] = ("batch_size", "num_iterations")
+    """The properties that config.json holds beside the flags."""
+
+    preset: Literal["tuned", "maniskill"] = "tuned"
+    """`tuned`: our fastest way to solve the task. `maniskill`: ManiSkill's networks and defaults."""
+    method: str | None = None
+    """A name for what this run tries, by which `manibench report` lists it."""
+    seed: Annotated[int, Whole(0, 2**32 - 1)] = 1
+    """Seeds the envs, the weights and the sampling."""
+    total_timesteps: Count = 10_000_000
+    """Env steps to train for, rounded down to whole iterations."""
+    evaluate: bool = False
+    """Only evaluate --checkpoint, and write test_videos/ beside it."""
+    checkpoint: str | None = None
+    """A checkpoint to evaluate, or to start from. It supplies the task and the network."""
+
+    own_flags: Suppress[dict[str, Any]] = field(default_factory=dict)
+    """The values of a `Method`'s fields."""
+    given_flags: Suppress[list[str]] = field(default_factory=list, compare=False)
+    """The names of the flags that the user set. The rest are the preset's."""
+
+    def __post_init__(self) -> None:
+        for name in field_types(type(self)):
+            check_field(type(self), name, getattr(self, name))
+        check_choice("--render_mode", self.render_mode, RENDER_MODES)
+        if self.method is not None and not (self.method.strip() and self.method.isprintable()):
+            raise UsageError(f"--method must be a name on one line, got {self.method!r}.")
+        if self.include_depth and self.obs_mode != "rgb":
+            raise UsageError("--include_depth applies only to ppo_rgb.py.")
+        if self.privileged and (self.preset, self.obs_mode) != ("tuned", "rgb"):
+            raise UsageError("--privileged applies only to RGB policies under --preset tuned.")
+        for name in self.env_kwargs.keys() & _SET_BY_FLAGS:
+            source = "the script" if name == "obs_mode" else f"--{name}"
+            raise UsageError(f"--env_kwargs cannot set {name}, which comes from {source}.")
+        if self.evaluate and self.checkpoint is None:
+            raise UsageError("--evaluate needs --checkpoint, such as runs/NAME/final_ckpt.pt.")
+        if self.evaluate and self.stop_at_success is not None:
+            raise UsageError("--stop_at_success ends training, so it cannot go with --evaluate.")
+        if self.evaluate and ranks.count() > 1:
+            raise UsageError("--evaluate runs in one process. Start it without torchrun.")
+
+    @property
+    def is_resumed(self) -> bool:
+        """`auto` stays only where the run has not begun."""
+        return self.resume not in (None, "auto")
+
+    @classmethod
+    def check_own_flags(cls, names: Iterable[str]) -> None:
+        """Raise if a method's flag has the name of one of ours."""
+        if taken := sorted(field_types(cls).keys() & set(names) | set(cls.derived) & set(names)):
+            raise UsageError(f"--{taken[0]} is one of manibench's own flags. Give your method's another name.")
+
+    @property
+    @abstractmethod
+    def batch_size(self) -> int:
+        """The steps in one iteration. A run is saved, evaluated and resumed only between iterations."""
+
+    @property
+    def num_iterations(self) -> int:
+        return self.total_timesteps // self.batch_size

@@ -1,0 +1,87 @@
+"""Reads the finished runs, and scores those that have no score yet."""
+
+import contextlib
+import dataclasses
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manibench.baselines import Config, evaluate, load_policy
+from manibench.baselines.evaluation.settings import EvaluationSettings
+from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.policies.record import MethodRecord
+from manibench.baselines.runs import run_files
+from manibench.baselines.runs.config import FileSettings, MachineSettings, TrackingSettings
+from manibench.baselines.runs.description import describe_score
+from manibench.baselines.settings import field_types
+from manibench.envs import UsageError
+
+COLUMNS = ("step", "wall_time", "eval/success_once", "eval/success_at_end", "eval/return")
+
+Curve = dict[str, list[float]]
+"""The `COLUMNS` of a run's evaluations."""
+
+_PROVENANCE = ("sim_backend", "task_version", "preset", "preset_version", "ranks")
+_INCIDENTAL_GROUPS = (EvaluationSettings, FileSettings, MachineSettings, TrackingSettings)
+_INCIDENTAL = {
+    *(name for kind in _INCIDENTAL_GROUPS for name in field_types(kind)),
+    *Config.derived, "seed", "import_module", "compile", "cudagraphs", "own_flags", "given_flags",
+} - {"stop_at_success"}  # fmt: skip
+"""The settings that do not affect what is learned."""
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    folder: Path
+    seed: int
+    settings: dict[str, Any]
+    """All that affects what is learned, but for the seed."""
+    given_flags: list[str]
+    record: MethodRecord
+    curve: Curve
+
+
+def read_runs(folders: Sequence[Path]) -> list[FinishedRun]:
+    runs = []
+    for folder in sorted({path.parent.resolve() for each in folders for path in each.rglob("metrics.jsonl")}):
+        if run_files.is_finished(folder):
+            runs.append(_read_run(folder))
+        else:
+            print(f"{folder} has not finished, and is left out.", file=sys.stderr)
+    if not runs:
+        raise UsageError(f"There is no finished run in {', '.join(map(str, folders))}.")
+    return runs
+
+
+def protocol_score(run: FinishedRun) -> dict[str, Any] | None:
+    """The run's protocol.json. Without one, its final checkpoint is scored now, if that can be done."""
+    if (score := run_files.read_score(run.folder, int(run.curve["step"][-1]))) is not None:
+        return score
+    path = run.folder / "final_ckpt.pt"
+    try:
+        policy = load_policy(path)
+        print(f"Scoring {path} by the protocol.", file=sys.stderr)
+        score = describe_score(evaluate(policy, sim_backend=run.settings["sim_backend"]), read_checkpoint(path), path)
+    except UsageError as error:
+        print(f"{run.folder} has no score by the protocol. {error}", file=sys.stderr)
+        return None
+    with contextlib.suppress(OSError):  # It only saves time in the next report.
+        run_files.write_json(run.folder / "protocol.json", score)
+    return score
+
+
+def _read_run(folder: Path) -> FinishedRun:
+    description, record = run_files.read_description(folder), run_files.read_method(folder)
+    # A flag that is newer than the run has the default that gives the earlier behaviour.
+    flags = {each.name: each.default for each in dataclasses.fields(Config)} | description["config"]
+    settings = {name: value for name, value in flags.items() if name not in _INCIDENTAL}
+    settings |= {name: description.get(name) for name in _PROVENANCE}
+    settings |= {name: getattr(record, name) for name in ("algorithm", "method_class", "network", "loss", "wrappers")}
+    settings |= {"make_agent": record.make_agent, "agent": record.network and record.agent}
+    rows = [row for row in run_files.read_metrics(folder) if "eval/episodes" in row]
+    curve = {name: [math.nan if row.get(name) is None else row[name] for row in rows] for name in COLUMNS}
+    given = [*description.get("given_flags", []), *record.flags]
+    return FinishedRun(folder, flags["seed"], settings, given, record, curve)
