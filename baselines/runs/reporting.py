@@ -42,6 +42,8 @@ class Reporter(contextlib.ExitStack):
         run_files.write_json(folder / "config.json", described)
         if config.is_resumed:
             print(f"Resuming at step {step:,}.", flush=True)
+        if provenance["preset_version"] != preset_version:
+            print(f"The {config.preset} preset has changed since this run began. It keeps its own settings.")
         self._config = config
         self._run = run
         self._folder = folder

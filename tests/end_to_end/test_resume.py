@@ -224,12 +224,13 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(whole, tmp_path, capsy
     assert contents(folder) == before
 
 
-def test_a_stored_run_of_checkpoint_version_2_resumes(tmp_path):
+def test_a_stored_run_of_checkpoint_version_2_resumes(tmp_path, capsys):
     folder = shutil.copytree(ROOT / "tests/data/run_v2", tmp_path / "run")
     steps = read_checkpoint(folder / "ckpt_3.pt").training["optimizer"]["actor_logstd"]["step"]
     resume(folder, "--total_timesteps=48")
     assert [row["step"] for row in read_metrics(folder) if "losses/entropy" in row] == [16, 32, 48]
     assert read_checkpoint(folder / "ckpt_4.pt").training["optimizer"]["actor_logstd"]["step"] > steps
+    assert "preset has changed since this run began" in capsys.readouterr().out
 
 
 def test_a_stored_run_of_checkpoint_version_3_acts_as_it_did_and_resumes(tmp_path):
