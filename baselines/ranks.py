@@ -1,8 +1,10 @@
 """Training on several processes under `torchrun`. With one process, every function here does nothing."""
 
 import contextlib
+import functools
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 T = TypeVar("T")
+_votes = itertools.count()
 
 
 def count() -> int:
@@ -52,19 +55,16 @@ def average(tensor: Tensor) -> Tensor:
 
 def variance_and_mean(values: Tensor) -> tuple[Tensor, Tensor]:
     """Over the rows of all ranks, which have equally many, without Bessel's correction."""
-    variance, mean = torch.var_mean(values, dim=0, correction=0)
+    return pool_moments(*torch.var_mean(values, dim=0, correction=0))
+
+
+def pool_moments(variance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """From those of each rank's equal share to those of the whole, in one all-reduce."""
     if count() == 1:
         return variance, mean
-    overall = average(mean)
-    return average(variance + (mean - overall).square()), overall
-
-
-def average_gradients(parameters: Iterable[Tensor]) -> None:
-    if count() > 1:
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        means = average(torch.cat([gradient.flatten() for gradient in gradients]))
-        for gradient, mean in zip(gradients, means.split([g.numel() for g in gradients]), strict=True):
-            gradient.copy_(mean.view(gradient.shape))
+    # In float64, the difference of the two squares keeps all of float32's digits.
+    squares, overall = average(torch.stack([variance.double() + mean.double().square(), mean.double()]))
+    return (squares - overall.square()).clamp(min=0).to(variance.dtype), overall.to(mean.dtype)
 
 
 def copy_from_first(module: nn.Module) -> None:
@@ -79,3 +79,19 @@ def gather(value: T) -> list[T]:
     if count() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def all_agree(verdict: bool) -> bool:
+    """Whether every rank gives True. It goes through torchrun's store, so it works before the ranks are `joined`."""
+    if count() == 1:
+        return verdict
+    prefix = f"manibench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_votes)}"
+    _store().set(f"{prefix}/{index()}", str(verdict))
+    verdicts = {_store().get(f"{prefix}/{rank}") for rank in range(count())}
+    return verdicts == {b"True"}
+
+
+@functools.cache
+def _store() -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://"))
+    return store

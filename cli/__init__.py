@@ -14,6 +14,7 @@ _COMMANDS = {
     "list": ("manibench.cli.listing", "list the tasks, or describe one"),
     "view": ("manibench.cli.view", "watch a policy or a scripted expert, in a window or a video"),
     "doctor": ("manibench.cli.doctor", "check this machine, and say how to fix what is missing"),
+    "check-gpu": ("manibench.cli.check_gpu", "check and time everything on an NVIDIA GPU, into a folder to send us"),
     "parity": ("manibench.cli.parity", "compare a task with ManiSkill's own"),
     "evaluate": ("manibench.cli.evaluate", "measure a checkpoint by the benchmark's protocol"),
     "demos": ("manibench.cli.demos", "record successful episodes of a scripted expert or a checkpoint"),

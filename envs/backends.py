@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -85,13 +86,13 @@ def automatic_backend(device: torch.device) -> Backend:
 
 
 def gpu_problem(device: torch.device) -> str | None:
-    """Why Warp cannot be trusted with this GPU, if it cannot. The verdict is kept for a GPU, driver and versions."""
+    """Why Warp cannot be trusted with this GPU, if it cannot. The verdict holds until the GPU or any code changes."""
     from manibench.envs.utils.warp_runtime import describe_gpu
 
     if (gpu := describe_gpu(device)) is None:
         return "torch can use the GPU but Warp cannot (it needs NVIDIA driver 580 or newer)"
     packages = ("manibench", "torch", "mujoco-warp", "warp-lang")
-    key = " ".join([gpu, *map(importlib.metadata.version, packages)])
+    key = " ".join([gpu, *map(importlib.metadata.version, packages), _digest_of_our_code()])
     record = cache_dir() / f"self-test-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     try:
         problem = json.loads(record.read_text())["problem"]
@@ -105,6 +106,12 @@ def gpu_problem(device: torch.device) -> str | None:
             with atomic_path(record) as scratch:
                 scratch.write_text(json.dumps({"key": key, "problem": problem}))
     return problem and f"{problem} (to test again, delete {record})"
+
+
+def _digest_of_our_code() -> str:
+    """A checkout's version number does not change with its code."""
+    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
 def run_self_test(device: torch.device) -> tuple[str | None, bool]:

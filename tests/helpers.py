@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from manibench.baselines import ppo, ppo_rgb
+from manibench.baselines.algorithms.ppo.minibatches import all_samples, epochs, select, with_memories
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.tensors import leaves, tree_map
 
@@ -53,6 +54,13 @@ def random_actions(env, steps, seed=0):
     return (
         torch.rand(steps, env.num_envs, gymnasium.spaces.flatdim(env.single_action_space), generator=generator) * 2 - 1
     )
+
+
+def minibatches(rollout, advantages, config, generator, agent_with_memory=None):
+    for epoch in epochs(rollout, config, generator):
+        for selection in epoch:
+            batch = select(all_samples(rollout, advantages), selection.rows)
+            yield with_memories(batch, selection, rollout, agent_with_memory) if agent_with_memory else batch
 
 
 def rows(tree, index):

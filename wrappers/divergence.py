@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from manibench.envs import BatchedEnv
-from manibench.envs.physics.base import Fault
+from manibench.envs.physics.base import RECOVERABLE, Fault
 from manibench.envs.utils.tensors import leaves, tree_map
 
 MOST_DUMPS = 20
 
 
 def flag_divergence(env: BatchedEnv, observation: Any, reward: Tensor) -> Tensor:
-    """bool [num_envs]. Envs whose reward or observation is not finite get the fault of those that diverged."""
-    numbers = (leaf.reshape(len(leaf), -1).sum(dim=1) for leaf in leaves(observation) if leaf.is_floating_point())
-    env.faults |= ~sum(numbers, reward).isfinite() * int(Fault.DIVERGED)
-    return (env.faults & int(Fault.DIVERGED)) != 0
+    """bool [num_envs]: the envs that a reset must mend. A reward or an observation that is not finite counts too."""
+    sums = [leaf.reshape(len(leaf), -1).sum(dim=1) for leaf in leaves(observation) if leaf.is_floating_point()]
+    finite = torch.stack([reward, *sums]).sum(dim=0).abs() < torch.inf
+    torch.where(finite, env.faults, env.faults | int(Fault.DIVERGED), out=env.faults)
+    return (env.faults & RECOVERABLE) != 0
 
 
 def save_dumps(env: BatchedEnv, action: Any, folder: Path) -> None:

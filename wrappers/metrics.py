@@ -19,9 +19,9 @@ class EpisodeMetrics:
         self.totals = {name: torch.zeros(num_envs, dtype=dtype, device=device) for name, dtype in dtypes.items()}
         self._whole_episodes = whole_episodes
 
-    def reset(self, env_idx: Tensor) -> None:
+    def reset(self, mask: Tensor) -> None:
         for total in self.totals.values():
-            total.index_fill_(0, env_idx, 0)
+            total.masked_fill_(mask, 0)
 
     def record(self, reward: Tensor, info: dict[str, Any]) -> dict[str, Tensor]:
         """Add one step, and return `info["episode"]`."""

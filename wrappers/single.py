@@ -29,7 +29,7 @@ class CPUGymWrapper(BatchedWrapper, gymnasium.utils.RecordConstructorArgs):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
         observation, info = super().reset(seed, options)
-        self._metrics.reset(self.base_env.indices(None))
+        self._metrics.reset(self.base_env.mask_of(None))
         return _unbatched(observation), tree_map(_scalar_or_array, info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -29,7 +29,8 @@ class ManiSkillVectorEnv(VectorEnv):
         record_metrics: put `success_once`, `return`, `episode_len` and `reward` (the mean) in `info["episode"]`, and
             with `ignore_terminations` also `success_at_end`. A task that can fail has `fail_*` as well.
         recover: let an env whose simulation diverges, or whose reward or observation is not finite, be truncated with
-            a reward of 0, in place of a `SimulationError`. `info["diverged"]` marks it.
+            a reward of 0, in place of a `SimulationError`. `info["diverged"]` marks it. On `mujoco_warp`, so is the
+            rare env that has more constraint rows than `njmax`.
         dump_dir: with `recover`, where the first few such steps are saved, as trajectories that can be replayed.
     """
 
@@ -81,7 +82,7 @@ class ManiSkillVectorEnv(VectorEnv):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         result = self._env.reset(seed=seed, options=options)
-        self._metrics.reset(self.base_env.indices((options or {}).get("env_idx")))
+        self._metrics.reset(self.base_env.mask_of((options or {}).get("env_idx")))
         return result
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:

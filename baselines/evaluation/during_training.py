@@ -1,5 +1,6 @@
 """Measures a policy on episodes that training never sees."""
 
+import dataclasses
 from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,22 @@ class Evaluator:
     """Every call starts from the same seeds and takes the mean action, so that checkpoints can be compared."""
 
     def __init__(
-        self, env: AgentInputs, settings: EvaluationSettings, seed: int, folder: Path, save_trajectory: bool = False
+        self,
+        env: AgentInputs,
+        settings: EvaluationSettings,
+        seed: int,
+        folder: Path,
+        save_trajectory: bool = False,
+        film_in: AgentInputs | None = None,
     ) -> None:
-        """`env` has a `TaskMeter` beneath its other wrappers. Videos and the trajectory go to `folder`."""
+        """`env` has a `TaskMeter` beneath its other wrappers. Videos and the trajectory go to `folder`.
+
+        Given `film_in`, the videos show episodes of that env, which are not counted.
+        """
+        self._filming = None
+        if film_in is not None:
+            self._filming = Evaluator(film_in, settings, seed, folder)
+            settings = dataclasses.replace(settings, capture_video=False)
         self._meter: TaskMeter = find_wrapper(env, TaskMeter)
         self._meter.ignore_terminations = not settings.eval_partial_reset
         if save_trajectory and settings.capture_video:  # Of the task's own observations and steps, so that it replays.
@@ -62,6 +76,7 @@ class Evaluator:
         player.reset(seed=self._seed)
         unfinished = torch.ones(env.num_envs, dtype=torch.bool, device="cpu")
         last_step = self._meter.steps + self.num_steps
+        env.auto_reset = self.num_steps > 1
         for step in player.steps():
             info = step.info
             if "final_info" in info:
@@ -69,13 +84,24 @@ class Evaluator:
                 unfinished[env.ended] = False
             if self._meter.steps >= last_step:
                 break
+            # A reset after the last step would be wasted, and ManiSkill's may rebuild every scene.
+            env.auto_reset = self._meter.steps + 1 < last_step
+        if not env.auto_reset:
+            unfinished[env.ended] = True
         episodes.add(info.get("final_info", info)["episode"], env.base_env.indices(unfinished))
         policy.reset()
         means = {name: total / episodes.count for name, total in to_numbers(episodes.totals()).items()}
-        return means | {"episodes": episodes.count}, self._recorder.flush_video() if self._recorder else None
+        return means | {"episodes": episodes.count}, self._video(policy)
+
+    def _video(self, policy: Policy) -> Path | None:
+        if self._filming is not None:
+            return self._filming(policy)[1]
+        return self._recorder.flush_video() if self._recorder else None
 
     def close(self) -> None:
         self._env.close()
+        if self._filming is not None:
+            self._filming.close()
 
 
 def record_videos(env: gymnasium.Env, settings: VideoSettings, folder: Path, **options: Any) -> RecordEpisode:

@@ -1,7 +1,5 @@
 """Adds up episodes' metrics without waiting for the device."""
 
-from collections import defaultdict
-
 import torch
 from torch import Tensor
 
@@ -11,15 +9,20 @@ class EpisodeTotals:
 
     def __init__(self) -> None:
         self.count = 0
-        self._values: dict[str, list[Tensor]] = defaultdict(list)
+        self._added: list[tuple[dict[str, Tensor], Tensor]] = []
 
     def add(self, episode: dict[str, Tensor], env_idx: Tensor) -> None:
         self.count += len(env_idx)
-        for name, values in episode.items():
-            self._values[name].append(values[env_idx].float())
+        self._added.append((episode, env_idx))
 
     def totals(self) -> dict[str, Tensor]:
-        return {name: torch.cat(values).sum() for name, values in self._values.items()}
+        """The rows are picked here, for all steps together, which takes the fewest operations."""
+        if not self._added:
+            return {}
+        num_envs = len(self._added[0][0]["return"])
+        rows = torch.cat([step * num_envs + env_idx for step, (_, env_idx) in enumerate(self._added)])
+        names = self._added[0][0]
+        return {name: torch.cat([episode[name] for episode, _ in self._added])[rows].float().sum() for name in names}
 
 
 def to_numbers(scalars: dict[str, Tensor]) -> dict[str, float]:

@@ -31,15 +31,30 @@ def guess_hidden_layers(module: nn.Module) -> list[nn.Linear]:
 class Optimizer:
     """Muon trains the weights of `muon_layers`, and Adam all the module's other parameters."""
 
-    def __init__(self, module: nn.Module, learning_rate: float, muon_layers: Iterable[nn.Linear] = ()) -> None:
-        self.learning_rate = learning_rate
+    def __init__(
+        self, module: nn.Module, learning_rate: float, muon_layers: Iterable[nn.Linear] = (), for_graphs: bool = False
+    ) -> None:
+        """`for_graphs` keeps the learning rate in a tensor, as a graph would go on using the first float."""
         self._parameters = dict(module.named_parameters())
+        device = next(module.parameters()).device
+        self._rate_on_device = torch.zeros((), dtype=torch.float32, device=device) if for_graphs else None
+        self.learning_rate = learning_rate
         self.state: State = {}
         """For each parameter's name, live tensors."""
         self._states: dict[nn.Parameter, dict[str, Tensor]] = {}
         on_muon = {layer.weight for layer in muon_layers}
         for name, parameter in self._parameters.items():
             self._start(name, with_adam=parameter not in on_muon)
+
+    @property
+    def learning_rate(self) -> float:
+        return self._rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._rate = rate
+        if self._rate_on_device is not None:
+            self._rate_on_device.fill_(rate)
 
     def restore(self, state: State) -> None:
         """Each parameter goes on under the rule that it had, whatever this release would choose for it."""
@@ -59,21 +74,24 @@ class Optimizer:
         """Move these parameters, by default all. Nothing changes if the scalar `skip` is 1. It stays on the device."""
         chosen = self._states if parameters is None else parameters
         rows = [(p, p.grad, self._states[p]) for p in chosen if p.grad is not None]
+        adam_rate = self._rate if self._rate_on_device is None else self._rate_on_device
         if on_adam := [(p, grad, s["momentum"], s["variance"], s["step"]) for p, grad, s in rows if "step" in s]:
             weights, gradients, momenta, variances, steps = map(list, zip(*on_adam, strict=True))
             adam(
-                weights, gradients, momenta, variances, [], steps, fused=True, found_inf=skip, lr=self.learning_rate,
+                weights, gradients, momenta, variances, [], steps, fused=True, found_inf=skip, lr=adam_rate,
                 beta1=_BETAS[0], beta2=_BETAS[1], weight_decay=0.0, eps=_EPSILON, amsgrad=False, maximize=False,
             )  # fmt: skip
         taken = 1 - skip
+        # Muon's step is the product of a number and a tensor.
+        number, tensor = (self._rate, taken) if self._rate_on_device is None else (1.0, taken * self._rate_on_device)
         for parameter, gradient, state in rows:
             if "step" not in state:
                 state["momentum"].lerp_(gradient, (1 - _MUON_MOMENTUM) * taken)
                 # A dead unit's momentum would decay into denormal numbers, which are many times slower.
                 state["momentum"].copy_(nn.functional.hardshrink(state["momentum"], 1e-12))
                 update = orthogonalised(gradient.lerp(state["momentum"], _MUON_MOMENTUM))
-                rate = _MUON_RATE * self.learning_rate * max(1.0, len(parameter) / parameter.shape[1]) ** 0.5
-                parameter.addcmul_(update, taken, value=-rate)
+                rate = _MUON_RATE * number * max(1.0, len(parameter) / parameter.shape[1]) ** 0.5
+                parameter.addcmul_(update, tensor, value=-rate)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

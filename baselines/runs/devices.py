@@ -1,6 +1,7 @@
 """Where a run simulates and learns, and torch's settings while it does."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,9 +28,18 @@ def choose_devices(
     wanted = named or ("cuda" if torch.cuda.is_available() else "cpu")
     learner = parse_device(f"cuda:{ranks.index_on_machine()}" if wanted == "cuda" and ranks.count() > 1 else wanted)
     if sim_backend == "auto" and test_gpu and is_ported(env_id, robot_uids):
-        return automatic_backend(learner), learner
+        return _agreed(automatic_backend(learner), learner), learner
     follows_learner = not sim_backend.endswith("cpu") and (named is not None or learner.type == "cuda")
     return choose_backend(env_id, sim_backend, learner if follows_learner else None, robot_uids), learner
+
+
+def _agreed(own: Backend, learner: torch.device) -> Backend:
+    """The backend decides the preset's sizes, so if one rank's GPU fails its test, all ranks simulate on the CPU."""
+    if learner.type != "cuda" or ranks.all_agree(own.device.type == "cuda"):
+        return own
+    if own.device.type == "cuda":
+        print(f"Rank {ranks.index()} simulates on the CPU, because another rank has to.", file=sys.stderr)
+    return Backend("mujoco_cpu", torch.device("cpu"))
 
 
 def cpu_threads(config: MachineSettings) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from manibench.envs.utils.files import STOP_SIGNALS
@@ -15,27 +15,39 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal.Signals(number)
 
 
-@contextlib.contextmanager
-def interruptible() -> Iterator[Callable[[], None]]:
-    """The first SIGINT, SIGTERM or SIGUSR1 raises `Interrupted` at once. A second Ctrl-C breaks off the clean-up.
+class Signals:
+    """The first SIGINT, SIGTERM or SIGUSR1 raises `Interrupted` at once. A second Ctrl-C breaks off the clean-up."""
 
-    Yields a function that raises it again, for Python drops an exception that happens to be raised in a finaliser.
-    """
-    caught: list[int] = []
+    def __init__(self) -> None:
+        self.caught: int | None = None
+        """The first signal's number."""
+        self._last: int | None = None
+        self._raises_at_once = True
 
-    def handle(number: int, frame: Any) -> None:
-        caught.append(number)
-        if len(caught) == 1 or caught[-2:] == [signal.SIGINT] * 2:
+    @contextlib.contextmanager
+    def held_back(self, hold: bool) -> Iterator[None]:
+        """With `hold`, the first signal is only noted in `caught`, so that several ranks can stop at the same point."""
+        self._raises_at_once = not hold
+        try:
+            yield
+        finally:
+            self._raises_at_once = True
+
+    def handle(self, number: int, frame: Any) -> None:
+        is_first, is_second_ctrl_c = self.caught is None, number == self._last == signal.SIGINT
+        self.caught = self.caught or number
+        self._last = number
+        if (is_first and self._raises_at_once) or is_second_ctrl_c:
             raise Interrupted(number)
 
-    def check() -> None:
-        if caught:
-            raise Interrupted(caught[0])
 
+@contextlib.contextmanager
+def interruptible() -> Iterator[Signals]:
+    signals = Signals()
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    previous = {number: signal.signal(number, signals.handle) for number in numbers}
     try:
-        yield check
+        yield signals
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -13,9 +13,11 @@ from tqdm import tqdm
 
 from manibench.baselines.evaluation.during_training import Evaluator
 from manibench.baselines.evaluation.protocol import evaluate
+from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.runs import description, devices, run_files
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.description import summary
+from manibench.baselines.runs.environments import make_env
 from manibench.baselines.runs.run import Run
 from manibench.baselines.runs.saving import Saver
 from manibench.baselines.runs.schedule import EvaluationSchedule, is_good_enough
@@ -25,7 +27,8 @@ from manibench.baselines.runs.tracking import Tracker, tagged
 class Reporter(contextlib.ExitStack):
     """Opens the run's logs, from `first_iteration` on. Leaving the context closes them, and saves on an interrupt.
 
-    An algorithm calls `between_iterations` and `log_iteration` in turn, and `finish` at the end.
+    An algorithm calls `hold`, `between_iterations` and `log_iteration` in turn, and `finish` at the end. It may leave
+    out `hold` until it `is_time_to_save`.
     """
 
     def __init__(self, config: RunConfig, run: Run, folder: Path, first_iteration: int, preset_version: int) -> None:
@@ -50,7 +53,7 @@ class Reporter(contextlib.ExitStack):
         self._first_iteration = first_iteration
         self._last_row = kept[-1] if kept else {}
         self._saver = Saver(config, folder, run.policy, run.record, provenance)
-        self._evaluator = Evaluator(run.eval_env, config, config.seed, folder / "videos")
+        self._evaluator = Evaluator(run.eval_env, config, config.seed, folder / "videos", film_in=self._video_env())
         self.callback(self._evaluator.close)
         # Training videos would start Warp on this thread at the same time.
         if task.sim_backend == "mujoco_cpu" and devices.cpu_threads(config) > 1 and not config.save_train_video_freq:
@@ -74,12 +77,18 @@ class Reporter(contextlib.ExitStack):
         )
         self.callback(self.progress.close)
 
-    def between_iterations(self, done: int, training: dict[str, Any]) -> dict[str, float]:
-        """Save and evaluate, if it is time to. Returns the evaluation's metrics, if there was one."""
+    def is_time_to_save(self, done: int) -> bool:
+        return self._schedule.is_due(done) or done == self._first_iteration or self._saver.due
+
+    def hold(self, done: int, training: dict[str, Any]) -> None:
+        """Keep the run as it is now, which is what an interrupt will save."""
+        self._saver.hold(done, training)
+
+    def between_iterations(self, done: int, save: bool) -> dict[str, float]:
+        """Save if told to, and evaluate if it is time. Returns the evaluation's metrics, if there was one."""
         step = done * self._config.batch_size
         evaluates = self._schedule.is_due(done)
-        self._saver.hold(done, training)
-        if evaluates or not done or self._saver.due:
+        if save:
             self._tracker.sync()
             self._saver.save()
         if self._last_row.get("step") == step and "eval/episodes" in self._last_row:  # Before the run was resumed.
@@ -119,6 +128,15 @@ class Reporter(contextlib.ExitStack):
             scores = result.means
             print(f"By the protocol: {summary(scores | {'episodes': len(result.episodes)})}")
         self._tracker.log_results(tagged("protocol", scores), path if config.save_model else None)
+
+    def _video_env(self) -> AgentInputs | None:
+        """A small env for the videos, if the simulator would draw every evaluation env to show a few."""
+        config, run = self._config, self._run
+        shows_few = config.capture_video and config.num_video_envs < config.num_eval_envs
+        if not shows_few or run.eval_env.base_env.draws_envs_singly:
+            return None
+        frequency = run.eval_env.base_env.reconfiguration_freq
+        return self.enter_context(make_env(config, run.backend, config.num_video_envs, frequency, run.parts.wrap))
 
     def _log(self, step: int, metrics: dict[str, float], video: Path | None = None) -> None:
         self._tracker.log(step, metrics, video)

@@ -1,7 +1,7 @@
 """What a run of any algorithm starts with: its devices, its method, an env to evaluate in, and a policy."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from manibench.baselines.runs import devices, run_files
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.description import summary
 from manibench.baselines.runs.environments import make_env
-from manibench.baselines.runs.interrupts import interruptible
+from manibench.baselines.runs.interrupts import Signals, interruptible
 from manibench.baselines.runs.resuming import (
     check_same_experiment,
     check_same_method,
@@ -53,8 +53,8 @@ class Run:
     eval_env: AgentInputs
     policy: Policy
     resumed: tuple[Path, Checkpoint] | None
-    check_signals: Callable[[], None]
-    """Call it between iterations. It raises if the run has been asked to stop."""
+    signals: Signals
+    """Look between iterations whether one has been `caught`."""
 
 
 def given_parts(config: RunConfig, method: Method | type[Method] | None, **functions: Any) -> Parts:
@@ -88,12 +88,21 @@ def started(config: RunConfig, given: Parts) -> Iterator[Run]:
     robots = config.env_kwargs.get("robot_uids")
     backend, device = devices.choose_devices(config.env_id, config.sim_backend, config.cuda, config.device, robots)
 
+    reconfiguration_freq = config.eval_reconfiguration_freq
+    if backend.name == "physx_cuda" and config.eval_partial_reset and reconfiguration_freq != 0:
+        if "eval_reconfiguration_freq" in config.given_flags:
+            raise UsageError(
+                "physx_cuda rebuilds all its scenes together or not at all, so --eval_partial_reset needs "
+                "--eval_reconfiguration_freq 0."
+            )
+        reconfiguration_freq = 0
+
     with contextlib.ExitStack() as stack:
-        check_signals = stack.enter_context(interruptible())
+        signals = stack.enter_context(interruptible())
         stack.enter_context(devices.torch_settings(config, config.seed, device))
         stack.enter_context(ranks.joined(device))
         num_envs = config.num_eval_envs if leads else 1  # Other ranks only read its spaces.
-        env = stack.enter_context(make_env(config, backend, num_envs, config.eval_reconfiguration_freq, parts.wrap))
+        env = stack.enter_context(make_env(config, backend, num_envs, reconfiguration_freq, parts.wrap))
         if config.stop_at_success is not None and "success" not in env.base_env.evaluate():
             raise UsageError(f"{config.env_id} does not define success, so --stop_at_success would never stop it.")
         if resumed is not None:
@@ -106,7 +115,7 @@ def started(config: RunConfig, given: Parts) -> Iterator[Run]:
                 check_wrappers(start[1].method, record.wrappers, start[0])
             load_weights(policy.agent, start[1], start[0])
         ranks.copy_from_first(policy.agent)
-        yield Run(backend, device, parts, record, env, policy, resumed, check_signals)
+        yield Run(backend, device, parts, record, env, policy, resumed, signals)
 
 
 def evaluate_checkpoint(config: RunConfig, run: Run) -> Result:

@@ -15,6 +15,7 @@ import tyro
 
 from manibench.baselines.runs.description import package_versions
 from manibench.cli.bench.experts import measure_experts
+from manibench.cli.bench.launches import measure_launches
 from manibench.cli.bench.learning import measure_learning, measure_recipe
 from manibench.cli.bench.memory import measure_growth, measure_leaks
 from manibench.cli.bench.plots import Rows, draw_plots
@@ -50,7 +51,7 @@ class Options:
     num_envs: int | None = None
     """Envs to step. By default 1,024, or 4,096 on a GPU."""
     steps: int = 200
-    """Steps to time. With 0, that table is left out."""
+    """Steps to time. With 0, that table and the counts of operations are left out."""
     maniskill: bool = True
     """Also time ManiSkill on physx_cpu, on all cores. It needs Vulkan."""
     all: bool = False
@@ -127,6 +128,7 @@ def _tables(options: Options, backend: Backend, num_envs: int) -> Iterator[tuple
     task, peer = options.env_id, options.maniskill
     if options.steps:
         yield "stepping", f"{task}, random actions", measure_stepping(task, backend, num_envs, options.steps, peer)
+        yield "launches", f"{task}, operations that Python starts", measure_launches(task, backend)
     if options.scaling or options.all:
         yield "scaling", f"{task}, by size", measure_scaling(task, backend, num_envs, _CAMERA_STEPS)
     if options.renderers or options.all:

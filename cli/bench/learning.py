@@ -33,8 +33,8 @@ def measure_learning(env_id: str, backend: Backend, obs_mode: str, seed: int, ru
         "observation": obs_mode,
         "simulator_state_in_training": policy.agent.spec.reads_simulator_state,
         "seed": seed,
-        "seconds_to_90%": _first_solved(rows).get("wall_time"),
-        "steps_to_90%": _first_solved(rows).get("step"),
+        "seconds_to_90%": first_solved(rows).get("wall_time"),
+        "steps_to_90%": first_solved(rows).get("step"),
         "seconds_in_all": seconds,
         "peak_GB": peak,
         "success_once": score["success_once"]["mean"],
@@ -53,15 +53,15 @@ def measure_recipe(
 
     def enough() -> bool:
         time.sleep(_POLL_SECONDS)
-        return time.monotonic() - started > seconds or bool(_first_solved(read_metrics(folder)))
+        return time.monotonic() - started > seconds or bool(first_solved(read_metrics(folder)))
 
     run_command([*training_command(env_id, backend, obs_mode, folder), *flags], folder / "output.txt", enough)
     rows = read_metrics(folder)
-    last = _first_solved(rows) or (rows[-1] if rows else {"wall_time": 0.0, "step": 0})
+    last = first_solved(rows) or (rows[-1] if rows else {"wall_time": 0.0, "step": 0})
     return {
         "observation": obs_mode,
         "seed": seed,
-        "reached_90%": bool(_first_solved(rows)),
+        "reached_90%": bool(first_solved(rows)),
         "seconds": last["wall_time"],
         "steps": last["step"],
         "best_success_once": max(
@@ -87,5 +87,5 @@ def _new_folder(run_dir: Path, prefix: str) -> Path:
     return Path(tempfile.mkdtemp(prefix=prefix, dir=run_dir))
 
 
-def _first_solved(rows: list[dict[str, Any]]) -> dict[str, Any]:
+def first_solved(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return next((row for row in rows if row.get("eval/success_once", 0) >= SOLVED), {})

@@ -1,6 +1,7 @@
 """Steps a second by the number of envs, the number of threads and the camera's size."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from manibench.cli.bench.timing import Stopwatch, random_actions, warmed_up
@@ -11,7 +12,13 @@ from manibench.envs.utils.machine import usable_cores
 _SHARES_OF_ENVS, _IMAGE_SIZES = (1 / 1024, 1 / 64, 1 / 16, 1 / 4, 1, 4), (32, 64, 128, 256)
 
 
-def measure_scaling(env_id: str, backend: Backend, num_envs: int, steps: int) -> list[dict[str, Any]]:
+def measure_scaling(
+    env_id: str,
+    backend: Backend,
+    num_envs: int,
+    steps: int,
+    varied: Sequence[str] = ("num_envs", "num_threads", "image_size"),
+) -> list[dict[str, Any]]:
     """One thing varies at a time, and its values take turns. Each ratio is to the first of them."""
     threads = {2**power for power in range(usable_cores().bit_length())} | {usable_cores()}
     series = {
@@ -21,8 +28,8 @@ def measure_scaling(env_id: str, backend: Backend, num_envs: int, steps: int) ->
     }
     common: dict[str, Any] = {"num_envs": num_envs, "sim_backend": backend.name, "device": backend.device}
     rows = []
-    for name, values in series.items():
-        watch = Stopwatch(backend.device)
+    for name in varied:
+        values, watch = series[name], Stopwatch(backend.device)
         with contextlib.ExitStack() as stack:
             envs = [stack.enter_context(make(env_id, **common | _arguments(name, value))) for value in values]
             for actions in zip(*(random_actions(warmed_up(env), steps) for env in envs), strict=True):

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,12 +17,11 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from manibench.baselines import Config, configure, default_agent, train
+from manibench.baselines import Config, configure, train
 from manibench.baselines.algorithms.ppo.rollout import Collector
-from manibench.baselines.algorithms.ppo.training_env import start_training_env
 from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.evaluation.during_training import Evaluator
-from manibench.baselines.runs.environments import make_env
+from manibench.cli.bench.launches import collector_and_learner
 from manibench.cli.bench.processes import one_core_share, training_command
 from manibench.cli.bench.timing import Stopwatch
 from manibench.envs.core.backend import Backend
@@ -76,12 +76,8 @@ def stage_of(frame: FrameType) -> str:
 
 def update_operations(config: Config, backend: Backend) -> int:
     """The floating-point operations in the matrix products of one update."""
-    with make_env(config, backend, config.num_envs, None) as env, torch.random.fork_rng(devices=[]):
-        agent = default_agent(env.agent_spec(config.preset, config.include_state)).to(backend.device)
-        vector_env, observation = start_training_env(env, config, None)
-        generator = torch.Generator(backend.device).manual_seed(0)
-        rollout = Collector(vector_env, agent, observation, generator).collect(config.num_steps)
-    learner = Learner(agent, config, generator)
+    with collector_and_learner(replace(config, cudagraphs=False), backend) as (collector, learner):
+        rollout = collector.collect(config.num_steps)
     learner.stops_early = False
     with FlopCounterMode(display=False) as counter:
         learner.update(rollout, rollout.rewards)

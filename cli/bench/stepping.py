@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Collection
 from typing import Any
 
 from manibench.cli.bench.peer import Peer, start_peer
@@ -17,12 +18,15 @@ _PEERS = {_STATE: "ManiSkill, state", _RGB: "ManiSkill, rgb 128x128"}
 
 
 def measure_stepping(
-    env_id: str, backend: Backend, num_envs: int, steps: int, with_maniskill: bool
+    env_id: str, backend: Backend, num_envs: int, steps: int, with_maniskill: bool, only: Collection[str] | None = None
 ) -> list[dict[str, Any]]:
-    """Ours all start from the same states, and under joint control take the same actions. Resets are not timed."""
+    """Ours all start from the same states, and under joint control take the same actions. Resets are not timed.
+
+    `only` names the variants to time beside the bare library and the env from state. By default, all.
+    """
     watch = Stopwatch(backend.device)
     with contextlib.ExitStack() as stack:
-        envs = _our_envs(stack, env_id, backend, num_envs)
+        envs = _our_envs(stack, env_id, backend, num_envs, only)
         peers = _peers(stack, env_id) if with_maniskill else {}
         # The bare library steps one more env's model, with the targets that the controller gave the reference.
         reference, bare = envs[_STATE], envs.pop(_BARE)
@@ -65,11 +69,15 @@ def _camera(size: int) -> dict[str, Any]:
     return {"obs_mode": "rgb", "sensor_configs": {"width": size, "height": size}}
 
 
-def _our_envs(stack: contextlib.ExitStack, env_id: str, backend: Backend, num_envs: int) -> dict[str, BatchedEnv]:
+def _our_envs(
+    stack: contextlib.ExitStack, env_id: str, backend: Backend, num_envs: int, only: Collection[str] | None
+) -> dict[str, BatchedEnv]:
     threaded = {_ONE_THREAD: {"num_threads": 1}} if backend.name == "mujoco_cpu" else {}
     variants: dict[str, Any] = {_BARE: {}, _STATE: {}, **threaded, _RGB: _camera(128), "rgb 64x64": _camera(64)}
     modes = TASKS[env_id]().robots()[0].control_modes
     variants |= {mode: {"control_mode": mode} for mode in _TOOL_MODES if mode in modes}
+    if only is not None:
+        variants = {name: variants[name] for name in (_BARE, _STATE, *only)}
     build = functools.partial(make, env_id, num_envs=num_envs, sim_backend=backend.name, device=backend.device)
     return {name: warmed_up(stack.enter_context(build(**arguments))) for name, arguments in variants.items()}
 

@@ -28,7 +28,7 @@ class FollowStates(BatchedWrapper):
         env, state = self.base_env, self.next_state
         # ManiSkill records no contact forces, and `is_grasped` needs them. They come from taking the step here.
         if isinstance(env, TaskEnv) and env.world.scene.contact_sensors and "contacts" not in state:
-            env.simulation.step(action.to(env.device), undo_divergence=True)
+            env.simulation.step(action.to(env.device), undo_failures=True)
             state = state | {"contacts": env.get_state_dict()["contacts"]}
         elif not isinstance(env, TaskEnv):
             env.step(action)

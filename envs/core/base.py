@@ -1,6 +1,7 @@
 """The batched env interface, and the parts of it that do not depend on a simulator."""
 
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from manibench.envs.core.modes import RENDER_MODES
 from manibench.envs.core.seeding import EpisodeRandom, Seed, expand_seed
-from manibench.envs.physics.base import Fault, raise_faults
+from manibench.envs.physics.base import RECOVERABLE, Fault, describe_first_fault, raise_faults
 from manibench.envs.rendering.mosaic import as_picture, mosaic
 from manibench.envs.rendering.rig import CameraImages
 from manibench.envs.utils.errors import UsageError, check_choice
@@ -22,6 +23,8 @@ from manibench.envs.utils.tensors import flatten, leaves, owned, space_of, tree_
 
 DEFAULT_SEED = 2022
 """The seed of an env that was never given one."""
+_RARE_SHARE = 0.05
+"""If more of the envs than this overflow in one step, resetting them would change the task."""
 
 
 class BatchedEnv(gymnasium.Env, ABC):
@@ -52,6 +55,9 @@ class BatchedEnv(gymnasium.Env, ABC):
     segmentation_id_map: dict[int, Any]
     """From a segmentation id to the link or actor, which has a `name`. Id 0 is the empty background."""
 
+    draws_envs_singly = True
+    """False on `physx_cuda`, which draws all its envs whenever one is rendered or reset."""
+
     metadata = {"render_modes": list(RENDER_MODES)}  # noqa: RUF012
 
     def __init__(self, num_envs: int, device: torch.device, render_mode: str | None) -> None:
@@ -60,10 +66,14 @@ class BatchedEnv(gymnasium.Env, ABC):
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
         """`Fault` flags of the steps since they were last read."""
         self.recovers = False
-        """If set, an env that diverges is no error: `check_faults` lists it in `diverged`, for the caller to reset."""
+        """If set, an env that diverges or overflows its own buffers is no error: `check_faults` lists it in `diverged`,
+        for the caller to reset."""
         self.diverged = torch.empty(0, dtype=torch.int64, device="cpu")
         self._seeds = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._episodes = torch.zeros_like(self._seeds)
+        self._fetched: tuple[Tensor, Tensor] | None = None
+        """The indices that `check_faults` last returned, and their mask, which is still on the device."""
+        self._warned_of_overflow = False
 
     @abstractmethod
     def get_obs(self) -> Any:
@@ -107,13 +117,14 @@ class BatchedEnv(gymnasium.Env, ABC):
 
         On a GPU it waits for the device, so it also fetches `mask` (bool [num_envs]), and returns its indices.
         """
-        faults, mask = torch.stack([self.faults, self.faults if mask is None else mask]).cpu()
+        faults, chosen = torch.stack([self.faults, self.faults if mask is None else mask]).cpu().numpy()
         self.faults.zero_()
         if self.recovers:
-            self.diverged = (faults & int(Fault.DIVERGED)).nonzero()[:, 0]
-            faults = faults.index_fill(0, self.diverged, 0)  # Diverging also fills buffers.
+            faults = self._recover_from(faults)
         raise_faults(faults)
-        return mask.nonzero()[:, 0]
+        indices = torch.from_numpy(np.flatnonzero(chosen))
+        self._fetched = None if mask is None else (indices, mask)
+        return indices
 
     def episode_seeds(self) -> Tensor:
         """int64 [num_envs, 3]: each env's seed, its episode since that seed, and a 32-bit seed for ManiSkill.
@@ -165,9 +176,16 @@ class BatchedEnv(gymnasium.Env, ABC):
         if index.dtype == torch.bool and index.shape == (self.num_envs,):
             index = index.nonzero()[:, 0]
         whole = len(index) == 0 or not (index.is_floating_point() or index.dtype == torch.bool)
-        if index.ndim != 1 or not whole or ((index < 0) | (index >= self.num_envs)).any():
+        if index.ndim != 1 or not whole or not _all_below(index.cpu().long().numpy(), self.num_envs):
             raise UsageError(f"env_idx must be a list of indices from 0 to {self.num_envs - 1}, got {env_idx!r}.")
         return index.to(self.device, torch.int64, non_blocking=self.device.type == "cuda")
+
+    def mask_of(self, env_idx: Any) -> Tensor:
+        """bool [num_envs] on the device, from what `indices` takes. Do not write to it."""
+        if self._fetched is not None and env_idx is self._fetched[0]:  # So an auto-reset sends nothing to the device.
+            return self._fetched[1]
+        nothing = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
+        return nothing.index_fill_(0, self.indices(env_idx), True)
 
     def update_obs_space(self, observation: Any) -> None:
         """Derive the observation spaces from a batched observation.
@@ -197,15 +215,25 @@ class BatchedEnv(gymnasium.Env, ABC):
     def _restore_simulator(self, snapshot: Mapping[str, Any]) -> None:
         self.set_state_dict(snapshot)
 
-    def _mask(self, index: Tensor) -> Tensor:
-        return torch.zeros(self.num_envs, dtype=torch.bool, device=self.device).index_fill_(0, index, True)
+    def _recover_from(self, faults: np.ndarray) -> np.ndarray:
+        """List the envs that a reset will mend in `diverged`, and return the other faults."""
+        faults = np.where(faults & int(Fault.DIVERGED), int(Fault.DIVERGED), faults)  # Diverging also fills buffers.
+        overflows = faults & RECOVERABLE & ~int(Fault.DIVERGED)
+        if np.count_nonzero(overflows) > max(1, _RARE_SHARE * self.num_envs) or overflows.all():
+            return overflows
+        if overflows.any() and not self._warned_of_overflow:
+            self._warned_of_overflow = True
+            print(f"An episode is cut short in {describe_first_fault(overflows)}.", file=sys.stderr)
+        self.diverged = torch.from_numpy(np.flatnonzero(faults & RECOVERABLE))
+        return faults & ~RECOVERABLE
 
-    def _start_episodes(self, index: Tensor, seed: Seed | None) -> Tensor:
-        """Move the envs `index` on to their next episode, or to the first one of `seed`. Returns them as a mask."""
-        mask = self._mask(index)
+    def _start_episodes(self, env_idx: Any, seed: Seed | None) -> Tensor:
+        """Move these envs on to their next episode, or to the first one of `seed`. Returns them as a mask."""
+        mask = self.mask_of(env_idx)
         if seed is None:
             self._episodes += mask
         else:
+            index = self.indices(env_idx)
             envs = list(range(self.num_envs)) if len(index) == self.num_envs else index.tolist()
             seeds = torch.zeros(self.num_envs, dtype=torch.int64, device="cpu")
             seeds[envs] = seeds.new_tensor(expand_seed(seed, envs, self.num_envs))
@@ -238,13 +266,14 @@ class BatchedEnv(gymnasium.Env, ABC):
                 f"got {list(tensor.shape)}."
             )
         tensor = tensor.to(self.device, torch.float32).reshape(expected)
+        finite = tensor.nan_to_num(0.0, 0.0, 0.0)
+        is_bad = (finite != tensor).any(dim=1)
         if self.device.type != "cpu":
-            self.faults |= ~tensor.isfinite().all(dim=1) * int(Fault.BAD_ACTION)
-            return tensor.nan_to_num(0.0, 0.0, 0.0)
-        if not tensor.isfinite().all():
-            envs = (~tensor.isfinite()).nonzero()[:, 0].unique().tolist()
+            self.faults |= is_bad  # True is `Fault.BAD_ACTION`.
+        elif is_bad.any():
+            envs = is_bad.nonzero()[:, 0].tolist()
             raise UsageError(f"The action holds NaN or infinity for {len(envs)} envs, first of all env {envs[0]}.")
-        return tensor
+        return finite
 
     def _unflatten_state(self, state: Any) -> Any:
         if isinstance(state, Mapping):
@@ -256,3 +285,7 @@ class BatchedEnv(gymnasium.Env, ABC):
             raise UsageError(f"A flat state must have {sum(sizes)} columns, got shape {list(rows.shape)}.")
         pieces = iter(rows.split(sizes, dim=1))
         return tree_map(lambda _: next(pieces), layout)
+
+
+def _all_below(indices: np.ndarray, count: int) -> bool:
+    return bool(((indices >= 0) & (indices < count)).all())

@@ -1,5 +1,6 @@
 """Counter-based random numbers. Each one is a hash of (env seed, episode, draw) and of nothing else."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -38,7 +39,8 @@ class EpisodeRandom:
 
     def __init__(self, seeds: Tensor, episodes: Tensor, stream: int = 0) -> None:
         """`seeds` and `episodes` are int64 [num_envs]. Each `stream` has draws of its own."""
-        self._keys = _mix(_mix(seeds) + episodes)[:, None]
+        self._seeds = seeds
+        self._episodes = episodes
         self._drawn = stream << 32
 
     def uniform(self, size: int, low: float = 0.0, high: float = 1.0) -> Tensor:
@@ -64,9 +66,17 @@ class EpisodeRandom:
 
     def _unit(self, size: int) -> Tensor:
         """float64 [num_envs, size], strictly between 0 and 1."""
-        draws = torch.arange(self._drawn, self._drawn + size, device=self._keys.device)
+        units = self._draw(self._drawn, size)
         self._drawn += size
+        return units
+
+    def _draw(self, first: int, size: int) -> Tensor:
+        draws = torch.arange(first, first + size, device=self._seeds.device)
         return (_shift_right(_mix(self._keys + draws * _GOLDEN_GAMMA), 12).double() + 0.5) / 2**52
+
+    @functools.cached_property
+    def _keys(self) -> Tensor:
+        return _mix(_mix(self._seeds) + self._episodes)[:, None]
 
 
 def _signed(value: int) -> int:

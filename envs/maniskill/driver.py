@@ -6,6 +6,7 @@ import inspect
 import io
 import os
 import sys
+import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ class Driver:
         accepted = [name for cls in self._spec.cls.__mro__ for name in inspect.signature(cls.__init__).parameters]
         for name in kwargs:
             check_choice("argument", name, sorted(set(accepted) - {"self", "args", "kwargs"}))
+        if kwargs["sim_backend"].startswith("physx_cuda"):
+            _load_gpu_library()
         with _explained(env_id):
             self._env = self._spec.make(**tree_map(lambda leaf: leaf, kwargs))  # ManiSkill edits the dicts it is given.
         self._last: dict[str, Any] | None = None
@@ -155,6 +158,14 @@ class Driver:
 
         kept = {key: value for key, value in info.items() if key != "reconfigure" and not isinstance(value, str | None)}
         return tree_map(as_rows, kept)
+
+
+def _load_gpu_library() -> None:
+    """The first time, SAPIEN downloads it. That takes minutes, so its message must reach the user."""
+    try:
+        importlib.import_module("sapien.physx").enable_gpu()
+    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
+        raise UsageError(f"SAPIEN could not download or load PhysX's GPU library: {error}") from error
 
 
 def _make_mesas_folder() -> None:

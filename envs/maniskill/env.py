@@ -24,6 +24,7 @@ class ManiSkillEnv(BatchedEnv):
     def __init__(self, host: Host, backend: Backend, num_envs: int, render_mode: str | None, limit: int | None) -> None:
         super().__init__(num_envs, backend.device, render_mode)
         self._host: Host | None = host
+        self.draws_envs_singly = not isinstance(host, LocalHost)
         self._description = described = host.description
         self.sim_backend, self.task_version = backend.name, f"mani-skill {importlib.metadata.version('mani-skill')}"
         self.obs_mode, self.reward_mode = described["obs_mode"], described["reward_mode"]
@@ -43,6 +44,12 @@ class ManiSkillEnv(BatchedEnv):
         """As on the MuJoCo backends. Options other than ours go to the task."""
         options = {key: value for key, value in (options or {}).items() if key != "reuse_images"}
         index = self.indices(options.pop("env_idx", None))
+        reconfigures = options.get("reconfigure") or self.reconfiguration_freq
+        if reconfigures and isinstance(self._host, LocalHost) and 0 < len(index) < self.num_envs:
+            raise UsageError(
+                "physx_cuda rebuilds all its scenes together or not at all. To reset only some envs, make the env with "
+                "reconfiguration_freq=0."
+            )
         rows: dict[str, Any] = {}
         if "reset_to_env_states" in options:
             rows["states"] = self._all_rows(
@@ -79,7 +86,7 @@ class ManiSkillEnv(BatchedEnv):
 
     def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
         index = self.indices(env_idx)
-        self._call("set_state_dict", {"mask": self._mask(index), "states": self._all_rows(state, index)})
+        self._call("set_state_dict", {"mask": self.mask_of(index), "states": self._all_rows(state, index)})
 
     def close(self) -> None:
         host, self._host = self._host, None
@@ -91,7 +98,7 @@ class ManiSkillEnv(BatchedEnv):
 
     def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
         drawn, order = env_idx.unique(return_inverse=True)
-        return tree_map(lambda image: image[order], self._call("capture", {"mask": self._mask(drawn)}, list(names)))
+        return tree_map(lambda image: image[order], self._call("capture", {"mask": self.mask_of(drawn)}, list(names)))
 
     def _call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:
         if self._host is None:

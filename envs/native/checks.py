@@ -30,7 +30,7 @@ def check_task(task: Task, settings: EnvSettings) -> None:
         cpu = Backend("mujoco_cpu", torch.device("cpu"))
         simulation = Simulation(task, dataclasses.replace(settings, backend=cpu, num_envs=_ENVS, num_threads=1))
         everyone, seeds = torch.ones(_ENVS, dtype=torch.bool, device="cpu"), torch.arange(_ENVS, device="cpu")
-        simulation.reset(everyone, everyone, seeds, torch.zeros_like(seeds))
+        simulation.reset(everyone, seeds, torch.zeros_like(seeds), reconfigure_every=1)
         _check_overlaps(simulation)
         _check_terms(task, simulation)
     except UsageError as error:

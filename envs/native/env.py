@@ -76,15 +76,16 @@ class TaskEnv(BatchedEnv):
             reuse_images: copy the other envs' images from the last observation, which the caller has not changed.
         """
         options = {check_choice("reset option", key, _RESET_OPTIONS): value for key, value in (options or {}).items()}
-        simulation, index = self.simulation, self.indices(options.get("env_idx"))
+        simulation, env_idx = self.simulation, options.get("env_idx")
         if "reset_to_env_states" in options:
             given = self._unflatten_state(options["reset_to_env_states"]["env_states"])
-            simulation.set_state(simulation.checked_state(given, index), mask := self._start_episodes(index, seed))
+            state = simulation.checked_state(given, self.indices(env_idx))
+            mask = self._start_episodes(env_idx, seed)
+            simulation.set_state(state, mask)
         else:
-            mask = self._start_episodes(index, seed)
+            mask = self._start_episodes(env_idx, seed)
             every = 1 if options.get("reconfigure") else self.reconfiguration_freq
-            reconfigured = (self._episodes % every if every else self._episodes) == 0
-            simulation.reset(mask, mask & reconfigured, self._seeds, self._episodes)
+            simulation.reset(mask, self._seeds, self._episodes, reconfigure_every=every)
 
         info = self.get_info()
         observation = self._observe(info, mask if options.get("reuse_images") else None)
@@ -98,7 +99,7 @@ class TaskEnv(BatchedEnv):
         simulation = self.simulation
         if action is not None:
             action = self._checked_action(action, self.single_action_space)
-        simulation.step(action, undo_divergence=self.recovers)
+        simulation.step(action, undo_failures=self.recovers)
         if self.device.type == "cpu" and not self.recovers:
             self.check_faults()
         self.elapsed_steps += 1
@@ -129,7 +130,7 @@ class TaskEnv(BatchedEnv):
 
     def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
         index = self.indices(env_idx)
-        self.simulation.set_state(self.simulation.checked_state(state, index), self._mask(index))
+        self.simulation.set_state(self.simulation.checked_state(state, index), self.mask_of(index))
         self._last_images = None
 
     def render(self) -> Any:
@@ -155,7 +156,7 @@ class TaskEnv(BatchedEnv):
 
     def _restore_simulator(self, snapshot: Mapping[str, Any]) -> None:
         tree_map(Tensor.copy_, self.simulation.tensors(), snapshot)
-        self.simulation.refresh(self._mask(self.indices(None)))
+        self.simulation.refresh(self.mask_of(None))
         self._last_images = None
 
     def _camera_names(self) -> tuple[list[str], list[str]]:
@@ -176,7 +177,7 @@ class TaskEnv(BatchedEnv):
         if self.reward_mode == "normalized_dense":
             terms = {name: term / self.task.max_reward for name, term in terms.items()}
         first, *others = terms.values()
-        return sum(others, first.clone()), terms
+        return sum(others, first) if others else first.clone(), terms
 
     def _measure(self, info: Terms, *, ground_truth: bool) -> dict[str, Any]:
         """Everything in an observation but the images, as views."""

@@ -22,6 +22,9 @@ _SHARED_ARGUMENTS = (
 MEANINGLESS_ARGUMENTS = ("render_backend", "shader_dir", "viewer_camera_configs", "enhanced_determinism")
 """ManiSkill's arguments that change nothing here."""
 
+WARP_SIM_CONFIG = ("nconmax", "njmax", "deterministic")
+"""The keys of `sim_config` that only `mujoco_warp` reads."""
+
 _ONLY_FALSE = ("enable_shadow", "parallel_in_single_scene")
 
 # The model is fitted to these values of ManiSkill's `sim_config`, so others are refused.
@@ -53,6 +56,7 @@ class EnvSettings:
     reconfiguration_freq: int
     nconmax: int
     njmax: int
+    deterministic: bool
     physics_freq: int
     randomization: dict[str, float]
 
@@ -85,6 +89,7 @@ def resolve(
         backend=backend,
         nconmax=check_int("sim_config nconmax", sim_config.get("nconmax", task.nconmax), 1, 10_000),
         njmax=check_int("sim_config njmax", sim_config.get("njmax", task.njmax), 1, 10_000),
+        deterministic=_deterministic(sim_config),
         num_envs=num_envs,
         num_threads=num_threads,
         obs_mode=obs_mode,
@@ -110,13 +115,16 @@ def _reward_mode(task: Task, given: Any) -> str:
     return given
 
 
+def _deterministic(config: dict[str, Any]) -> bool:
+    if not isinstance(value := config.get("deterministic", False), bool):
+        raise UsageError(f"sim_config deterministic must be True or False, got {value!r}.")
+    return value
+
+
 def _frequencies(config: dict[str, Any]) -> tuple[int, int]:
     for key, value in config.items():
-        check_choice(
-            "sim_config key",
-            key,
-            ("sim_freq", "control_freq", "nconmax", "njmax", "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG),
-        )
+        known = ("sim_freq", "control_freq", *WARP_SIM_CONFIG, "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG)
+        check_choice("sim_config key", key, known)
         if key in _FIXED_SIM_CONFIG:
             fixed = _FIXED_SIM_CONFIG[key]
             for name, given in check_mapping(f"sim_config {key}", value).items():

@@ -1,5 +1,6 @@
 """A task in motion: its physics, controllers and per-env parameters, and the state that restores them all."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.core.states import merged_state
 from manibench.envs.native.settings import EnvSettings
-from manibench.envs.physics.base import Fault, Physics
+from manibench.envs.physics.base import RECOVERABLE, Physics
 from manibench.envs.physics.model import build_spec
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.physics.parameters import Parameters, per_env_fields
@@ -25,7 +26,7 @@ from manibench.envs.world.world import World
 
 StateDict = dict[str, Any]
 
-_GEOMETRY_STREAM = 1
+_RESET_STREAM, _GEOMETRY_STREAM = 0, 1
 _PHYSICS_STATE = ("qpos", "qvel", "ctrl", "warmstart", "mocap_pos", "mocap_quat", "contact_forces")
 
 
@@ -50,36 +51,40 @@ class Simulation:
         self.action_space: spaces.Space = spaces.Dict(boxes) if len(boxes) > 1 else next(iter(boxes.values()))
         self._parameters = Parameters(scene, self.physics)
         zeros = torch.zeros(world.num_envs, dtype=torch.int64, device=world.device)
-        self._randomized = randomization.draw(self._amounts, scene, self._num_cameras, zeros, zeros)
+        self._random = _random_type(settings)
+        streams = functools.partial(self._random, zeros, zeros)
+        self._randomized = randomization.draw(self._amounts, scene, self._num_cameras, streams)
         self.looks: dict[str, Tensor] = {}
         """What cameras need beside the poses. See `CameraRig.draw`."""
 
-    def reset(self, mask: Tensor, reconfigured: Tensor, seeds: Tensor, episodes: Tensor) -> None:
-        """Start the envs in `mask` on an episode, with new geometry for those in `reconfigured`."""
-        world = self.world
+    def reset(self, mask: Tensor, seeds: Tensor, episodes: Tensor, reconfigure_every: int) -> None:
+        """Start the envs in `mask` on an episode. Geometry is drawn in the first, and then at this interval, if any."""
+        world, streams = self.world, functools.partial(self._random, seeds, episodes)
         self.physics.clear(mask)
         if world.scene.resizable:
-            with world.editing(reconfigured):
-                self._task.reconfigure(world, EpisodeRandom(seeds, episodes, _GEOMETRY_STREAM))
+            due = (episodes % reconfigure_every if reconfigure_every else episodes) == 0
+            with world.editing(mask & due):
+                self._task.reconfigure(world, streams(_GEOMETRY_STREAM))
         with world.editing(mask):
-            drawn = randomization.draw(self._amounts, world.scene, self._num_cameras, seeds, episodes)
+            drawn = randomization.draw(self._amounts, world.scene, self._num_cameras, streams)
             tree_map(world.write, self._randomized, drawn)
-            self._task.reset(world, EpisodeRandom(seeds, episodes))
+            self._task.reset(world, streams(_RESET_STREAM))
             self._settle(mask)
 
-    def step(self, action: Tensor | None, undo_divergence: bool) -> None:
-        """With `undo_divergence`, an env that diverges is put back as it was before the step. Its fault stays."""
-        physics, before = self.physics, owned(self.tensors()) if undo_divergence else None
+    def step(self, action: Tensor | None, undo_failures: bool) -> None:
+        """With `undo_failures`, an env that gets a `RECOVERABLE` fault is put back as it was. Its fault stays."""
+        physics, remembered_targets = self.physics, []
+        if undo_failures:
+            physics.remember()
+            targets = (target for controller in self.controllers.values() for target in leaves(controller.state))
+            remembered_targets = [(target, target.clone()) for target in targets]
         if action is not None:
             self.act(action)
         physics.step()
-        if before is None:
-            return
-        diverged = (physics.faults & int(Fault.DIVERGED)) != 0
-        if diverged.device.type != "cpu" or diverged.any():  # A GPU is not asked, as that would wait for it.
-            for now, earlier in zip(leaves(self.tensors()), leaves(before), strict=True):
-                now.copy_(torch.where(diverged.view(-1, *[1] * (now.ndim - 1)), earlier, now))
-            physics.update_poses(diverged)
+        if undo_failures:
+            physics.undo_failures()
+        for target, before in remembered_targets:
+            torch.where((physics.faults & RECOVERABLE)[:, None] != 0, before, target, out=target)
 
     def act(self, action: Tensor) -> None:
         """`action` is [num_envs, size], with the robots' parts side by side."""
@@ -164,7 +169,18 @@ def _physics(spec: mujoco.MjSpec, settings: EnvSettings, per_env: tuple[str, ...
         return MujocoCpu(spec, num_envs, substeps, settings.num_threads, per_env)
     from manibench.envs.physics.mujoco_warp import MujocoWarp
 
-    return MujocoWarp(spec, num_envs, substeps, settings.backend.device, settings.nconmax, settings.njmax, per_env)
+    device = settings.backend.device
+    return MujocoWarp(
+        spec, num_envs, substeps, device, settings.nconmax, settings.njmax, per_env, settings.deterministic
+    )
+
+
+def _random_type(settings: EnvSettings) -> type[EpisodeRandom]:
+    if settings.backend.name == "mujoco_cpu":
+        return EpisodeRandom
+    from manibench.envs.core.fused_seeding import FusedEpisodeRandom
+
+    return FusedEpisodeRandom
 
 
 def _checked_boxes(boxes: Mapping[str, Tensor], name: str, count: int) -> Tensor:

@@ -4,6 +4,7 @@ import enum
 from abc import ABC, abstractmethod
 
 import mujoco
+import numpy as np
 from torch import Tensor
 
 from manibench.envs.utils.errors import SimulationError
@@ -14,22 +15,34 @@ class Fault(enum.IntFlag):
     DIVERGED = 2
     CONTACTS_FULL = 4
     CONSTRAINTS_FULL = 8
+    SENSOR_FULL = 16
 
+
+RECOVERABLE = int(Fault.DIVERGED | Fault.CONSTRAINTS_FULL | Fault.SENSOR_FULL)
+"""The faults that spoil only their own env, which a reset then mends."""
 
 _ADVICE = {
     Fault.BAD_ACTION: "its action held NaN or infinity",
     Fault.DIVERGED: "the simulation diverged; look for an extreme action or state, and reset that env",
-    Fault.CONTACTS_FULL: "there were more contacts than room for them; raise sim_config's nconmax",
     Fault.CONSTRAINTS_FULL: "there were more constraint rows than room for them; raise sim_config's njmax",
+    Fault.SENSOR_FULL: "two bodies touched in more places than their contact sensor can read; give them fewer shapes",
 }
 
 
-def raise_faults(faults: Tensor) -> None:
-    """`faults` is [num_envs], on the CPU."""
+def raise_faults(faults: np.ndarray) -> None:
+    """`faults` is [num_envs]."""
+    if (faults & int(Fault.CONTACTS_FULL)).any():
+        raise SimulationError(
+            "A step failed, as the envs together had more contacts than their shared pool has room for; raise "
+            "sim_config's nconmax."
+        )
     if faults.any():
-        env = int(faults.nonzero()[0])
-        causes = ". Also, ".join(_ADVICE[fault] for fault in Fault(int(faults[env])))
-        raise SimulationError(f"A step failed in env {env}: {causes}.")
+        raise SimulationError(f"A step failed in {describe_first_fault(faults)}.")
+
+
+def describe_first_fault(faults: np.ndarray) -> str:
+    env = int(faults.nonzero()[0][0])
+    return f"env {env}: {'. Also, '.join(_ADVICE[fault] for fault in Fault(int(faults[env])))}"
 
 
 class Physics(ABC):
@@ -70,6 +83,14 @@ class Physics(ABC):
     @abstractmethod
     def step(self) -> None:
         """Advance every env by one control step, then refresh the poses, forces and faults."""
+
+    @abstractmethod
+    def remember(self) -> None:
+        """Keep a copy of all that setting `ctrl` and a step can change."""
+
+    @abstractmethod
+    def undo_failures(self) -> None:
+        """Put the envs that have a `RECOVERABLE` fault back as they were at `remember`. Their faults stay."""
 
     @abstractmethod
     def clear(self, mask: Tensor) -> None:

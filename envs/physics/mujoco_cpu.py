@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manibench.envs.physics.base import Fault, Physics
+from manibench.envs.physics.base import RECOVERABLE, Fault, Physics
 from manibench.envs.physics.model import CONTACT_SLOTS
 
 _STAGE = mujoco.mjtStage
@@ -52,6 +52,16 @@ class MujocoCpu(Physics):
             self.faults |= torch.from_numpy(~(abs(qvel).max(axis=1) < mujoco.mjMAXVAL)) * int(Fault.DIVERGED)
         np.einsum("esc,esci->esi", self._sensors[..., 0], self._sensors[..., 3:], out=self.contact_forces.numpy())
         self._update_poses(None)
+
+    def remember(self) -> None:
+        self._saved = [(live.clone(), live) for live in (self.qpos, self.qvel, self.ctrl, self.warmstart)]
+        self._saved.append((self.contact_forces.clone(), self.contact_forces))
+
+    def undo_failures(self) -> None:
+        if len(failed := np.flatnonzero(self.faults.numpy() & RECOVERABLE)):
+            for saved, live in self._saved:
+                live[failed] = saved[failed]
+            self._update_poses(failed)
 
     def clear(self, mask: Tensor) -> None:
         self._batch.reset(np.flatnonzero(mask.numpy()), stage=_STAGE.mjSTAGE_NONE)

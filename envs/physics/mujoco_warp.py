@@ -8,9 +8,9 @@ import torch
 import warp as wp
 from torch import Tensor
 
+from manibench.envs.physics import warp_kernels
 from manibench.envs.physics.base import Fault, Physics
-from manibench.envs.physics.model import CONTACT_SLOTS
-from manibench.envs.utils.warp_runtime import start_warp, torch_stream
+from manibench.envs.utils.warp_runtime import launch_graph, start_warp, using
 
 _DERIVED_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0", "geom_rbound", "geom_aabb")
 
@@ -25,85 +25,130 @@ class MujocoWarp(Physics):
         nconmax: int,
         njmax: int,
         per_env: Sequence[str] = (),
+        deterministic: bool = False,
     ) -> None:
-        """`nconmax` and `njmax` are the contacts and constraint rows that each env has room for."""
+        """Each env has room for `njmax` constraint rows, and all share room for `nconmax` contacts times their number.
+
+        `deterministic` orders contacts, rows and sums the same way in every run, which rules out the fastest solver.
+        """
         start_warp()
         import mujoco_warp as mjw  # Importing it starts Warp, so it must follow our quiet start.
 
-        self._device, self.model = device, spec.compile()
+        self._device = device
+        self.model = spec.compile()
         batched = [*per_env, *(_DERIVED_FIELDS if per_env else ())]
-        with wp.ScopedDevice(wp.device_from_torch(device)):
+        with using(device), wp.ScopedDevice(wp.device_from_torch(device)):
             m = mjw.put_model(self.model, batch_sizes=dict.fromkeys(batched, num_envs))
             # Its default collider for boxes is not C MuJoCo's, and a grasped cube ends up elsewhere.
             m.opt.disableflags |= mjw.DisableBit.NATIVECCD
             m.opt.warn_overflow = 0  # Overflows are read as flags, not printed by every thread.
+            if deterministic:
+                m.opt.deterministic = int(mjw.DeterminismType.ALL)
             d = mjw.make_data(self.model, nworld=num_envs, nconmax=nconmax, njmax=njmax)
-            selected = wp.zeros(num_envs, dtype=wp.bool)
-
-            def step() -> None:
-                for _ in range(substeps):
-                    mjw.step(m, d)
-
-            self._step_graph = _captured(step)
-            self._clear_graph = _captured(lambda: mjw.reset_data(m, d, selected))
-            self._poses_graph = _captured(lambda: mjw.kinematics(m, d))
-            self._constants_graph = _captured(lambda: mjw.set_const(m, d, restore=False)) if per_env else None
-            self._memory = m, d  # The graphs point into them.
+            self._stages = stages = _Stages(mjw, m, d, substeps)  # The graphs point into its arrays.
+            work = [stages.advance, stages.read_step, stages.update_poses, stages.clear, stages.remember, stages.undo]
+            if per_env:
+                work.append(stages.update_constants)
+            self._graphs = {stage.__name__: _captured(stage) for stage in work}
             mjw.reset_data(m, d)
+            stages.faults.zero_()
+            stages.forces.zero_()
             wp.synchronize_device()  # From here on, everything runs on torch's stream.
 
         self.qpos, self.qvel, self.ctrl, self.warmstart, self.mocap_pos, self.mocap_quat = (
             wp.to_torch(array) for array in (d.qpos, d.qvel, d.ctrl, d.qacc_warmstart, d.mocap_pos, d.mocap_quat)
         )
-        self._xpos, self._xquat, self._overflow, self._selected = map(
-            wp.to_torch, (d.xpos, d.xquat, d.overflow, selected)
-        )
-        self.body_poses = torch.zeros(num_envs, self.model.nbody, 7, dtype=torch.float32, device=device)
         self.fields = {name: wp.to_torch(getattr(m, name)) for name in per_env}
-        self._sensors = wp.to_torch(d.sensordata).view(num_envs, self.model.nsensor, CONTACT_SLOTS, 6)
-        self.contact_forces = torch.zeros(num_envs, self.model.nsensor, 3, dtype=torch.float32, device=device)
-        self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
-        flags = mjw.OverflowType
-        self._overflows = {
-            Fault.DIVERGED: int(flags.BADQACC),
-            Fault.CONSTRAINTS_FULL: int(flags.NEFC | flags.NJMAX_NNZ),
-            Fault.CONTACTS_FULL: int(flags.BROADPHASE | flags.NARROWPHASE | flags.CCD | flags.CONTACT_MATCH),
-        }
+        self.body_poses = wp.to_torch(stages.poses).view(num_envs, self.model.nbody, 7)
+        self.contact_forces = wp.to_torch(stages.forces).view(num_envs, self.model.nsensor, 3)
+        self.faults = wp.to_torch(stages.faults)
+        self._selected = wp.to_torch(stages.selected)
 
     def advance(self) -> None:
-        self._launch(self._step_graph)
+        self._launch("advance")
 
     def step(self) -> None:
         self.advance()
-        for fault, bits in self._overflows.items():
-            self.faults |= ((self._overflow & bits) != 0) * int(fault)
-        self.faults |= ~(self.qvel.abs().amax(dim=1) < mujoco.mjMAXVAL) * int(Fault.DIVERGED)
-        self._overflow.zero_()
-        torch.sum(self._sensors[..., :1] * self._sensors[..., 3:], dim=2, out=self.contact_forces)
-        self._refresh_poses()
+        self._launch("read_step")
+
+    def remember(self) -> None:
+        self._launch("remember")
+
+    def undo_failures(self) -> None:
+        self._launch("undo")
 
     def clear(self, mask: Tensor) -> None:
         self._selected.copy_(mask)
-        self.contact_forces.masked_fill_(mask[:, None, None], 0)
-        self._launch(self._clear_graph)
+        self._launch("clear")
 
     def update_poses(self, mask: Tensor) -> None:
-        self._refresh_poses()
+        self._launch("update_poses")
 
     def update_constants(self, mask: Tensor) -> None:
-        self._launch(self._constants_graph)
+        self._launch("update_constants")
 
     def close(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # Warp would free memory that torch's stream is still using.
-        vars(self).clear()
+        with using(self._device):
+            vars(self).clear()
 
-    def _launch(self, graph: Any) -> None:
-        wp.capture_launch(graph, stream=torch_stream(self._device))
+    def _launch(self, stage: str) -> None:
+        launch_graph(self._graphs[stage], self._device)
 
-    def _refresh_poses(self) -> None:
-        self._launch(self._poses_graph)
-        torch.cat([self._xpos, self._xquat], dim=2, out=self.body_poses)
+
+class _Stages:
+    """The work of each graph, on Warp's current device, and the arrays that we keep beside MuJoCo Warp's."""
+
+    def __init__(self, mjw: Any, model: Any, data: Any, substeps: int) -> None:
+        self._mjw = mjw
+        self._model = model
+        self._data = data
+        self._substeps = substeps
+        self.selected = wp.zeros(data.nworld, dtype=wp.bool)
+        self.faults = wp.zeros(data.nworld, dtype=wp.int32)
+        self.poses = wp.zeros((data.nworld, 7 * model.nbody), dtype=wp.float32)
+        self.forces = wp.zeros((data.nworld, 3 * model.nsensor), dtype=wp.float32)
+        changing = (data.qpos, data.qvel, data.ctrl, data.qacc_warmstart, self.poses, self.forces)
+        self._saved_and_live = [(wp.clone(array), array) for array in changing if array.size]
+        flags = mjw.OverflowType
+        meanings = [
+            (flags.BADQACC, Fault.DIVERGED),
+            (flags.NEFC | flags.NJMAX_NNZ, Fault.CONSTRAINTS_FULL),
+            (flags.BROADPHASE | flags.NARROWPHASE | flags.CCD, Fault.CONTACTS_FULL),
+            (flags.CONTACT_MATCH, Fault.SENSOR_FULL),
+        ]
+        self._meanings: Any = wp.array([(int(bits), int(fault)) for bits, fault in meanings], dtype=wp.vec2i)
+
+    def advance(self) -> None:
+        for _ in range(self._substeps):
+            self._mjw.step(self._model, self._data)
+
+    def read_step(self) -> None:
+        data = self._data
+        wp.launch(warp_kernels.flag_faults, data.nworld, [self._meanings, data.qvel, data.overflow, self.faults])
+        wp.launch(warp_kernels.sum_contact_forces, self.forces.shape, [data.sensordata, self.forces])
+        self.update_poses()
+
+    def update_poses(self) -> None:
+        data = self._data
+        self._mjw.kinematics(self._model, data)
+        wp.launch(warp_kernels.join_poses, data.xpos.shape, [data.xpos, data.xquat, self.poses])
+
+    def clear(self) -> None:
+        self._mjw.reset_data(self._model, self._data, self.selected)
+        wp.launch(warp_kernels.clear_rows, self.forces.shape, [self.selected, self.forces])
+
+    def remember(self) -> None:
+        for saved, live in self._saved_and_live:
+            wp.copy(saved, live)
+
+    def undo(self) -> None:
+        for saved, live in self._saved_and_live:
+            wp.launch(warp_kernels.restore_failed_rows, live.shape, [self.faults, saved, live])
+
+    def update_constants(self) -> None:
+        self._mjw.set_const(self._model, self._data, restore=False)
 
 
 def _captured(work: Callable[[], None]) -> Any:

@@ -43,7 +43,8 @@ class Task(ABC):
     """MuJoCo's steps in each of `sim_freq`'s. It finds contacts only once shapes overlap, so a tight fit needs more."""
     nconmax: ClassVar[int] = 48
     njmax: ClassVar[int] = 192
-    """The contacts and constraint rows that `mujoco_warp` makes room for in each env."""
+    """The contacts and constraint rows that `mujoco_warp` makes room for in each env. On a GPU, its fastest solver
+    takes at most 368 rows."""
 
     @abstractmethod
     def robots(self) -> tuple[Robot, ...]:

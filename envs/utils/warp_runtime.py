@@ -1,10 +1,11 @@
 """Starts Warp quietly, and joins it to torch's devices and streams."""
 
+import contextlib
 import functools
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,12 +33,15 @@ def start_warp() -> None:
             sys.stderr.writelines(line for line in captured if "find or load the NVIDIA CUDA driver" not in line)
 
 
-def torch_stream(device: torch.device) -> Any:
-    """Torch's current stream, for Warp's launches: on one stream, neither has to wait for the other. None on a CPU."""
-    return _wrapped(torch.cuda.current_stream(device)) if device.type == "cuda" else None
+@contextlib.contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Make a GPU current for Warp's calls, and afterwards the one that was.
 
-
-_wrapped = functools.cache(wp.stream_from_torch)
+    Warp launches a graph in whichever CUDA context is current, and its other calls leave their own current. The default
+    stream has the same handle on every GPU, so only the context tells them apart.
+    """
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        yield
 
 
 def describe_gpu(device: torch.device) -> str | None:
@@ -45,11 +49,28 @@ def describe_gpu(device: torch.device) -> str | None:
     start_warp()
     if device.index >= wp.get_cuda_device_count():
         return None
-    return f"{wp.get_cuda_device(device.index).name} (CUDA driver {wp.get_cuda_driver_version()})"
+    with using(device):
+        return f"{wp.get_cuda_device(device.index).name} (CUDA driver {wp.get_cuda_driver_version()})"
 
 
 def launch(kernel: Any, shape: int | tuple[int, ...], device: torch.device, *inputs: Any) -> None:
-    wp.launch(kernel, shape, inputs, device=wp.device_from_torch(device), stream=torch_stream(device))
+    with using(device):
+        wp.launch(kernel, shape, inputs, device=wp.device_from_torch(device), stream=_torch_stream(device))
+
+
+def launch_graph(graph: Any, device: torch.device) -> None:
+    with using(device):
+        wp.capture_launch(graph, stream=_torch_stream(device))
+
+
+def _torch_stream(device: torch.device) -> Any:
+    """Torch's current stream, for Warp's launches: on one stream, neither has to wait for the other. None on a CPU."""
+    return _as_warp_stream(torch.cuda.current_stream(device)) if device.type == "cuda" else None
+
+
+@functools.cache
+def _as_warp_stream(stream: torch.cuda.Stream) -> Any:
+    return wp.stream_from_torch(stream)
 
 
 def to_struct(struct: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:

@@ -53,4 +53,4 @@ class StateAccess:
         value = value if isinstance(value, Tensor) else self.constant(*value)
         if value.shape not in (target.shape, target.shape[1:], (1, *target.shape[1:])):
             raise UsageError(f"{what} must have shape [num_envs, {target.shape[1]}], got {list(value.shape)}.")
-        target.copy_(torch.where(self._editing[:, None], value, target))
+        torch.where(self._editing[:, None], value.to(target.dtype), target, out=target)

@@ -70,6 +70,10 @@ class LinkView(BodyView):
                 self._wrapping_joints.append(int(model.jnt_qposadr[joint]))
             body = model.body_parentid[body]
 
+    def in_world(self, direction: Tensor) -> Tensor:
+        """A direction [3] of the link's frame as [num_envs, 3]. It skips the sign, which a rotation does not need."""
+        return rotate(super().pose[:, 3:], direction)
+
     @property
     def pose(self) -> Tensor:
         p, q = super().pose.split([3, 4], dim=1)

@@ -109,7 +109,9 @@ class _JointPart(_Part):
         self._targets.copy_(targets + self._lead * action[:, self._count :] if control.sets == "both" else targets)
 
     def hold(self) -> None:
-        self._world.write(self._targets, self._qpos * (self._control.sets != "velocity"))
+        self._world.write(
+            self._targets, torch.zeros_like(self._qpos) if self._control.sets == "velocity" else self._qpos
+        )
         for target in self.state.values():
             self._world.write(target, self._qpos)
 

@@ -1,7 +1,7 @@
 """Domain randomisation: what varies from episode to episode beyond the task's own reset."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def check_randomization(value: Any) -> dict[str, float]:
 
 
 def draw(
-    amounts: Mapping[str, float], scene: Scene, cameras: int, seeds: Tensor, episodes: Tensor
+    amounts: Mapping[str, float], scene: Scene, cameras: int, streams: Callable[[int], EpisodeRandom]
 ) -> dict[str, Tensor]:
     """One episode's values, each [num_envs, n]: factors around 1 for mass and friction, and offsets for the rest."""
     loose = sum(actor.kind == "dynamic" for actor in scene.actors)
@@ -50,8 +50,7 @@ def draw(
     for stream, name in enumerate(DEFAULT_AMOUNTS, _FIRST_STREAM):
         if amount := amounts.get(name):
             middle = float(name in ("mass", "friction"))
-            rng = EpisodeRandom(seeds, episodes, stream)
-            values[name] = rng.uniform(sizes.get(name, 3 * cameras), middle - amount, middle + amount)
+            values[name] = streams(stream).uniform(sizes.get(name, 3 * cameras), middle - amount, middle + amount)
     return values
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from manibench.envs.physics.model import link_body_name, step_damping
 from manibench.envs.robots.robot import Gripper, Robot
 from manibench.envs.utils.errors import UsageError
-from manibench.envs.utils.poses import compose, invert, join, rotate
+from manibench.envs.utils.poses import compose, invert, join
 from manibench.envs.world.access import StateAccess
 from manibench.envs.world.bodies import ArticulationView, BodyView, LinkView
 
@@ -91,7 +91,7 @@ class RobotView(ArticulationView):
         def pushed(finger: LinkView, outwards: Tensor) -> Tensor:
             force = self._world.force_between(finger.name, body.name)
             strength = force.norm(dim=1)
-            return (strength >= min_force) & ((rotate(finger.q, outwards) * force).sum(dim=1) >= cosine * strength)
+            return (strength >= min_force) & ((finger.in_world(outwards) * force).sum(dim=1) >= cosine * strength)
 
         first, second = self.fingers
         return pushed(first, self._world.constant(x, y, z)) & pushed(second, self._world.constant(-x, -y, -z))

@@ -1,5 +1,7 @@
 """Choosing the device, with a pretended GPU."""
 
+import contextlib
+import dataclasses
 import subprocess
 
 import pytest
@@ -9,6 +11,7 @@ from helpers import run_ppo
 from manibench.baselines import configure, load_policy, parse_args, train
 from manibench.baselines.runs.devices import choose_devices
 from manibench.envs import UsageError, backends
+from manibench.envs.utils import warp_runtime
 
 
 @pytest.fixture
@@ -82,7 +85,10 @@ def test_auto_falls_back_and_says_why_and_a_named_backend_does_not(gpus, capsys,
 def test_each_rank_takes_its_own_gpu(gpus, monkeypatch):
     for name, value in {"WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "1"}.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr("manibench.baselines.ranks.all_agree", lambda verdict: verdict)
     assert placed() == ("mujoco_warp", "cuda:1", "cuda:1")
+    monkeypatch.setattr("manibench.baselines.ranks.all_agree", lambda verdict: False)  # Another's GPU has failed.
+    assert placed() == ("mujoco_cpu", "cpu", "cuda:1")
     with pytest.raises(UsageError, match="multiple"):
         configure(num_envs=6)
 
@@ -91,6 +97,59 @@ def test_the_gpu_has_its_own_tuned_preset(gpus):
     assert (configure().num_envs, configure(cuda=False).num_envs) == (2048, 256)
     with pytest.raises(UsageError, match="finds 2 GPUs"):
         configure(device="cuda:2")
+
+
+@pytest.mark.parametrize("num_envs", [1024, 2048, 16384])
+def test_on_a_gpu_more_envs_change_neither_the_iterations_nor_the_minibatches(gpus, num_envs):
+    config = configure(num_envs=num_envs)
+    first_phase = config.partial_reset_until // config.batch_size
+    assert (config.num_iterations, first_phase, config.num_minibatches) == (244, 34, 8)
+    assert (
+        dataclasses.replace(
+            configure(num_envs=num_envs, cuda=False, sized_for="cuda"), cuda=True, sized_for=None, cudagraphs=True
+        )
+        == config
+    )
+    assert configure(num_envs=num_envs, total_timesteps=10**6).total_timesteps == 10**6
+
+
+def test_graphs_are_on_by_default_wherever_the_networks_are_on_a_gpu(gpus):
+    flags = ({}, {"preset": "maniskill"}, {"sim_backend": "mujoco_cpu"}, {"cudagraphs": False}, {"cuda": False})
+    assert [configure(**each).cudagraphs for each in flags] == [True, True, True, False, False]
+
+
+def test_a_verdict_does_not_outlive_the_code(gpus, monkeypatch, tmp_path):
+    monkeypatch.setattr(backends, "__file__", str(tmp_path / "backends.py"))
+    (tmp_path / "kernel.h").write_text("wrong")
+    gpus.outcome = (0, '["pixels differ by 0.5"]', "")
+    assert placed()[0] == "mujoco_cpu"
+    (tmp_path / "kernel.h").write_text("mended")
+    gpus.outcome = (0, "[]", "")
+    assert placed()[0] == "mujoco_warp"
+
+
+def test_warp_is_called_with_its_gpu_current_and_torchs_choice_is_put_back(monkeypatch):
+    """With a pretended CUDA, on which Warp's calls leave their own device current, as its launches do."""
+    current, seen = [0], []
+
+    @contextlib.contextmanager
+    def guard(device):
+        before, current[0] = current[0], device.index
+        yield
+        current[0] = before
+
+    def call(*_, stream, **__):
+        seen.append((current[0], stream))
+        current[0] = 1
+
+    monkeypatch.setattr(torch.cuda, "device", guard)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"stream of {device}")
+    monkeypatch.setattr(warp_runtime, "_as_warp_stream", str)
+    for name, replacement in (("launch", call), ("capture_launch", call), ("device_from_torch", str)):
+        monkeypatch.setattr(warp_runtime.wp, name, replacement)
+    warp_runtime.launch_graph(None, torch.device("cuda:1"))
+    warp_runtime.launch(None, 1, torch.device("cuda:1"))
+    assert (seen, current) == ([(1, "stream of cuda:1")] * 2, [0])
 
 
 def test_configure_runs_no_self_test_and_the_command_line_follows_its_verdict(gpus):

@@ -7,11 +7,10 @@ import onnxruntime
 import pytest
 import torch
 
-from helpers import TINY, assert_identical
+from helpers import TINY, assert_identical, minibatches
 from manibench import cli
 from manibench.baselines import GruAgent, Method, configure, default_agent, evaluate, load_policy, parse_args, train
 from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.minibatches import sequence_minibatches
 from manibench.baselines.algorithms.ppo.rollout import Collector
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs import UsageError
@@ -76,7 +75,7 @@ def test_the_update_sees_the_memories_that_the_rollout_had(make_env, monkeypatch
     monkeypatch.setattr(TaskEnv, "step", harmful)
     rollout = collector.collect(5)
     config = configure(num_envs=4, num_steps=5, num_minibatches=2, update_epochs=1)
-    batches = list(sequence_minibatches(rollout, rollout.rewards, config, generator, agent))
+    batches = list(minibatches(rollout, rollout.rewards, config, generator, agent))
     for batch in batches:
         log_p = objective.log_probability(batch.actions, agent(batch.inputs).mean, agent.actor_logstd)
         torch.testing.assert_close(log_p, batch.log_probabilities, rtol=0, atol=1e-4)

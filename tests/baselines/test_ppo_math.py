@@ -6,13 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import assert_identical
+from helpers import assert_identical, minibatches
 from manibench.baselines import Agent, AgentSpec, Minibatch, configure, default_agent
 from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.minibatches import minibatches
+from manibench.baselines.algorithms.ppo.losses import minibatch_loss, standardised
 from manibench.baselines.algorithms.ppo.rollout import Collector
 from manibench.baselines.algorithms.ppo.training_env import start_training_env
-from manibench.baselines.algorithms.ppo.update import Learner, minibatch_loss, standardised
+from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.networks.layers import Normalizer
 from manibench.baselines.networks.optimizer import Optimizer, orthogonalised
 from manibench.baselines.runs import environments

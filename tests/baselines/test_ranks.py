@@ -36,6 +36,12 @@ def test_two_ranks_learn_as_one(tmp_path):
         assert_identical(first[name], second[name])
     assert 1 < first["update"]["steps"] < 30  # The KL limit stopped it.
     torch.testing.assert_close(first["update"], single["update"], rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(first["graphed"], first["update"], rtol=1e-4, atol=1e-6)
+    # One for each of the three steps' statistics; then one for each epoch's advantages, and one for its minibatch.
+    assert first["reductions"] == 3 + 2 * (first["update"]["steps"] + 1)
+    assert first["votes"] == second["votes"] == [True, False]
+    assert first["gathers"] == 2  # Of four times between iterations, only the first and the last save.
+    assert first["saved"] == ["ckpt_1.pt", "ckpt_3.pt"]  # A signal to the other rank stopped both after two.
     assert len(first["actions"]) == len(single["actions"]) // 2
     assert not torch.isin(first["actions"], second["actions"]).any()
 

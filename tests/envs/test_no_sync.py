@@ -18,6 +18,7 @@ from manibench.baselines.evaluation.totals import EpisodeTotals
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import BatchedEnv
+from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.native import env, simulation
 from manibench.envs.native.settings import resolve
 from manibench.envs.tasks import TASKS
@@ -51,12 +52,13 @@ class EmptyPhysics:
     def step(self, mask=None):
         pass
 
-    clear = update_constants = update_poses = close = step
+    clear = remember = undo_failures = update_constants = update_poses = close = step
 
 
 @pytest.fixture
 def meta_env(monkeypatch):
     monkeypatch.setattr(simulation, "_physics", EmptyPhysics)
+    monkeypatch.setattr(simulation, "_random_type", lambda _: EpisodeRandom)
     monkeypatch.setattr(kinematics, "to_struct", lambda *_: types.SimpleNamespace())
     monkeypatch.setattr(kinematics.Chain, "_launch", lambda *_: None)
     return lambda task, **arguments: env.TaskEnv(*resolve(task, arguments, Backend("mujoco_warp", META), 4, 1, None))

@@ -1,9 +1,12 @@
+import pytest
 import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from manibench.envs.core.fused_seeding import FusedEpisodeRandom
 from manibench.envs.core.seeding import EpisodeRandom, _mix
+from manibench.envs.utils.warp_runtime import start_warp
 
 
 def test_the_hash_is_splitmix64():
@@ -28,3 +31,16 @@ def test_draws_follow_their_distributions_and_are_independent():
     assert scipy.stats.kstest(normal.flatten(), "norm", (0, 0.5)).pvalue > 0.01
     columns = torch.cat([uniform, normal, second.uniform(2), uniform.roll(1, 0)], dim=1)
     assert (columns.T.corrcoef() - torch.eye(8)).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_kernel_draws_the_same_bits(device):
+    start_warp()
+    seeds, episodes = torch.tensor([0, 1, 2**32 + 7, 2**63 - 1]), torch.tensor([0, 5, 10**9, 3])
+    for stream in (0, 7):
+        plain, fused = (
+            EpisodeRandom(seeds, episodes, stream),
+            FusedEpisodeRandom(seeds.to(device), episodes.to(device), stream),
+        )
+        for size in (3, 0, 60):
+            assert torch.equal(fused._unit(size).cpu(), plain._unit(size))

@@ -9,9 +9,14 @@ import warp as wp
 from helpers import PICK_CUBE, WARP_DEVICES, decode, edit_state, random_actions, read_metrics, run_ppo
 from manibench import cli
 from manibench.baselines import load_policy
-from manibench.cli.parity.episodes import play, replay
+from manibench.cli.bench.launches import count_step
+from manibench.cli.check_gpu.comparisons import compare_with_cpu
+from manibench.cli.parity.episodes import play
 from manibench.envs import Expert, SimulationError, self_test
 from manibench.envs.backends import parse_device
+from manibench.envs.core import seeding_kernels
+from manibench.envs.core.backend import Backend
+from manibench.envs.physics import warp_kernels
 from manibench.envs.physics.model import build_spec
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.physics.mujoco_warp import MujocoWarp
@@ -25,6 +30,7 @@ from manibench.envs.world import kinematics_kernels
 from manibench.wrappers import ManiSkillVectorEnv
 
 pytestmark = pytest.mark.slow
+CLOSE_UP_TASK = next(name for name, task in TASKS.items() if any(camera.close_up for camera in task.sensors))
 on_each_device = pytest.mark.parametrize("device", WARP_DEVICES)
 
 
@@ -48,17 +54,55 @@ def test_free_motion_agrees(pair):
 
 @on_each_device
 @pytest.mark.parametrize("env_id", TASKS)
-def test_each_task_moves_as_on_the_cpu(pair, env_id):
-    """The expert's first 50 actions, and the same again without feedback."""
-    warp, cpu = pair(env_id=env_id, num_envs=5)
-    expected = play(cpu, Expert(cpu), seed=0, steps=50)
-    start, end, replayed = (
-        torch.stack([rows[:, :3].cpu() for rows in state["actors"].values()])
-        for state in (*expected.states[::50], replay(warp, expected.actions, expected.states[0]).states[-1])
+def test_each_task_moves_and_looks_as_on_the_cpu(device, env_id):
+    """The expert's first 50 actions, the same again without feedback, and every camera."""
+    found = compare_with_cpu(env_id, device)
+    assert found["objects_moved_mm"] > 2
+    assert found["median_drift_mm"] < 2
+    assert found["share_of_pixels_that_differ"] < 0.002
+
+
+@on_each_device
+def test_a_close_camera_sees_the_inside_of_a_solid_only_from_within(pair):
+    warp, cpu = pair(env_id=CLOSE_UP_TASK, num_envs=24, obs_mode="rgb+segmentation")
+    robot = next(iter(cpu.get_state_dict()["articulations"]))
+    arms = cpu.get_state_dict()["articulations"][robot][:, 13:20] + random_actions(cpu, 1)[0, :, :7]
+    edit_state(cpu, robot, slice(13, 20), arms)
+    warp.set_state_dict(cpu.get_state_dict())
+    got, expected = (env.get_obs()["sensor_data"]["base_camera"]["segmentation"].cpu() for env in (warp, cpu))
+    assert (got != expected).float().mean(dim=(1, 2, 3)).max() < 0.002
+
+
+@on_each_device
+@pytest.mark.parametrize(("env_id", "most"), [("PushCube-v1", 150), ("PickCube-v1", 250)])
+def test_a_step_with_a_camera_and_a_reset_takes_few_operations(device, env_id, most):
+    counts = count_step(env_id, Backend("mujoco_warp", parse_device(device)))
+    assert 50 < counts.total() - counts["warp"] <= most
+    assert 8 < counts["warp"] < 25
+
+
+@on_each_device
+def test_one_env_with_too_many_constraints_is_reset_and_many_are_an_error(make_env, device, capsys):
+    env = make_env(num_envs=4, sim_backend="mujoco_warp", device=device, sim_config={"njmax": 12})
+    vector = ManiSkillVectorEnv(env, recover=True)
+    edit_state(env, "cube", 2, [0.5, 0.5, 0.02, 0.5])  # Only a cube on the table makes contacts.
+    assert vector.step(None)[3].tolist() == [False, False, True, False]
+    assert "env 2: there were more constraint rows" in capsys.readouterr().err
+    edit_state(env, "cube", 2, [0.5, 0.02, 0.02, 0.5])
+    with pytest.raises(SimulationError, match=r"env 1: .*njmax"):
+        vector.step(None)
+
+
+@on_each_device
+def test_the_deterministic_mode_repeats_and_is_the_same_physics(make_env, device):
+    arguments = {"num_envs": 4, "sim_backend": "mujoco_warp", "device": device}
+    strict, usual = make_env(**arguments, sim_config={"deterministic": True}), make_env(**arguments)
+    assert strict.world.physics._stages._model.opt.deterministic == 7
+    first, second, other = (
+        play(env, Expert(env), seed=0, steps=25).observations[-1] for env in (strict, strict, usual)
     )
-    warp.check_faults()
-    assert (end - start).norm(dim=2).amax() > 0.002
-    assert (replayed - end).norm(dim=2).amax(dim=0).median() < 2e-3
+    assert torch.equal(first, second)
+    assert (first - other)[:, 28:31].norm(dim=1).median() < 1e-3  # The cubes.
 
 
 @on_each_device
@@ -71,10 +115,11 @@ def test_a_policy_keeps_its_success(pair):
 
 @on_each_device
 @pytest.mark.parametrize("setting", ["nconmax", "njmax"])
-def test_an_overflow_names_the_setting_to_raise(make_env, device, setting):
+def test_an_overflow_names_the_setting_to_raise_and_an_env_only_if_one_is_to_blame(make_env, device, setting):
     env = make_env(sim_backend="mujoco_warp", device=device, sim_config={setting: 2})
-    with pytest.raises(SimulationError, match=f"raise sim_config's {setting}"):
+    with pytest.raises(SimulationError, match=f"raise sim_config's {setting}") as raised:
         ManiSkillVectorEnv(env).step(None)
+    assert ("env 0" in str(raised.value)) == (setting == "njmax")
 
 
 @pytest.mark.parametrize("device", [None, *WARP_DEVICES])
@@ -141,7 +186,7 @@ def test_wrist_cameras_sizes_and_randomised_looks_are_the_cpus(pair):
         assert (same & (got[camera]["segmentation"].cpu() == images["segmentation"])).float().mean() >= 0.995
 
 
-@pytest.mark.parametrize("module", [cpu_kernels, gpu_kernels, kinematics_kernels])
+@pytest.mark.parametrize("module", [cpu_kernels, gpu_kernels, kinematics_kernels, seeding_kernels, warp_kernels])
 def test_our_kernels_compile_for_gpus(module, tmp_path):
     start_warp()
     wp.compile_aot_module(module, arch=[80, 90], module_dir=tmp_path, use_ptx=False)
@@ -149,10 +194,27 @@ def test_our_kernels_compile_for_gpus(module, tmp_path):
 
 
 @on_each_device
-def test_the_self_test_passes_and_catches_wrong_physics(device, monkeypatch):
+def test_the_self_test_passes(device):
     assert self_test.differences(device) == []
-    monkeypatch.setattr(MujocoWarp, "advance", lambda self: None)
-    assert "joint positions" in self_test.differences(device)[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [("no motion", "joint positions"), ("no forces", "fingers' forces"), ("one friction", "sliding")],
+)
+def test_the_self_test_catches_wrong_physics(monkeypatch, fault, symptom):
+    step = MujocoWarp.step
+
+    def faulty(physics):
+        if fault == "one friction":
+            physics.fields["geom_friction"][:] = physics.fields["geom_friction"][:1].clone()
+        if fault != "no motion":
+            step(physics)
+        if fault == "no forces":
+            physics.contact_forces.zero_()
+
+    monkeypatch.setattr(MujocoWarp, "step", faulty)
+    assert symptom in " ".join(self_test.differences("cpu"))
 
 
 @on_each_device
@@ -184,16 +246,16 @@ def test_bench_has_bare_mujoco_warp_as_its_baseline(tmp_path, device):
     results = json.loads((tmp_path / "b.json").read_text())
     assert results["machine"]["sim_backend"] == "mujoco_warp"
     assert {row["what"]: row["baseline"] for row in results["stepping"]}["state"] == "bare physics"
+    assert [row["torch_operations"] > 0 for row in results["launches"]] == [True, True]
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("obs_mode", "flags"), [("state", []), ("rgb", ["--num_envs=1024"]), ("state", ["--compile", "--cudagraphs"])]
-)
-def test_the_default_command_learns_on_the_gpu(tmp_path, obs_mode, flags):
+@pytest.mark.parametrize(("obs_mode", "flags"), [("state", []), ("rgb", ["--num_envs=1024"]), ("state", ["--compile"])])
+def test_the_default_command_learns_on_the_gpu(tmp_path, obs_mode, flags, capsys):
     folder = run_ppo(obs_mode, tmp_path, *flags, tiny=False)
     assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_warp"
     assert read_metrics(folder)[-1]["eval/success_once"] > 0.9
+    assert "without CUDA graphs" not in capsys.readouterr().err
 
 
 @pytest.mark.cuda

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from helpers import WARP_DEVICES, assert_identical, edit_state, random_actions, read_metrics, run_ppo
+from helpers import WARP_DEVICES, assert_identical, edit_state, minibatches, random_actions, read_metrics, run_ppo
 from manibench import cli
 from manibench.baselines import AgentSpec, configure, default_agent
 from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.minibatches import minibatches
 from manibench.baselines.algorithms.ppo.rollout import Collector
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs.native.env import TaskEnv

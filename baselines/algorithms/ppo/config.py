@@ -11,6 +11,8 @@ from manibench.envs.utils.errors import UsageError
 
 @dataclass(frozen=True, kw_only=True)
 class PpoSettings:
+    sized_for: Literal["cpu", "cuda"] | None = None
+    """The device for which the tuned preset chooses its envs, minibatches and steps. By default, the simulator's."""
     num_envs: Count = 512
     """Parallel training envs, on all ranks together."""
     partial_reset: bool = True
@@ -63,7 +65,7 @@ class PpoSettings:
     compile: bool = False
     """Run the update's forward and backward passes through torch.compile. It needs a C++ compiler."""
     cudagraphs: bool = False
-    """Replay those passes as CUDA graphs."""
+    """Replay acting, and each minibatch's whole step, as CUDA graphs. It is on by default on a GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,8 @@ class Config(PpoSettings, RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.sized_for is not None and self.preset != "tuned":
+            raise UsageError("--sized_for applies only to --preset tuned.")
         if not self.evaluate:
             self._check_sizes()
 

@@ -33,6 +33,8 @@ def introduction(config: Config, run: Run, folder: Path) -> str:
         guessed = guess_hidden_layers(agent)
         names = ", ".join(name for name, layer in agent.named_modules() if layer in guessed) or "no layer"
         lines.append(f"Muon trains {names}, by a guess from the sizes. Define the agent's hidden_layers to choose.")
+    if config.cudagraphs and (reason := why_no_update_graph(config, run)):
+        lines.append(f"The update runs without CUDA graphs, because {reason}.")
     if env.sim_backend.startswith("physx") and config.sim_backend == "auto":
         lines.append(f"manibench has not ported {config.env_id}, so ManiSkill simulates it.")
     lines.append("Differences from ManiSkill's baseline:")
@@ -40,6 +42,15 @@ def introduction(config: Config, run: Run, folder: Path) -> str:
     if config.num_eval_steps is not None and config.num_eval_steps < env.max_episode_steps:
         lines.append(f"Evaluation sees only {config.num_eval_steps} of an episode's {env.max_episode_steps} steps.")
     return "\n".join(lines)
+
+
+def why_no_update_graph(config: Config, run: Run) -> str | None:
+    if run.policy.agent.memory_size:
+        return "the agent has memory"
+    if run.parts.extra_loss is not None and "cudagraphs" not in config.given_flags:
+        # Losses often follow a schedule in Python, which no check can see before it changes.
+        return "a graph would not run your loss's Python again. If it has only tensor operations, add --cudagraphs"
+    return None
 
 
 def _differences(config: Config, run: Run) -> list[str]:

@@ -25,58 +25,75 @@ class Minibatch:
     returns: Tensor
 
 
-def minibatches(
-    rollout: Rollout, advantages: Tensor, settings: PpoSettings, generator: torch.Generator | None
-) -> Iterator[Minibatch]:
-    """Every sample once in each epoch, in a new order. Another one stands in for a step that diverged."""
-    columns = _columns(rollout, advantages)
-    for _ in range(settings.update_epochs):
-        order = torch.randperm(advantages.numel(), generator=generator, device=advantages.device)
-        if rollout.diverged is not None:
-            order = order[_sound_places(rollout.diverged.flatten()[order])]
-        for rows in order.tensor_split(settings.num_minibatches):
-            yield _select(rollout.inputs, columns, rows)
+@dataclass(frozen=True)
+class Selection:
+    """Which samples make one minibatch."""
+
+    rows: Tensor
+    """Of `all_samples`."""
+    envs: Tensor | None = None
+    """For an agent with memory: the envs whose steps these are."""
+    places: Tensor | None = None
+    """Where each row stands among those envs' steps, if some are left out."""
 
 
-def sequence_minibatches(
-    rollout: Rollout, advantages: Tensor, settings: PpoSettings, generator: torch.Generator | None, agent: Agent
-) -> Iterator[Minibatch]:
-    """For an agent with memory, each minibatch has all the steps of some envs.
+def all_samples(rollout: Rollout, advantages: Tensor) -> Minibatch:
+    """The whole rollout, with a row for each step of each env."""
+    columns = rollout.actions, rollout.log_probabilities, rollout.values, advantages, advantages + rollout.values
+    inputs = {key: value.flatten(0, 1) for key, value in rollout.inputs.items()}
+    return Minibatch(inputs, *(column.flatten(0, 1) for column in columns))
 
-    Its `inputs["memory"]` is computed when it is asked for, with the weights of that moment and with gradients.
+
+def select(samples: Minibatch, rows: Tensor) -> Minibatch:
+    inputs = {key: value.index_select(0, rows) for key, value in samples.inputs.items()}
+    columns = {name: column.index_select(0, rows) for name, column in vars(samples).items() if name != "inputs"}
+    return Minibatch(inputs, **columns)
+
+
+def epochs(rollout: Rollout, settings: PpoSettings, generator: torch.Generator | None) -> Iterator[list[Selection]]:
+    """Every sample once in each epoch, in a new order. Another one stands in for a step that diverged.
+
+    For an agent with memory, each minibatch has all the steps of some envs.
     """
-    columns, (num_steps, num_envs) = _columns(rollout, advantages), advantages.shape
-    all_rows = torch.arange(num_steps * num_envs, device=advantages.device).view(num_steps, num_envs)
+    shuffle = _shuffled_samples if rollout.first_memory is None else _shuffled_sequences
     for _ in range(settings.update_epochs):
-        order = torch.randperm(num_envs, generator=generator, device=advantages.device)
-        for envs in order.tensor_split(settings.num_minibatches):
-            rows, memory = all_rows[:, envs].flatten(), _memories(agent, rollout, envs).flatten(0, 1)
-            if rollout.diverged is not None:
-                places = _sound_places(rollout.diverged.flatten()[rows])
-                rows, memory = rows[places], memory[places]
-            batch = _select(rollout.inputs, columns, rows)
-            yield replace(batch, inputs=batch.inputs | {"memory": memory})
+        yield shuffle(rollout, settings.num_minibatches, generator)
 
 
-def _memories(agent: Agent, rollout: Rollout, envs: Tensor) -> Tensor:
-    """[steps, len(envs), memory_size]"""
+def with_memories(batch: Minibatch, selection: Selection, rollout: Rollout, agent: Agent) -> Minibatch:
+    """Add `inputs["memory"]`, computed with the agent's present weights and with gradients."""
     assert rollout.first_memory is not None
     assert rollout.resets is not None
+    envs = selection.envs
     memory, memories = rollout.first_memory[envs], []
     for t, resets in enumerate(rollout.resets[:, envs]):
         memories.append(agent.remember({key: value[t, envs] for key, value in rollout.inputs.items()}, memory))
         memory = memories[-1].masked_fill(resets[:, None], 0)
-    return torch.stack(memories)
+    rows = torch.cat(memories)
+    return replace(
+        batch, inputs=batch.inputs | {"memory": rows if selection.places is None else rows[selection.places]}
+    )
 
 
-def _columns(rollout: Rollout, advantages: Tensor) -> tuple[Tensor, ...]:
-    """The fields of `Minibatch` after its inputs."""
-    return rollout.actions, rollout.log_probabilities, rollout.values, advantages, advantages + rollout.values
+def _shuffled_samples(rollout: Rollout, count: int, generator: torch.Generator | None) -> list[Selection]:
+    order = torch.randperm(rollout.values.numel(), generator=generator, device=rollout.values.device)
+    if rollout.diverged is not None:
+        order = order[_sound_places(rollout.diverged.flatten()[order])]
+    return [Selection(rows) for rows in order.tensor_split(count)]
 
 
-def _select(inputs: Inputs, columns: tuple[Tensor, ...], rows: Tensor) -> Minibatch:
-    chosen = {key: value.flatten(0, 1).index_select(0, rows) for key, value in inputs.items()}
-    return Minibatch(chosen, *(column.flatten(0, 1).index_select(0, rows) for column in columns))
+def _shuffled_sequences(rollout: Rollout, count: int, generator: torch.Generator | None) -> list[Selection]:
+    (num_steps, num_envs), device = rollout.values.shape, rollout.values.device
+    all_rows = torch.arange(num_steps * num_envs, device=device).view(num_steps, num_envs)
+    selections = []
+    for envs in torch.randperm(num_envs, generator=generator, device=device).tensor_split(count):
+        rows = all_rows[:, envs].flatten()
+        if rollout.diverged is None:
+            selections.append(Selection(rows, envs))
+        else:
+            places = _sound_places(rollout.diverged.flatten()[rows])
+            selections.append(Selection(rows[places], envs, places))
+    return selections
 
 
 def _sound_places(diverged: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Presets: the value of every flag that the user did not give."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from manibench.baselines.algorithms.ppo.config import Config
@@ -8,7 +9,6 @@ from manibench.baselines.policies.method import Method
 from manibench.baselines.runs.devices import choose_devices
 from manibench.baselines.runs.flags import parse_flags
 from manibench.baselines.runs.resolving import with_stored_flags
-from manibench.envs.core.backend import Backend
 from manibench.envs.tasks.registry import ancestors
 
 PRESET_VERSIONS = {"tuned": 3, "maniskill": 1}
@@ -113,13 +113,16 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
 }
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
-# A GPU takes about as long for thousands of samples as for hundreds, so it gets more envs and larger minibatches.
 _TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
 _ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 8
+_MINIBATCH_SAMPLES = 512
+_MOST_MINIBATCHES_ON_A_GPU = 8
+"""It takes about as long for thousands of samples as for hundreds, so there more envs mean larger minibatches."""
+_ITERATIONS_ON_A_GPU = 0.5
+"""As a share of the CPU's: larger iterations teach more, but far from in proportion."""
 _ABSOLUTE_MODES = ("pd_joint_pos", "pd_joint_pos_vel", "pd_ee_pose")
 """Those in which an action of zero does not mean keeping still."""
-_MINIBATCH_SAMPLES = {"cpu": 512, "cuda": 1024}
 
 
 def configure(**flags: Any) -> Config:
@@ -153,14 +156,15 @@ def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
     flags = with_stored_flags(Config, given)
     env_id, obs_mode = flags["env_id"], flags.get("obs_mode", "state")
     machine = flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device")
-    backend, _ = choose_devices(env_id, *machine, flags.get("env_kwargs", {}).get("robot_uids"), test_gpu)
+    backend, learner = choose_devices(env_id, *machine, flags.get("env_kwargs", {}).get("robot_uids"), test_gpu)
     visual = obs_mode == "rgb"
+    on_this_machine: dict[str, Any] = {"cudagraphs": learner.type == "cuda"}
     if flags.get("preset") == "maniskill":
-        return Config(**_MANISKILL[visual] | flags)
+        return Config(**_MANISKILL[visual] | on_this_machine | flags)
+    for_gpu = (flags.get("sized_for") or backend.device.type) == "cuda"
     for_task = _TUNED_TASKS.get((task_with_preset(env_id, obs_mode), obs_mode), {})
-    values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | _tuned_for(backend) | flags
-    if backend.device.type == "cuda" and "total_timesteps" not in flags:
-        values["total_timesteps"] = max(1_000_000, 3 * values["total_timesteps"])  # Its iterations are larger.
+    for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
+    values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | for_backend | on_this_machine | flags
     if "partial_reset" in flags and "partial_reset_until" not in flags:
         values["partial_reset_until"] = None
     if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
@@ -169,15 +173,23 @@ def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
         values["final_action_coef"] = None
     if backend.name == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
         values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
-    # These follow the flags, so that a different number of envs or steps does not spoil the recipe.
+    return Config(**_with_sizes(values, flags.keys(), for_gpu))
+
+
+def _with_sizes(values: dict[str, Any], given: Collection[str], for_gpu: bool) -> dict[str, Any]:
+    """These follow the flags, so that a different number of envs or steps does not spoil the recipe."""
+    values = dict(values)
     rollout_samples = values.pop("rollout_samples", _ROLLOUT_SAMPLES)
     evaluations = values.pop("evaluations", _EVALUATIONS)
     values.setdefault("num_steps", max(_FEWEST_STEPS, rollout_samples // values["num_envs"]))
     batch_size = values["num_envs"] * values["num_steps"]
-    values.setdefault("num_minibatches", max(1, batch_size // _MINIBATCH_SAMPLES[backend.device.type]))
-    values.setdefault("eval_freq", max(1, -(-(values["total_timesteps"] // batch_size) // evaluations)))
-    return Config(**values)
-
-
-def _tuned_for(backend: Backend) -> dict[str, Any]:
-    return _TUNED_GPU if backend.device.type == "cuda" else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
+    minibatches = max(1, batch_size // _MINIBATCH_SAMPLES)
+    if for_gpu:
+        minibatches = min(minibatches, _MOST_MINIBATCHES_ON_A_GPU)
+        stretch = max(1.0, _ITERATIONS_ON_A_GPU * batch_size / rollout_samples)
+        for name in ("total_timesteps", "partial_reset_until"):
+            if name not in given and values.get(name) is not None:
+                values[name] = round(stretch * values[name])
+    values.setdefault("num_minibatches", minibatches)
+    values.setdefault("eval_freq", max(1, math.ceil(values["total_timesteps"] // batch_size / evaluations)))
+    return values

@@ -10,7 +10,9 @@ from manibench.baselines.algorithms.ppo.objective import log_probability
 from manibench.baselines.evaluation.totals import EpisodeTotals
 from manibench.baselines.networks.agent import Agent, Inputs, with_memory
 from manibench.baselines.policies.inputs import action_bounds
+from manibench.baselines.runs.graphs import Capture, Graphed, Tensors
 from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.tensors import tree_map
 from manibench.wrappers import ManiSkillVectorEnv
 
 
@@ -50,8 +52,12 @@ class Collector:
         observation: Inputs,
         generator: torch.Generator | None,
         keep_images: bool = True,
+        capture: Capture | None = None,
     ) -> None:
-        """Without `keep_images`, rollouts leave out `rgb`, for an update that reads only what `prepare` made of it."""
+        """Without `keep_images`, rollouts leave out `rgb`, for an update that reads only what `prepare` made of it.
+
+        Given `capture`, the agent's part of each step is replayed as a graph.
+        """
         self._keep_images = keep_images
         self.env = env
         self.observation = observation
@@ -61,66 +67,86 @@ class Collector:
         self._device = agent.actor_logstd.device
         self._low, self._high = action_bounds(env).to(self._device)
         self._inputs: Inputs = {}
+        self._act = Graphed("Acting", self._sample_actions, lambda: [*agent.parameters(), *agent.buffers()], capture)
+        self._value = Graphed("Valuing", self._estimate_value, lambda: [*agent.parameters(), *agent.buffers()], capture)
+        self.values_endings_together = self._device.type != "cpu"
+        """Whether the last observations of all a rollout's episodes are valued in one batch, after it. That spares a
+        GPU a pass through the network at every step. The normalisers are then a few steps newer."""
 
     @torch.no_grad()
     def collect(self, num_steps: int) -> Rollout:
         agent, first_memory = self._agent.eval(), self.memory
         steps, episodes, terms = [], EpisodeTotals(), defaultdict(list)
         failures: list[tuple[int, Tensor]] = []
+        endings: list[Tensors] = []
+        final_values = torch.zeros(num_steps, self.env.num_envs, dtype=torch.float32, device=self._device)
         for t in range(num_steps):
-            inputs = self._prepare(self.observation, update_statistics=True)
-            self._store(inputs, t, num_steps)
-            inputs, self.memory = with_memory(agent, inputs, self.memory)
-            prediction = agent(inputs)
-            _check_prediction(prediction.mean, prediction.value, self.env.num_envs, len(self._low))
-            noise = torch.randn(prediction.mean.shape, generator=self._generator, device=self._device)
-            action = prediction.mean + noise * agent.actor_logstd.exp()
-            self.observation, reward, terminated, truncated, info = self.env.step(action.clamp(self._low, self._high))
+            noise = torch.randn(self.env.num_envs, len(self._low), generator=self._generator, device=self._device)
+            acted = self._act(self._situation(self.observation, self.memory) | {"noise": noise})
+            self._store(acted["inputs"], t, num_steps)
+            self.memory = acted["memory"]
+            self.observation, reward, terminated, truncated, info = self.env.step(acted["clipped"])
             done = (terminated | truncated).to(self._device)
 
-            final_value = torch.zeros_like(prediction.value)
             if "final_info" in info:
                 ended, diverged = self.env.ended, self.env.base_env.diverged
                 if len(diverged):
                     failures.append((t, diverged))
                     ended = ended[~torch.isin(ended, diverged)]
                 ended = self.env.base_env.indices(ended)
-                final = {key: value[ended] for key, value in info["final_observation"].items()}
-                rows = ended.to(self._device)
-                final_value.index_copy_(0, rows, self._value(final, rows))
                 episodes.add(info["final_info"]["episode"], ended)
+                endings.append(self._ending(info["final_observation"], t, ended))
                 if agent.memory_size:
                     self.memory = self.memory.masked_fill(done[:, None], 0)
+            if endings and (t == num_steps - 1 or not self.values_endings_together):
+                joined = tree_map(lambda *parts: torch.cat(parts), *endings)
+                final_values.view(-1).index_copy_(0, joined["places"], self._estimate_value(joined)["value"])
+                endings.clear()
             for name, term in info.get("final_info", info).get("reward_terms", {}).items():
-                terms[f"reward_{name}"].append(term.nan_to_num(0, 0, 0).mean())
-            log_p = log_probability(action, prediction.mean, agent.actor_logstd)
-            steps.append((action, log_p, prediction.value, final_value, reward.to(self._device), done))
+                terms[f"reward_{name}"].append(term)
+            steps.append((acted["action"], acted["log_probability"], acted["value"], reward.to(self._device), done))
 
-        actions, log_ps, values, final_values, rewards, dones = map(torch.stack, zip(*steps, strict=True))
-        following = torch.cat([values[1:], self._value(self.observation, slice(None))[None]])
-        term_means = {name: torch.stack(means).mean() for name, means in terms.items()}
-        next_values = torch.where(dones, final_values, following)
+        actions, log_ps, values, rewards, dones = map(torch.stack, zip(*steps, strict=True))
+        last_value = self._value(self._situation(self.observation, self.memory))["value"]
+        next_values = torch.where(dones, final_values, torch.cat([values[1:], last_value[None]]))
+        term_means = {name: torch.stack(each).nan_to_num(0, 0, 0).mean() for name, each in terms.items()}
         rollout = Rollout(self._inputs, actions, log_ps, values, next_values, rewards, dones, episodes, term_means)
         if agent.memory_size:
             rollout = replace(rollout, first_memory=first_memory, resets=dones.clone())
         return _without(rollout, failures) if failures else rollout
 
-    def _value(self, observation: Inputs, envs: Tensor | slice) -> Tensor:
-        """Of the next observation of these envs. The agent's memory does not move on."""
-        inputs = self._prepare(observation)
-        if self._agent.memory_size:
-            inputs, _ = with_memory(self._agent, inputs, self.memory[envs])
-        return self._agent.value(inputs)
+    def _situation(self, observation: Inputs, memory: Tensor) -> Tensors:
+        return {"observation": {key: value.to(self._device) for key, value in observation.items()}, "memory": memory}
 
-    def _prepare(self, observation: Inputs, update_statistics: bool = False) -> Inputs:
-        return self._agent.prepare(
-            {key: value.to(self._device) for key, value in observation.items()}, update_statistics
-        )
+    def _ending(self, observation: Inputs, t: int, envs: Tensor) -> Tensors:
+        """The last situation of these envs, and its `places` among all the rollout's steps."""
+        rows = envs.to(self._device)
+        situation = self._situation({key: value[envs] for key, value in observation.items()}, self.memory[rows])
+        return situation | {"places": t * self.env.num_envs + rows}
+
+    def _sample_actions(self, given: Tensors) -> Tensors:
+        agent = self._agent
+        prepared = agent.prepare(given["observation"], True)
+        inputs, memory = with_memory(agent, prepared, given["memory"])
+        prediction = agent(inputs)
+        _check_prediction(prediction.mean, prediction.value, self.env.num_envs, len(self._low))
+        action = prediction.mean + given["noise"] * agent.actor_logstd.exp()
+        return {
+            "inputs": {key: value for key, value in prepared.items() if key != "rgb" or self._keep_images},
+            "memory": memory,
+            "action": action,
+            "clipped": action.clamp(self._low, self._high),
+            "log_probability": log_probability(action, prediction.mean, agent.actor_logstd),
+            "value": prediction.value,
+        }
+
+    def _estimate_value(self, given: Tensors) -> Tensors:
+        """The agent's memory and its statistics do not move on."""
+        inputs, _ = with_memory(self._agent, self._agent.prepare(given["observation"], False), given["memory"])
+        return {"value": self._agent.value(inputs)}
 
     def _store(self, inputs: Inputs, t: int, num_steps: int) -> None:
         for key, value in inputs.items():
-            if key == "rgb" and not self._keep_images:
-                continue
             if key not in self._inputs or len(self._inputs[key]) != num_steps:
                 self._inputs[key] = value.new_empty(num_steps, *value.shape)
             self._inputs[key][t] = value

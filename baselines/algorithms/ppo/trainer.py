@@ -5,12 +5,14 @@ import itertools
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo.config import Config
-from manibench.baselines.algorithms.ppo.introduction import introduction
+from manibench.baselines.algorithms.ppo.introduction import introduction, why_no_update_graph
+from manibench.baselines.algorithms.ppo.losses import ExtraLoss
 from manibench.baselines.algorithms.ppo.metrics import iteration_metrics, method_metrics
 from manibench.baselines.algorithms.ppo.objective import advantages
 from manibench.baselines.algorithms.ppo.presets import PRESET_VERSIONS
@@ -21,15 +23,16 @@ from manibench.baselines.algorithms.ppo.training_env import (
     smaller_flags,
     start_training_env,
 )
-from manibench.baselines.algorithms.ppo.training_state import TrainingState
-from manibench.baselines.algorithms.ppo.update import ExtraLoss, Learner
+from manibench.baselines.algorithms.ppo.training_state import TrainingState, with_all_ranks
+from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import MakeAgent
 from manibench.baselines.networks.layers import SeparateCriticAgent
 from manibench.baselines.networks.tuned import KeypointAgent
 from manibench.baselines.policies.method import Method
-from manibench.baselines.runs import devices, run_files
+from manibench.baselines.runs import devices, graphs, run_files
 from manibench.baselines.runs.environments import make_env
+from manibench.baselines.runs.interrupts import Interrupted
 from manibench.baselines.runs.reporting import Reporter
 from manibench.baselines.runs.run import Result, Run, evaluate_checkpoint, given_parts, started
 from manibench.baselines.runs.schedule import is_good_enough
@@ -72,9 +75,13 @@ def train(
         critic_thread = None
         if all_ours and isinstance(agent, SeparateCriticAgent) and _has_core_for_critic(config, run.device):
             critic_thread = stack.enter_context(devices.helper_thread())
+        capture = graphs.capture_on_cuda if config.cudagraphs else None
+        # Under several ranks, the normalisers share their statistics in the middle of acting.
+        capture_acting = capture if ranks.count() == 1 else None
+        capture_update = None if why_no_update_graph(config, run) else capture
         state = TrainingState(
-            Collector(vector_env, agent, observation, generator, keep_images),
-            Learner(agent, config, generator, run.parts.extra_loss, critic_thread),
+            Collector(vector_env, agent, observation, generator, keep_images, capture_acting),
+            Learner(agent, config, generator, run.parts.extra_loss, critic_thread, capture_update),
             generator,
             keeps_observation=env.changes_observations,
         )
@@ -85,7 +92,8 @@ def train(
         if leads:
             print(introduction(config, run, folder), flush=True)
             reporter = stack.enter_context(Reporter(config, run, folder, first, PRESET_VERSIONS[config.preset]))
-        metrics = _learn(config, run, first, state, reporter)
+        with run.signals.held_back(ranks.count() > 1):
+            metrics = _learn(config, run, first, state, reporter)
         if reporter:
             reporter.finish()
         return Result(folder, run.policy, ranks.gather(metrics)[0])
@@ -94,9 +102,7 @@ def train(
 def _learn(config: Config, run: Run, first: int, state: TrainingState, reporter: Reporter | None) -> dict[str, float]:
     """Returns the final evaluation's metrics."""
     for done in itertools.count(first):
-        snapshot = state.snapshot()
-        run.check_signals()
-        evaluation = reporter.between_iterations(done, snapshot) if reporter else {}
+        evaluation = _between_iterations(done, state.snapshot(), run, reporter)
         if config.stop_at_success is not None:
             evaluation = ranks.gather(evaluation)[0]
         if done == config.num_iterations or is_good_enough(evaluation, config.stop_at_success):
@@ -129,6 +135,19 @@ def _learn(config: Config, run: Run, first: int, state: TrainingState, reporter:
     return evaluation
 
 
+def _between_iterations(done: int, snapshot: dict[str, Any], run: Run, reporter: Reporter | None) -> dict[str, float]:
+    """Stop if asked to, and save and evaluate if it is time. Other ranks' envs are fetched only for a checkpoint."""
+    wishes = ranks.gather((reporter is not None and reporter.is_time_to_save(done), run.signals.caught))
+    saves, signal = wishes[0][0], next((number for _, number in wishes if number is not None), None)
+    if ranks.count() == 1 or saves or signal is not None:
+        whole = snapshot if ranks.count() == 1 else with_all_ranks(snapshot)
+        if reporter:
+            reporter.hold(done, whole)
+    if signal is not None:  # It was held back, or Python dropped its exception, as it does in a finaliser.
+        raise Interrupted(signal)
+    return reporter.between_iterations(done, saves) if reporter else {}
+
+
 def _check_can_train(config: Config, run: Run) -> None:
     if config.cudagraphs and run.device.type != "cuda":
         raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
@@ -141,6 +160,11 @@ def _check_can_train(config: Config, run: Run) -> None:
         raise UsageError(
             f"An agent with memory learns from whole envs, so --num_minibatches ({config.num_minibatches}) must be "
             f"at most the {config.num_envs // ranks.count()} envs."
+        )
+    if run.backend.name == "physx_cuda" and config.reconfiguration_freq and config.partial_reset:
+        raise UsageError(
+            "physx_cuda rebuilds all its scenes together or not at all, so --reconfiguration_freq needs "
+            "--no_partial_reset."
         )
     check_memory(run.policy.agent.spec, config, run.device)
 

@@ -18,6 +18,9 @@ from manibench.wrappers import ManiSkillVectorEnv
 from manibench.wrappers.base import find_wrapper
 from manibench.wrappers.task_meter import TaskMeter
 
+_FEW_GROUPS = 5
+"""Where any reset draws every env again, staggered envs reach their time limit in only this many groups."""
+
 
 def start_training_env(
     env: AgentInputs, config: Config, folder: Path | None, first_iteration: int = 0
@@ -46,7 +49,9 @@ def start_training_env(
     first, base = ranks.index() * env.num_envs, env.base_env
     observation, _ = vector.reset(seed=config.seed + first * SEED_STRIDE)
     if config.stagger_episodes:
-        base.elapsed_steps.copy_((first + torch.arange(env.num_envs)) * base.max_episode_steps // config.num_envs)
+        groups = config.num_envs if base.draws_envs_singly else min(config.num_envs, _FEW_GROUPS)
+        group = (first + torch.arange(env.num_envs)) * groups // config.num_envs
+        base.elapsed_steps.copy_(group * base.max_episode_steps // groups)
     return vector, observation
 
 

@@ -23,7 +23,7 @@ class TrainingState:
     """Whether to save it, as a user's wrapper may not be able to give it again."""
 
     def snapshot(self) -> dict[str, Any]:
-        """A copy, with every rank's part. Users' layers, such as dropout, draw from torch's global generators."""
+        """A copy, with this rank's part alone. Users' layers, such as dropout, draw from torch's global generators."""
         device = self.generator.device
         generators = {"ours": self.generator.get_state(), "cpu": torch.get_rng_state()}
         generators |= {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
@@ -32,8 +32,7 @@ class TrainingState:
             mine["observation"] = owned(self.collector.observation)
         if self.collector.memory.numel():
             mine["memory"] = self.collector.memory.clone()
-        parts = dict(enumerate(ranks.gather(on_cpu(mine)))) if ranks.count() > 1 else {0: mine}
-        return {"optimizer": owned(self.learner.optimizer.state), "ranks": parts}
+        return {"optimizer": owned(self.learner.optimizer.state), "ranks": {ranks.index(): mine}}
 
     def restore(self, path: Path, checkpoint: Checkpoint) -> None:
         training, optimizer, device = checkpoint.training or {}, self.learner.optimizer, self.generator.device
@@ -56,3 +55,8 @@ class TrainingState:
             raise UsageError(
                 f"Cannot resume from {path}: {error}. Start from its weights with --checkpoint."
             ) from error
+
+
+def with_all_ranks(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """The snapshot as a checkpoint holds it. Every rank must call this."""
+    return snapshot | {"ranks": dict(enumerate(ranks.gather(on_cpu(snapshot["ranks"][ranks.index()]))))}

@@ -67,7 +67,12 @@ class PreparedCamera:
             "keys": torch.zeros(slots * samples + LANES, dtype=torch.int64, device=device),  # Lanes pass the end.
         }
         if not serial:
-            return tensors | {"points": torch.empty(slots * vertices, 4, dtype=torch.float32, device=device)}
+            return tensors | {
+                "points": torch.empty(slots * vertices, 4, dtype=torch.float32, device=device),
+                "large": torch.empty(slots * faces, dtype=torch.int32, device=device),
+                "large_bounds": torch.empty(slots * faces, 4, dtype=torch.int32, device=device),
+                "num_large": torch.zeros(slots, dtype=torch.int32, device=device),
+            }
         lists = {"textured": faces, "drawn": 4}
         return tensors | {name: torch.empty(size, dtype=torch.int32, device=device) for name, size in lists.items()}
 

@@ -1,5 +1,6 @@
 """Draws a camera's images on a GPU, straight into the tensors that are returned."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -26,6 +27,8 @@ class ParallelRasterizer:
         self._blank = to_struct(samples.Images, {kind: image[None] for kind, image in prepared.blank.items()}, device)
         self._most_slots = max(1, SCRATCH_BYTES // sum(part.nbytes for part in prepared.scratch(1, device).values()))
         self._slots = 0
+        self._all_envs = torch.ones(0, dtype=torch.bool, device=device)
+        self._tiles = [math.ceil(size / gpu_kernels.TILE) for size in (prepared.lens.height, prepared.lens.width)]
 
     def draw(
         self,
@@ -40,7 +43,9 @@ class ParallelRasterizer:
             self._slots = min(count, self._most_slots)
             self._scratch = to_struct(samples.Scratch, prepared.scratch(self._slots, device), device)
         if changed is None or previous is None:
-            changed, previous = torch.ones(count, dtype=torch.bool, device=device), {}
+            if len(self._all_envs) < count:
+                self._all_envs = torch.ones(count, dtype=torch.bool, device=device)
+            changed, previous = self._all_envs, {}
         images = {
             k: torch.empty(count, *prepared.blank[k].shape, dtype=prepared.blank[k].dtype, device=device) for k in kinds
         }
@@ -51,6 +56,7 @@ class ParallelRasterizer:
             shared: list[Any] = [device, self._geometry, prepared.lens, first, changed_array, self._scratch]
             launch(gpu_kernels.project_vertices, (slots, len(prepared.moving["vertices"])), *shared, frame_arrays)
             launch(gpu_kernels.cover_triangles, (slots, len(prepared.moving["faces"])), *shared)
+            launch(gpu_kernels.cover_tiles, (slots, *self._tiles), *shared)
             last = [frame_arrays, self._backdrop, prepared.antialias, *sources]
             launch(gpu_kernels.resolve_pixels, (slots, *prepared.size), *shared, *last)
         return images

@@ -33,6 +33,9 @@ class Scratch:
     texturing: wp.array[wp.mat33]  # for each face, if any has a texture
     keys: wp.array[wp.int64]  # for each sample
     points: wp.array[wp.vec4]  # on a GPU: for each vertex
+    large: wp.array[int]  # on a GPU: a list of the faces that are left to `cover_tiles`, with room for all
+    large_bounds: wp.array[wp.vec4i]  # on a GPU: their `sample_bounds`
+    num_large: wp.array[int]  # on a GPU: one for each slot
     textured: wp.array[int]  # on a CPU: a list of faces
     drawn: wp.array[int]  # on a CPU: the bounds of the keys that are not zero, as (x0, y0, x1, y1)
 

@@ -176,6 +176,13 @@ def triangle_planes(a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
 
 
 @wp.func
+def faces_camera(a: wp.vec4, b: wp.vec4, c: wp.vec4, at: wp.vec4) -> bool:
+    """From the weights of `triangle_planes`. It holds for a triangle that crosses the camera's plane too."""
+    sa, sb, sc = wp.where(a[2] < 0.0, -1.0, 1.0), wp.where(b[2] < 0.0, -1.0, 1.0), wp.where(c[2] < 0.0, -1.0, 1.0)
+    return at[0] * sa + at[1] * sb + at[2] * sc > 0.0
+
+
+@wp.func
 def edge_crossings(at: wp.vec4, right: wp.vec4, down: wp.vec4):
     """Where each edge crosses the first row, as a left bound and as a right bound, and how that moves with the row.
 

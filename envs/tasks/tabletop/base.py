@@ -85,7 +85,7 @@ class TwoArmTask(TabletopTask):
     """Two Pandas that face each other along y, 1.5 m apart. The left one, at negative y, is the first."""
 
     supported_robots = (("panda_wristcam", "panda_wristcam"), ("panda", "panda"))
-    nconmax, njmax = 96, 384
+    nconmax, njmax = 96, 368
 
     robot_uids: str | Sequence[str] = ("panda_wristcam", "panda_wristcam")
 

@@ -53,7 +53,7 @@ class PegInsertionSide(TabletopTask):
     variables: ClassVar = {"peg_half_sizes": 3, "box_hole_offsets": 3}
     expert_steps = 200
     refinement = 2
-    nconmax, njmax = 96, 384
+    nconmax, njmax = 96, 368
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
 

@@ -41,7 +41,7 @@ class PlugCharger(TabletopTask):
     max_episode_steps = 200
     render_cameras = render_camera((0.3, 0.4, 0.1), (0.0, 0.0, 0.0), mount="receptacle")
     supported_robots = ("panda_wristcam",)
-    nconmax, njmax = 96, 384
+    nconmax, njmax = 96, 368
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
 

@@ -37,7 +37,7 @@ class StackPyramid(TabletopTask):
     max_episode_steps = 250
     sensors = base_camera((0.3, 0.0, 0.4), (-0.05, 0.0, 0.1))
     graspable = ("cubeA", "cubeC")
-    nconmax, njmax = 96, 384
+    nconmax, njmax = 96, 368
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
 

@@ -1,0 +1,128 @@
+"""`manibench check-gpu`"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+import tyro
+
+from manibench.cli.table import format_table
+from manibench.envs import UsageError
+from manibench.envs.backends import parse_device
+from manibench.envs.tasks import TASKS
+from manibench.envs.utils.errors import check_choice, check_float
+from manibench.envs.utils.files import check_writable
+from manibench.envs.utils.machine import usable_cores
+
+_UNTIMED_UNTIL = 0.5
+_TIMED_UNTIL = {"training": 0.68, "rates": 0.81, "kernels": 0.88, "threads": 0.96}
+"""The share of --minutes by which each part must end. What one leaves goes to the next."""
+_MOST_SHARDS = 6
+
+
+@dataclass(frozen=True)
+class Options:
+    """Check and time the GPU path, unattended, and write the findings to a folder that you can send us."""
+
+    output: Path = Path("gpu-check")
+    """A new folder for the findings."""
+    device: str = "cuda"
+    """cuda or cuda:N. With cpu, it is a tiny rehearsal on Warp's CPU device, whose speeds mean nothing."""
+    tasks: tuple[str, ...] = ()
+    """The tasks to compare with mujoco_cpu and with ManiSkill's pictures. By default, all."""
+    minutes: float = 9
+    """Parts that have not ended in their share of this are stopped. With fewer than 16 cores, give more."""
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    """Of its files."""
+    part: str
+    """A function of `parts.py`."""
+    tasks: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: str
+    seconds: float
+    rows: list[dict[str, object]]
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
+    started, device = time.monotonic(), str(parse_device(options.device))
+    tasks = [check_choice("--tasks", task, TASKS) for task in options.tasks] or sorted(TASKS)
+    seconds, folder = 60 * check_float("--minutes", options.minutes, 0), options.output.absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{options.output} already exists. Choose another --output.")
+    check_writable(folder / "summary.md")
+    folder.mkdir(parents=True, exist_ok=True)
+    findings: list[Finding] = []
+
+    def note(finding: Finding) -> None:
+        print(f"{finding.name}: {finding.status}, after {finding.seconds:.0f} s", flush=True)
+        findings.append(finding)
+        _write_summary(folder, findings)
+
+    # These spend most of their time compiling kernels, each on one core, so they run side by side.
+    shards = min(len(tasks), _MOST_SHARDS, max(1, usable_cores() // 2))
+    untimed = [Job("versions", "versions"), Job("self_test", "self_test"), Job("pictures", "pictures", tasks)]
+    untimed += [Job(f"agreement_{i + 1}", "agreement", tasks[i::shards]) for i in range(shards)]
+    with ThreadPoolExecutor(len(untimed)) as pool:
+        running = [pool.submit(run_job, job, device, folder, started + _UNTIMED_UNTIL * seconds) for job in untimed]
+        for finished in as_completed(running):
+            note(finished.result())
+    for part, share in _TIMED_UNTIL.items():
+        note(run_job(Job(part, part), device, folder, started + share * seconds))
+    print(f"Wrote {options.output}. Start with summary.md.")
+    if any(finding.status != "ok" for finding in findings):
+        sys.exit(1)
+
+
+def run_job(job: Job, device: str, folder: Path, deadline: float) -> Finding:
+    """In a process of its own, since a fault in a kernel spoils CUDA for a whole process. Its rows so far stay."""
+    started, rows_file, log = time.monotonic(), folder / f"{job.name}.jsonl", folder / f"{job.name}.log"
+    command = [sys.executable, "-m", "manibench.cli.check_gpu.parts", job.part, device, str(rows_file), *job.tasks]
+    with (
+        log.open("w") as output,
+        psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
+    ):
+        try:
+            code = process.wait(max(0.0, deadline - started))
+            status = f"FAILED with exit code {code}; see {log.name}" if code else "ok"
+        except psutil.TimeoutExpired:
+            status = "OUT OF TIME"
+        finally:
+            _kill_with_children(process)
+    lines = rows_file.read_text().split("\n")[:-1] if rows_file.exists() else []  # The last may be cut short.
+    rows = [json.loads(line) for line in lines]
+    if status == "ok" and any(row.get("passed") is False for row in rows):
+        status = "FAILED a check"
+    return Finding(job.name, status, time.monotonic() - started, rows)
+
+
+def _kill_with_children(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        for each in (*process.children(recursive=True), process):
+            with contextlib.suppress(psutil.Error):
+                each.kill()
+
+
+def _write_summary(folder: Path, findings: Sequence[Finding]) -> None:
+    overview = format_table([{"part": each.name, "status": each.status, "seconds": each.seconds} for each in findings])
+    tables = [f"## {each.name}\n\n{format_table(each.rows)}" for each in findings if each.rows]
+    (folder / "summary.md").write_text(
+        "\n\n".join(["# manibench check-gpu", overview, *tables]) + "\n", encoding="utf-8"
+    )
+    results = {"format_version": 1, "parts": [asdict(each) for each in findings]}
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

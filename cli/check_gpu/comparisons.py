@@ -1,0 +1,60 @@
+"""One task on `mujoco_warp` against `mujoco_cpu`, and our pictures against ManiSkill's."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from PIL import Image
+
+from manibench.cli.parity.episodes import play, replay
+from manibench.cli.parity.reference import Reference
+from manibench.envs import Expert, make
+from manibench.envs.native.env import TaskEnv
+
+_ENVS, _STEPS, _DRAWN_ENVS = 5, 50, [0, 1]
+_LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 2.0, 2.0, 0.002
+_SMALL_VIEWS = {"human_render_camera_configs": {"width": 256, "height": 256}}
+
+
+def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
+    """The expert's first actions on the CPU, replayed without feedback; then every camera, in the last state."""
+    arguments: dict[str, Any] = {"env_id": env_id, "num_envs": _ENVS, **_SMALL_VIEWS}
+    with (
+        make(**arguments, sim_backend="mujoco_cpu", num_threads=1) as cpu,
+        make(**arguments, sim_backend="mujoco_warp", device=device) as warp,
+    ):
+        expected = play(cpu, Expert(cpu), seed=0, steps=_STEPS)
+        got = replay(warp, expected.actions, expected.states[0])
+        warp.check_faults()
+        warp.set_state_dict(expected.states[-1])
+        wrong_pixels = 0.0
+        for camera in cpu.camera_names("all"):
+            first, second = (env.render_envs(_DRAWN_ENVS, [camera]).cpu().int() for env in (cpu, warp))
+            wrong_pixels = max(wrong_pixels, ((first - second).abs().amax(dim=3) > 2).float().mean().item())
+    start, end, replayed = (
+        1000 * torch.stack([rows[:, :3].cpu() for rows in state["actors"].values()])
+        for state in (expected.states[0], expected.states[-1], got.states[-1])
+    )
+    motion = (end - start).norm(dim=2).amax().item()
+    drift = (replayed - end).norm(dim=2).amax(dim=0).median().item()
+    return {
+        "task": env_id,
+        "objects_moved_mm": motion,
+        "median_drift_mm": drift,
+        "share_of_pixels_that_differ": wrong_pixels,
+        "passed": motion > _LEAST_MOTION_MM and drift < _MOST_DRIFT_MM and wrong_pixels < _MOST_WRONG_PIXELS,
+    }
+
+
+def compare_pictures(env_id: str, path: Path) -> dict[str, Any]:
+    """Every camera in one state, ours above ManiSkill's, which draws on a GPU if there is one."""
+    arguments: dict[str, Any] = {"env_id": env_id, "obs_mode": "rgb", "reconfiguration_freq": 0, **_SMALL_VIEWS}
+    with make(**arguments, render_mode="all", sim_backend="mujoco_cpu", num_threads=1) as env:
+        ours = cast(TaskEnv, env)
+        with Reference(ours, **arguments) as theirs:
+            theirs.reset(seed=0, options={"reconfigure": bool(ours.world.scene.resizable)})
+            ours.set_state_dict(theirs.get_state_dict())
+            pictures = [each.render()[0].cpu() for each in (ours, theirs)]
+    Image.fromarray(torch.cat(pictures).numpy()).save(path)
+    difference = (pictures[0].float() - pictures[1]).abs().mean().item()
+    return {"task": env_id, "file": path.name, "mean_difference_of_255": difference}

@@ -1,0 +1,44 @@
+"""`manibench check-gpu`, rehearsed on Warp's CPU device."""
+
+import json
+
+import pytest
+from PIL import Image
+
+from helpers import decode
+from manibench import cli
+
+
+def parts_of(folder):
+    return {part["name"]: part for part in json.loads((folder / "results.json").read_text())["parts"]}
+
+
+def test_a_rehearsal_writes_every_part(vulkan, tmp_path):
+    folder = tmp_path / "check"
+    cli.main(["check-gpu", "--device=cpu", "--tasks", "PushCube-v1", "--minutes=40", f"--output={folder}"])
+    parts = parts_of(folder)
+    names = {"versions", "self_test", "pictures", "agreement_1", "training", "rates", "kernels", "threads"}
+    assert {name: (part["status"], bool(part["rows"])) for name, part in parts.items()} == dict.fromkeys(
+        names, ("ok", True)
+    )
+    assert {row["what"] for row in parts["rates"]["rows"]} == {"bare physics", "state", "rgb 64x64"}
+    assert all(f"## {name}" in (folder / "summary.md").read_text() for name in names)
+    assert Image.open(folder / "PushCube-v1.png").height == 2 * 256
+    assert len(decode(next(folder.glob("run/videos/*.mp4")))[0]) == 3
+    assert sum(path.stat().st_size for path in folder.rglob("*")) < 2e6
+
+
+def test_parts_that_run_out_of_time_are_reported_and_the_rest_still_start(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["check-gpu", "--device=cpu", "--tasks", "PushCube-v1", "--minutes=0", f"--output={tmp_path}"])
+    assert [part["status"] for part in parts_of(tmp_path).values()] == ["OUT OF TIME"] * 8
+    with pytest.raises(SystemExit):
+        cli.main(["check-gpu", "--device=cpu", f"--output={tmp_path}"])
+    assert "already exists" in capsys.readouterr().err
+
+
+def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["check-gpu", f"--output={tmp_path / 'check'}"])
+    assert "needs an NVIDIA GPU" in capsys.readouterr().err
+    assert not (tmp_path / "check").exists()
