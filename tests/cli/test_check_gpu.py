@@ -23,7 +23,8 @@ def test_a_rehearsal_writes_every_part(vulkan, tmp_path):
     )
     assert {row["what"] for row in parts["rates"]["rows"]} == {"bare physics", "state", "rgb 64x64"}
     assert all(f"## {name}" in (folder / "summary.md").read_text() for name in names)
-    assert Image.open(folder / "PushCube-v1.png").height == 2 * 256
+    with Image.open(folder / "PushCube-v1.png") as picture:
+        assert picture.height == 2 * 256
     assert len(decode(next(folder.glob("run/videos/*.mp4")))[0]) == 3
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 2e6
 

@@ -34,7 +34,7 @@ def update_on_a_share_of_one_batch(capture=None):
     rollout = Rollout(
         {"state": states}, actions, old.view(3, -1), values[..., 0], None, None, None, EpisodeTotals(), {}
     )
-    config = configure(num_envs=8, num_steps=3, num_minibatches=1, update_epochs=30, target_kl=0.05)
+    config = configure(num_envs=8, num_steps=3, num_minibatches=1, update_epochs=30, target_kl=0.05, learning_rate=1e-3)
     learner = Learner(agent, config, torch.Generator(), capture=capture)
     learner.update(rollout, advantages[..., 0])
     return agent.state_dict() | {"steps": learner.optimizer.state["actor_logstd"]["step"]}

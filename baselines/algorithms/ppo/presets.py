@@ -111,6 +111,20 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("TwoRobotPickCube-v1", "state"): _GRASPING | {"ent_coef": 0.0},
     ("TwoRobotStackCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "ent_coef": 0.0},
 }
+_TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
+    # A camera that shifts leaves the cube's place uncertain, and the plain preset's short horizon then does worse.
+    ("PushCube-v1", "rgb"): {
+        "total_timesteps": 700_000,
+        "partial_reset_until": 200_000,
+        "learning_rate": 2e-3,
+        "update_epochs": 4,
+        "gamma": 0.92,
+        "gae_lambda": 0.9,
+        "action_coef": 0.01,
+        "final_action_coef": None,
+        "evaluations": 4,
+    },
+}
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
 _TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
@@ -162,7 +176,10 @@ def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
     if flags.get("preset") == "maniskill":
         return Config(**_MANISKILL[visual] | on_this_machine | flags)
     for_gpu = (flags.get("sized_for") or backend.device.type) == "cuda"
-    for_task = _TUNED_TASKS.get((task_with_preset(env_id, obs_mode), obs_mode), {})
+    task = task_with_preset(env_id, obs_mode), obs_mode
+    for_task = _TUNED_TASKS.get(task, {})
+    if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
+        for_task = for_task | _TUNED_RANDOMISED.get(task, {})
     for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
     values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | for_backend | on_this_machine | flags
     if "partial_reset" in flags and "partial_reset_until" not in flags:
