@@ -86,6 +86,14 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
+    ("PullCube-v1", "rgb"): {
+        **_FROM_PIXELS_ALONE,
+        "total_timesteps": 600_000,
+        "num_envs": 1024,
+        "partial_reset": False,
+        "learning_rate": 2e-3,
+        "ent_coef": 0.003,
+    },
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_800_000, "partial_reset": False},
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
@@ -112,13 +120,12 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("TwoRobotStackCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "ent_coef": 0.0},
 }
 _TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
-    # A camera that shifts leaves the cube's place uncertain, and the plain preset's short horizon then does worse.
+    # A camera that shifts leaves the cube's place uncertain. Then episodes that go on past success cost success_once.
     ("PushCube-v1", "rgb"): {
-        "total_timesteps": 700_000,
-        "partial_reset_until": 200_000,
+        "total_timesteps": 500_000,
+        "partial_reset_until": None,
         "learning_rate": 2e-3,
         "update_epochs": 4,
-        "gamma": 0.92,
         "gae_lambda": 0.9,
         "action_coef": 0.01,
         "final_action_coef": None,
