@@ -60,7 +60,11 @@ def count_step(env_id: str, backend: Backend) -> Counter[str]:
 @contextlib.contextmanager
 def collector_and_learner(config: Config, backend: Backend) -> Iterator[tuple[Collector, Learner]]:
     """The two halves of an iteration, with a new agent and no run around them."""
-    with make_env(config, backend, config.num_envs, None) as env, torch.random.fork_rng(devices=[]):
+    with (
+        warp_runtime.using(backend.device),  # Graphs are captured on the current GPU.
+        make_env(config, backend, config.num_envs, None) as env,
+        torch.random.fork_rng(devices=[]),
+    ):
         agent = default_agent(env.agent_spec(config.preset, config.include_state)).to(backend.device)
         vector_env, observation = start_training_env(env, config, None)
         generator = torch.Generator(backend.device).manual_seed(0)
