@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.core.modes import IMAGE_KINDS
+from manibench.envs.maniskill.shaders import use_lit_shaders
 from manibench.envs.utils.errors import UsageError, check_choice
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
 from manibench.envs.utils.user_modules import import_user_module
@@ -44,6 +45,8 @@ class Driver:
             check_choice("argument", name, sorted(set(accepted) - {"self", "args", "kwargs"}))
         if kwargs["sim_backend"].startswith("physx_cuda"):
             _load_gpu_library()
+        if kwargs["render_backend"] == "cpu":
+            use_lit_shaders()
         with _explained(env_id):
             self._env = self._spec.make(**tree_map(lambda leaf: leaf, kwargs))  # ManiSkill edits the dicts it is given.
         self._last: dict[str, Any] | None = None

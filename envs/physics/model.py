@@ -6,8 +6,14 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
+from manibench.envs.physics.surfaces import (
+    CONTACT_IMPEDANCE,
+    FRICTION_STIFFNESS,
+    add_surfaces_for_fingers,
+    geom_name,
+    set_surface,
+)
 from manibench.envs.scene.description import (
-    DEFAULT_FRICTION,
     Actor,
     Articulation,
     Box,
@@ -29,15 +35,12 @@ GRAVITY = 9.81
 # gets a negligible upward gravity and the objects "compensate" it by the factor that gives them their weight.
 _GRAVITY_SCALE = 2.0**-30
 
-# MuJoCo's contacts are soft in proportion to the lighter body's mass. These impedances stiffen within millimetres, so
-# that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
-# apart; a link's gentler onset keeps that from kicking an object ahead of it.
-_CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
-_LINK_IMPEDANCE = (0.5, 0.999, Articulation.contact_depth, 0.5, 2.0)
-_LINK_DAMPING_RATIO = 2.0
-
 _HULL_VERTICES, _MOST_HULL_VERTICES = 64, 256
 """PhysX cuts a hull down to about the first number of vertices. We do so for hulls over the second."""
+
+ANGULAR_DAMPING, FASTEST_SPIN = 0.05, 100.0
+"""PhysX slows a free body's spin by this share each second, and limits it to this many rad/s. The backends do so after
+each control step. Without the limit, a fast spin gains energy under the Euler integrator until it diverges."""
 
 CONTACT_SLOTS = 12
 """A sensor reports this many of a pair's strongest contacts, each as a force in its own frame and then a normal."""
@@ -48,11 +51,6 @@ _STRONGEST = 2
 def link_body_name(articulation: Articulation, name: str) -> str:
     """The model's name for a link or a joint. Two robots of one kind share their links' names."""
     return f"{articulation.name}/{name}"
-
-
-def geom_name(body: str, index: int) -> str:
-    """The model's name for the body's shape number `index`."""
-    return f"{body}/{index}"
 
 
 def step_damping(drive: Drive, timestep: float) -> float:
@@ -70,14 +68,14 @@ def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
     spec.option.timestep = timestep
     spec.option.gravity = (0.0, 0.0, GRAVITY * _GRAVITY_SCALE)
     spec.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
-    spec.option.impratio = 20  # Friction is this much stiffer than the push, or a held object would creep.
+    spec.option.impratio = FRICTION_STIFFNESS
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_EULER  # `_add_drive` makes the drives implicit.
     spec.option.disableflags = mujoco.mjtDisableBit.mjDSBL_EULERDAMP
     spec.option.tolerance = 1e-6
     spec.default.geom.solref = (2 * timestep, 1.0)
-    spec.default.geom.solimp = _CONTACT_IMPEDANCE
+    spec.default.geom.solimp = CONTACT_IMPEDANCE
     spec.default.joint.solref_limit = (2 * timestep, 1.0)
-    spec.default.joint.solimp_limit = _CONTACT_IMPEDANCE
+    spec.default.joint.solimp_limit = CONTACT_IMPEDANCE
     for articulation in scene.articulations:
         _add_articulation(spec, articulation)
     for actor in scene.actors:
@@ -89,7 +87,9 @@ def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
         )
         fields = (mujoco.mjtConDataField.mjCONDATA_FORCE, mujoco.mjtConDataField.mjCONDATA_NORMAL)
         sensor.intprm[:3] = (sum(1 << field.value for field in fields), _STRONGEST, CONTACT_SLOTS)
-    _limit_drive_forces(spec, scene)
+    model = spec.compile()
+    _limit_drive_forces(spec, scene, model)
+    add_surfaces_for_fingers(spec, scene, model)
     return spec
 
 
@@ -109,12 +109,9 @@ def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
         name = link_body_name(articulation, link.name)
         body = bodies[link.name] = bodies[link.parent].add_body(name=name, pos=pose.p, quat=pose.q)
         _set_inertia(body, link)
-        _add_shapes(spec, body, link.shapes, on_robot=articulation.driven)
+        _add_shapes(spec, body, link.shapes, robot=articulation if articulation.driven else None)
         body.mocap = link.parent is None and articulation.kind == "kinematic"
-        if articulation.driven:
-            for geom in body.geoms:
-                geom.solimp[2] = articulation.contact_depth
-        else:
+        if not articulation.driven:
             body.gravcomp = 1 + 1 / _GRAVITY_SCALE
         if link.joint is not None:
             _add_joint(spec, body, articulation, link.joint)
@@ -135,20 +132,16 @@ def _set_inertia(body: mujoco.MjsBody, link: Link) -> None:
     body.fullinertia = inertia[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
 
 
-def _add_shapes(spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, ...], on_robot: bool = False) -> None:
+def _add_shapes(
+    spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, ...], robot: Articulation | None = None
+) -> None:
     for index, shape in enumerate(shapes):
         if not shape.collides:
             continue
         geom = body.add_geom(
             name=geom_name(body.name, index), pos=shape.pose.p, quat=shape.pose.q, density=shape.density
         )
-        # PhysX averages the two surfaces' friction. An unusual surface takes priority, averaged with the usual one.
-        friction = (shape.friction + DEFAULT_FRICTION) / 2
-        geom.friction = (friction, friction * shape.patch_radius, 0.0)
-        geom.priority = int(shape.friction != DEFAULT_FRICTION)
-        if on_robot or geom.priority:  # With priority it also decides how a link's touch begins.
-            geom.solimp, geom.solref[1] = _LINK_IMPEDANCE, _LINK_DAMPING_RATIO
-        geom.condim = 4 if shape.patch_radius else 3
+        set_surface(geom, shape, robot)
         if isinstance(shape, Box):
             geom.type, geom.size = mujoco.mjtGeom.mjGEOM_BOX, shape.half_size
         elif isinstance(shape, Sphere):
@@ -198,12 +191,11 @@ def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive) -> Non
     actuator.biasprm[:3] = (0.0, -stiffness, -(damping + h * stiffness))
 
 
-def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene) -> None:
+def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene, model: mujoco.MjModel) -> None:
     """Raise each force limit by the share that the armature takes, so that a saturated joint accelerates as it should.
 
     The share depends on the joint's apparent inertia, which is taken in the robot's rest pose.
     """
-    model = spec.compile()
     data = mujoco.MjData(model)
     joints = {link_body_name(a, joint.name): joint for a in scene.articulations for joint in a.joints}
     for name, joint in joints.items():
@@ -213,6 +205,13 @@ def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene) -> None:
     mujoco.mj_fullM(model, data, inertia)
     ratios = np.linalg.inv(inertia - np.diag(model.dof_armature)).diagonal() / np.linalg.inv(inertia).diagonal()
     for name, joint in joints.items():
-        if joint.drive is not None and math.isfinite(joint.drive.force_limit):
-            limit = joint.drive.force_limit * ratios[model.joint(name).dofadr[0]]
+        if joint.drive is None:
+            continue
+        limit = min(joint.drive.force_limit * ratios[model.joint(name).dofadr[0]], joint.drive.stall_force)
+        if math.isfinite(limit):
             spec.actuator(name).forcerange = (-limit, limit)
+
+
+def spin_dofs(model: mujoco.MjModel) -> list[int]:
+    """For each free body, the first of the three entries of `qvel` that hold its angular velocity."""
+    return (model.jnt_dofadr[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE] + 3).tolist()

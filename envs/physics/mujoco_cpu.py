@@ -1,5 +1,6 @@
 """The CPU backend: `mujoco.batch` on a thread pool. Results do not depend on the batch size or the thread count."""
 
+import math
 from collections.abc import Sequence
 
 import mujoco
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.physics.base import RECOVERABLE, Fault, Physics
-from manibench.envs.physics.model import CONTACT_SLOTS
+from manibench.envs.physics.model import ANGULAR_DAMPING, CONTACT_SLOTS, FASTEST_SPIN, spin_dofs
 
 _STAGE = mujoco.mjtStage
 
@@ -35,6 +36,8 @@ class MujocoCpu(Physics):
         self.warmstart = torch.from_numpy(self._batch.bind("qacc_warmstart"))
         self.body_poses = torch.zeros(num_envs, self._xpos.shape[1], 7, dtype=torch.float32, device="cpu")
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device="cpu")
+        self._spins = [self.qvel.numpy()[:, first : first + 3] for first in spin_dofs(self.model)]
+        self._spin_kept = math.exp(-ANGULAR_DAMPING * substeps * self.model.opt.timestep)
 
     def advance(self) -> None:
         try:
@@ -50,6 +53,9 @@ class MujocoCpu(Physics):
         # It looks only at the start of a substep.
         if not abs(qvel := self.qvel.numpy()).max(initial=0) < mujoco.mjMAXVAL:
             self.faults |= torch.from_numpy(~(abs(qvel).max(axis=1) < mujoco.mjMAXVAL)) * int(Fault.DIVERGED)
+        for spin in self._spins:
+            speed = np.sqrt(np.einsum("ei,ei->e", spin, spin))
+            spin *= (self._spin_kept * FASTEST_SPIN / np.maximum(speed, FASTEST_SPIN))[:, None]
         np.einsum("esc,esci->esi", self._sensors[..., 0], self._sensors[..., 3:], out=self.contact_forces.numpy())
         self._update_poses(None)
 

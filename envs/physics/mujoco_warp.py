@@ -1,5 +1,6 @@
 """The GPU backend: MuJoCo Warp, in captured graphs. It runs on Warp's CPU device too, which is how it is tested."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from manibench.envs.physics import warp_kernels
 from manibench.envs.physics.base import Fault, Physics
+from manibench.envs.physics.model import ANGULAR_DAMPING, spin_dofs
 from manibench.envs.utils.warp_runtime import launch_graph, start_warp, using
 
 _DERIVED_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0", "geom_rbound", "geom_aabb")
@@ -45,7 +47,7 @@ class MujocoWarp(Physics):
             if deterministic:
                 m.opt.deterministic = int(mjw.DeterminismType.ALL)
             d = mjw.make_data(self.model, nworld=num_envs, nconmax=nconmax, njmax=njmax)
-            self._stages = stages = _Stages(mjw, m, d, substeps)  # The graphs point into its arrays.
+            self._stages = stages = _Stages(mjw, self.model, m, d, substeps)  # The graphs point into its arrays.
             work = [stages.advance, stages.read_step, stages.update_poses, stages.clear, stages.remember, stages.undo]
             if per_env:
                 work.append(stages.update_constants)
@@ -100,11 +102,13 @@ class MujocoWarp(Physics):
 class _Stages:
     """The work of each graph, on Warp's current device, and the arrays that we keep beside MuJoCo Warp's."""
 
-    def __init__(self, mjw: Any, model: Any, data: Any, substeps: int) -> None:
+    def __init__(self, mjw: Any, compiled: mujoco.MjModel, model: Any, data: Any, substeps: int) -> None:
         self._mjw = mjw
         self._model = model
         self._data = data
         self._substeps = substeps
+        self._spin_dofs: Any = wp.array(spin_dofs(compiled), dtype=int)
+        self._spin_kept = math.exp(-ANGULAR_DAMPING * substeps * compiled.opt.timestep)
         self.selected = wp.zeros(data.nworld, dtype=wp.bool)
         self.faults = wp.zeros(data.nworld, dtype=wp.int32)
         self.poses = wp.zeros((data.nworld, 7 * model.nbody), dtype=wp.float32)
@@ -127,6 +131,7 @@ class _Stages:
     def read_step(self) -> None:
         data = self._data
         wp.launch(warp_kernels.flag_faults, data.nworld, [self._meanings, data.qvel, data.overflow, self.faults])
+        wp.launch(warp_kernels.slow_spins, data.nworld, [self._spin_dofs, self._spin_kept, data.qvel])
         wp.launch(warp_kernels.sum_contact_forces, self.forces.shape, [data.sensordata, self.forces])
         self.update_poses()
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.physics.base import Physics
-from manibench.envs.physics.model import geom_name
+from manibench.envs.physics.surfaces import geoms_of_shape
 from manibench.envs.scene.description import Actor, Scene
 
 
@@ -21,7 +21,11 @@ class Parameters:
     def __init__(self, scene: Scene, physics: Physics) -> None:
         self._physics = physics
         self._loose = [actor for actor in scene.actors if actor.kind == "dynamic"]
-        self._resizable = scene.resizable
+        self._geoms = {
+            (actor.name, index): geoms_of_shape(physics.model, actor.name, index)
+            for actor in scene.resizable
+            for index in _colliding(actor)
+        }
         self._nominal = {name: field[0].clone() for name, field in physics.fields.items()}
 
     def apply(self, mask: Tensor, boxes: Mapping[str, Tensor], factors: Mapping[str, Tensor]) -> None:
@@ -36,10 +40,9 @@ class Parameters:
             fields["geom_friction"].copy_(self._nominal["geom_friction"] * factors["friction"][:, None])
         if "body_mass" not in fields:
             return
-        for actor in self._resizable:
-            for index in _colliding(actor):
-                geom = model.geom(geom_name(actor.name, index)).id
-                fields["geom_pos"][:, geom], fields["geom_size"][:, geom] = boxes[actor.name][:, index].split(3, dim=1)
+        for (name, index), geoms in self._geoms.items():
+            for geom in geoms:
+                fields["geom_pos"][:, geom], fields["geom_size"][:, geom] = boxes[name][:, index].split(3, dim=1)
         for column, actor in enumerate(self._loose):
             body = model.body(actor.name).id
             mass, inertia = self._nominal["body_mass"][body, None], self._nominal["body_inertia"][body]

@@ -12,6 +12,7 @@ wp.set_module_options({"enable_backward": False})
 DIVERGED = wp.constant(int(base.Fault.DIVERGED))
 RECOVERABLE = wp.constant(base.RECOVERABLE)
 CONTACT_SLOTS = wp.constant(model.CONTACT_SLOTS)
+FASTEST_SPIN = wp.constant(model.FASTEST_SPIN)
 LARGEST_VALUE = wp.constant(mujoco.mjMAXVAL)
 
 
@@ -28,6 +29,16 @@ def flag_faults(meanings: wp.array[wp.vec2i], qvel: wp.array2d[float], overflow:
             found = found | DIVERGED
     faults[env] = found
     overflow[env] = 0
+
+
+@wp.kernel
+def slow_spins(spin_dofs: wp.array[int], kept: float, qvel: wp.array2d[float]):
+    env = wp.tid()
+    for body in range(spin_dofs.shape[0]):
+        first = spin_dofs[body]
+        speed = wp.length(wp.vec3(qvel[env, first], qvel[env, first + 1], qvel[env, first + 2]))
+        for i in range(3):
+            qvel[env, first + i] = qvel[env, first + i] * kept * FASTEST_SPIN / wp.max(speed, FASTEST_SPIN)
 
 
 @wp.kernel

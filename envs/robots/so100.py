@@ -22,7 +22,8 @@ def so100() -> Robot:
     links = tuple(replace(link, shapes=shapes) for link, shapes in zip(urdf.links, fine, strict=True))
     urdf = replace(urdf, links=links, contact_depth=0.0002)
     joints = tuple(joint.name for joint in urdf.joints)
-    drives = {name: Drive(1000 * share, 100 * share, 100.0) for name, share in zip(joints, _GAIN_SHARES, strict=True)}
+    shares = zip(joints, _GAIN_SHARES, strict=True)
+    drives = {name: Drive(1000 * share, 100 * share, force_limit=100.0, stall_force=20.0) for name, share in shares}
     steps = ((-0.05,) * 5 + (-0.2,), (0.05,) * 5 + (0.2,))
     return Robot(
         with_grip(with_drives(urdf, drives), _GRIPPER.fingers, friction=2.0, patch_radius=0.02),

@@ -144,6 +144,9 @@ class Drive:
     stiffness: float
     damping: float
     force_limit: float = math.inf
+    stall_force: float = math.inf
+    """The most that it pushes with when it is blocked. MuJoCo's drives need more than `force_limit` to accelerate as
+    PhysX's do, and on a very light joint so much more that it would force its way into the table."""
 
 
 @dataclass(frozen=True)

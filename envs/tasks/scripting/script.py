@@ -45,6 +45,16 @@ class Progress:
 
     def held(self, name: str, value: Tensor, since: int = 0) -> Tensor:
         """`value` [num_envs, ...], as it was when each env began stage number `since`."""
-        live = (self.stage < since) | ((self.stage == since) & (self.steps == 0))
-        self._held[name] = torch.where(live.view(-1, *[1] * (value.ndim - 1)), value, self._held.get(name, value))
+        self._held[name] = torch.where(self._not_past(since, value), value, self._held.get(name, value))
         return self._held[name]
+
+    def summed(self, name: str, value: Tensor, since: int = 0) -> Tensor:
+        """The sum of `value` [num_envs, ...] over the steps since each env began stage number `since`."""
+        total = self._held.get(name, torch.zeros_like(value)) + value
+        self._held[name] = total.masked_fill(self._not_past(since, value), 0)
+        return self._held[name]
+
+    def _not_past(self, stage: int, like: Tensor) -> Tensor:
+        """Whether each env has yet to take its first step of that stage, shaped to broadcast with `like`."""
+        waiting = (self.stage < stage) | ((self.stage == stage) & (self.steps == 0))
+        return waiting.view(-1, *[1] * (like.ndim - 1))

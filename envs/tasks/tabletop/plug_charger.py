@@ -85,15 +85,20 @@ class PlugCharger(TabletopTask):
         spot = poses.to_world(charger.pose, world.constant(-0.025, 0.0, 0.003))
         grasp = moves.tilted(moves.pointing_down(spot, poses.yaw_of(charger.q)), 0.6)
 
+        # In ManiSkill a squeeze drags the arm aside by more than the slots' clearance. Summing the error cancels that.
+        offset = poses.to_local(goal, charger.p)
+        aside = offset.clamp(-0.001, 0.001) * world.constant(0.0, 1.0, 1.0)
+        correction = (-0.25 * progress.summed("aside", aside, since=4)).clamp(-0.004, 0.004)
+
         def charger_at(x: Tensor | float) -> Tensor:
-            spot = poses.to_world(goal, x * world.constant(1.0, 0.0, 0.0))
+            spot = poses.to_world(goal, x * world.constant(1.0, 0.0, 0.0) + correction)
             return moves.carrying(robot, charger, poses.join(spot, goal[:, 3:]))
 
-        ahead = (poses.to_local(goal, charger.p)[:, :1] + 0.004).clamp(max=0)
+        ahead = (offset[:, :1] + 0.004).clamp(max=0)
         return [
             *moves.pick(grasp, height=0.03),
             Move(charger_at(-0.05), CLOSED, within=0.01),
-            Move(charger_at(-0.02), CLOSED, within=0.0003, patience=25),
+            Move(charger_at(-0.02), CLOSED, until=offset[:, 1:].norm(dim=1) < 0.0002, wait=10, patience=40),
             Move(charger_at(ahead), CLOSED),
         ]
 

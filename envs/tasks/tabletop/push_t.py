@@ -127,9 +127,9 @@ class PushT(TabletopTask):
                 patience=10**6,
             ),
             Move(rod_at(-0.02, 0.055), within=0.008),
-            Move(rod_at(-0.016, 0.015), within=0.008, patience=12),
+            Move(rod_at(-0.016, 0.008), within=0.008, patience=12),
             Move(
-                rod_at(0.5 * gain.clamp(0, 0.04) + 0.0006 * progress.steps - 0.005, 0.012),
+                rod_at(0.5 * gain.clamp(0, 0.04) + 0.0006 * progress.steps - 0.005, 0.018),
                 until=spent,
                 patience=40,
                 speed=0.25,

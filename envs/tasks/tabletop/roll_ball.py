@@ -1,6 +1,6 @@
 """RollBall-v1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -86,9 +86,11 @@ class RollBall(TabletopTask):
         return replace_on_success(terms, info["success"], self.max_reward)
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
+        """The wrist adds speed. PhysX puts a ball to sleep if it leaves the fingers at under about 0.22 m/s."""
         start = progress.held("start", world.actor("ball").p)
         along = torch.nn.functional.normalize(world.actor("goal_region").p - start)
-        return [*moves.push(world.robot, start, start + 0.1 * along, RADIUS, speed=0.4)]
+        *approach, stroke = moves.push(world.robot, start, start + 0.2 * along, RADIUS, speed=1.0)
+        return [*approach, replace(stroke, pose=moves.tilted(stroke.pose, 0.6))]
 
 
 def _distance_to_goal(world: World) -> Tensor:

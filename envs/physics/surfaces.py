@@ -1,0 +1,130 @@
+"""How shapes touch: friction and stiffness that make MuJoCo's contacts act as PhysX's do. See docs/physics.md.
+
+MuJoCo takes a contact's parameters from one of its two geoms. Where fingers must feel a body differently than the rest
+of the scene does, the body gets copies of its geoms that only fingers touch.
+"""
+
+import mujoco
+
+from manibench.envs.scene.description import DEFAULT_FRICTION, Actor, Articulation, Box, Scene, Shape, Sphere
+
+# MuJoCo's contacts are soft in proportion to the lighter body's mass. These impedances stiffen within millimetres, so
+# that a grip does not sink into a 64 g cube. MuJoCo finds a contact only after shapes overlap, and then drives them
+# apart; a link's gentler onset keeps that from kicking an object ahead of it.
+CONTACT_IMPEDANCE = (0.9, 0.995, 0.001, 0.5, 2.0)
+_LINK_IMPEDANCE = (0.5, 0.999)
+_LINK_DAMPING_RATIO = 2.0
+
+HEAVY = 0.1
+"""Kilograms. A lighter body's weight cannot make a grip slip."""
+_HEAVY_FRICTION_SHARE = 0.59
+"""PhysX applies weight at the start of a step, but builds up a finger's squeeze over the step. So a weight slips
+through a grip at about this share of Coulomb's limit."""
+_HEAVY_PATCH_RADIUS = 0.005
+
+FRICTION_STIFFNESS, _FRICTION_STIFFNESS_FOR_HEAVY = 20, 250
+"""MuJoCo's `impratio`. Below its limit friction creeps, in proportion to the load divided by this."""
+
+_CUSHION_IMPEDANCE = 0.02
+_CUSHION_STIFFNESS = 0.72
+"""In units of one over the time step squared. Much more would be unstable."""
+
+# Two geoms collide if one's `contype` shares a bit with the other's `conaffinity`.
+_ORDINARY, _FINGER = 1, 2
+
+
+def geom_name(body: str, index: int) -> str:
+    """The model's name for the body's shape number `index`."""
+    return f"{body}/{index}"
+
+
+def geoms_of_shape(model: mujoco.MjModel, body: str, index: int) -> list[int]:
+    """The ids of a shape's geom, and of its copies."""
+    return [geom for geom in range(model.ngeom) if model.geom(geom).name.partition("#")[0] == geom_name(body, index)]
+
+
+def set_surface(geom: mujoco.MjsGeom, shape: Shape, robot: Articulation | None) -> None:
+    """`robot` is the driven articulation that the shape is on, if any."""
+    # PhysX averages the two surfaces' friction. An unusual surface takes priority, averaged with the usual one.
+    _set_friction(geom, (shape.friction + DEFAULT_FRICTION) / 2, shape.patch_radius)
+    geom.priority = int(shape.friction != DEFAULT_FRICTION)
+    if robot is not None:
+        _soften_onset(geom, robot.contact_depth)
+    elif geom.priority:  # It also decides how a link's touch begins.
+        _soften_onset(geom, Articulation.contact_depth)
+    if robot is not None and _grips(shape):
+        geom.contype, geom.conaffinity = _FINGER, _FINGER
+    else:
+        geom.contype, geom.conaffinity = _ORDINARY, _ORDINARY | _FINGER
+
+
+def add_surfaces_for_fingers(spec: mujoco.MjSpec, scene: Scene, model: mujoco.MjModel) -> None:
+    """`model` is `spec` compiled, which knows the bodies' masses."""
+    robots = [articulation for articulation in scene.articulations if articulation.driven]
+    fingers = [(robot, shape) for robot in robots for link in robot.links for shape in link.shapes if _grips(shape)]
+    if not fingers:
+        return
+    finger_friction = max(shape.friction for _, shape in fingers)
+    depth = min(robot.contact_depth for robot, _ in fingers)
+    for actor in scene.actors:
+        for index, shape in enumerate(actor.shapes):
+            friction = (finger_friction + shape.friction) / 2
+            if shape.collides and _is_fixed_box(actor, shape, depth):
+                _cushion(spec, spec.geom(geom_name(actor.name, index)), friction, depth)
+            elif shape.collides and _can_pivot_in_a_grip(actor, shape, model):
+                _weaken_grip(spec, spec.geom(geom_name(actor.name, index)), friction, depth)
+
+
+def _grips(shape: Shape) -> bool:
+    return shape.collides and shape.patch_radius > 0
+
+
+def _is_fixed_box(actor: Actor, shape: Shape, depth: float) -> bool:
+    return actor.kind == "fixed" and not actor.resizable and isinstance(shape, Box) and min(shape.half_size) > 2 * depth
+
+
+def _can_pivot_in_a_grip(actor: Actor, shape: Shape, model: mujoco.MjModel) -> bool:
+    return actor.kind == "dynamic" and model.body(actor.name).mass[0] > HEAVY and not isinstance(shape, Sphere)
+
+
+def _weaken_grip(spec: mujoco.MjSpec, geom: mujoco.MjsGeom, friction: float, depth: float) -> None:
+    held = _copy_for_fingers(geom, "held")
+    _set_friction(held, _HEAVY_FRICTION_SHARE * friction, _HEAVY_PATCH_RADIUS)
+    _soften_onset(held, depth)
+    spec.option.impratio = _FRICTION_STIFFNESS_FOR_HEAVY
+
+
+def _cushion(spec: mujoco.MjSpec, geom: mujoco.MjsGeom, friction: float, depth: float) -> None:
+    """Give a box a springy outer layer, `depth` thick.
+
+    A stiff contact that slides in MuJoCo also lifts off, at the friction times the sliding speed. Fingers that close
+    while they brush the table would hop by 2 mm, and take a flat object too high. A spring does not do that.
+    """
+    layer = _copy_for_fingers(geom, "cushion")
+    _set_friction(layer, friction, 0.0)
+    step = spec.option.timestep
+    layer.solimp[:2] = _CUSHION_IMPEDANCE
+    layer.solref = (-_CUSHION_STIFFNESS / step**2, -_CUSHION_IMPEDANCE / step)  # Negative: stiffness and damping.
+    core = _copy_for_fingers(geom, "core")
+    core.size -= depth
+    _set_friction(core, friction, 0.0)
+    core.solimp[1:3] = (_LINK_IMPEDANCE[1], depth)
+
+
+def _copy_for_fingers(geom: mujoco.MjsGeom, role: str) -> mujoco.MjsGeom:
+    """Fingers no longer touch the original, and the copy decides their contacts' parameters."""
+    geom.conaffinity = _ORDINARY
+    form = {"type": geom.type, "size": geom.size, "pos": geom.pos, "quat": geom.quat, "meshname": geom.meshname}
+    return geom.parent.add_geom(
+        name=f"{geom.name}#{role}", **form, density=0.0, contype=0, conaffinity=_FINGER, priority=2
+    )
+
+
+def _set_friction(geom: mujoco.MjsGeom, friction: float, patch_radius: float) -> None:
+    geom.friction = (friction, friction * patch_radius, 0.0)
+    geom.condim = 4 if patch_radius else 3
+
+
+def _soften_onset(geom: mujoco.MjsGeom, depth: float) -> None:
+    geom.solimp[:3] = (*_LINK_IMPEDANCE, depth)
+    geom.solref[1] = _LINK_DAMPING_RATIO
