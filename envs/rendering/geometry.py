@@ -9,7 +9,7 @@ from PIL import Image
 
 from manibench.envs.rendering.parts import Part, shape_parts
 from manibench.envs.scene.camera import Camera
-from manibench.envs.scene.description import Actor, Box, Mesh, Pose, Scene
+from manibench.envs.scene.description import Actor, Box, Mesh, Scene
 
 LANES = 8
 """As in lanes.h."""
@@ -25,7 +25,8 @@ def _edge_length_for(focal_length: float) -> float:
     """
     if focal_length > 300:
         return 0.0
-    return 0.03 * 2 ** (-round(math.log2(max(focal_length, 32) / 64)) / 2)
+    octaves = round(math.log2(max(focal_length, 32) / 64))
+    return 0.06 if octaves < 0 else 0.03 * 2 ** (-octaves / 2)
 
 
 def scene_parts(scene: Scene, camera: Camera, unchanging: bool) -> tuple[list[Part], list[Part]]:
@@ -40,15 +41,24 @@ def scene_parts(scene: Scene, camera: Camera, unchanging: bool) -> tuple[list[Pa
         for shape in body.shapes:
             box = -1
             if isinstance(body, Actor) and body.resizable:
-                shape = Box((1.0, 1.0, 1.0), pose=Pose(), color=shape.color, visible=shape.visible)
+                shape = Box((1.0, 1.0, 1.0), color=shape.color, metallic=shape.metallic, visible=shape.visible)
                 box, boxes = boxes, boxes + 1
             parts = shape_parts(shape, edge_length / (_CLOSE_UP if name in close else 1)) if shape.visible else []
             if camera.close_up and isinstance(shape, Mesh) and not fixed[index]:
                 parts += [replace(p, faces=p.faces[:, ::-1], normals=-p.normals, inside=True) for p in parts]
+            if not unchanging and camera.mount is None and edge_length:
+                parts = [_with_fewer_texels(part) for part in parts]
             (static if unchanging and fixed[index] else moving).extend(
                 replace(p, body=index + 1, box=box) for p in parts
             )
     return static, moving
+
+
+def _with_fewer_texels(part: Part) -> Part:
+    """A randomised camera draws the whole table for each env, and waits on memory unless its maps fit in the cache."""
+    if part.texture is None or part.relief is None:
+        return part
+    return replace(part, texture=part.texture[::4, ::4], relief=part.relief[::4, ::4])
 
 
 def _neighbours(scene: Scene, mount: str | None) -> set[str]:
@@ -70,11 +80,13 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
     """The arrays of `stages.Geometry`."""
     starts = np.cumsum([0, *(len(part.vertices) for part in parts)])
     levels: list[np.ndarray] = []
-    textures = []
+    textures, reliefs = [], []
     for part in parts:
-        pyramid = [] if part.texture is None else list(_mipmaps(part.texture))
+        pyramid = [] if part.texture is None else list(_mipmaps(_in_display_gamma(part.texture), part.mipmaps))
         textures.append((len(levels), len(pyramid)))
         levels += pyramid
+        reliefs.append(-1 if part.relief is None else len(levels))
+        levels += [] if part.relief is None else _mipmaps(Image.fromarray(part.relief), 1)
     offsets = np.cumsum([0, *(level.size for level in levels)])
     return {
         "vertices": _join((part.vertices for part in parts), np.float32, 3),
@@ -92,7 +104,9 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "part_sphere": _join((_bounding_sphere(part) for part in parts), np.float32, 4),
         "part_body": np.array([part.body for part in parts], np.int32),
         "part_color": _join((255 * part.color ** (1 / _GAMMA) for part in parts), np.float32, 3),
+        "part_metallic": np.array([part.metallic for part in parts], np.float32),
         "part_texture": _join(textures, np.int32, 2),
+        "part_relief": np.array(reliefs, np.int32),
         "levels": _join(((offsets[i], *level.shape[1::-1]) for i, level in enumerate(levels)), np.int32, 3),
         "texels": _join(levels, np.int32, 1)[:, 0],
     }
@@ -119,11 +133,15 @@ def _join(arrays: Iterable, dtype: type, width: int) -> np.ndarray:
     return np.concatenate([np.empty((0, width), dtype), *(np.asarray(a, dtype).reshape(-1, width) for a in arrays)])
 
 
-def _mipmaps(texture: np.ndarray) -> Iterator[np.ndarray]:
-    """The texture and its halvings, flipped so that row 0 is v = 0. Each is [height, width] of packed texels."""
-    image = Image.fromarray(texture[::-1])
-    while True:
+def _in_display_gamma(texture: np.ndarray) -> Image.Image:
+    """ManiSkill decodes a texture as sRGB, but encodes its picture with a plain power, which lifts dark colours."""
+    srgb = np.arange(256) / 255
+    linear = np.where(srgb < 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
+    return Image.fromarray(texture).point(np.rint(255 * linear ** (1 / _GAMMA)).astype(int).tolist() * 3)
+
+
+def _mipmaps(image: Image.Image, count: int) -> Iterator[np.ndarray]:
+    """The image and its halvings, flipped so that row 0 is v = 0. Each is [height, width] of packed texels."""
+    for level in range(count):
+        image = image.reduce(2) if level else image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         yield np.frombuffer(image.tobytes("raw", "RGBX"), "<i4").reshape(image.height, image.width)
-        if min(image.size) == 1:
-            return
-        image = image.reduce(2)

@@ -22,6 +22,11 @@ class Part:
     color: np.ndarray
     uvs: np.ndarray | None = None
     texture: np.ndarray | None = None
+    relief: np.ndarray | None = None
+    """Bytes [height, width, 3]: the normal map's x and y, and the roughness."""
+    mipmaps: int = 1
+    """Levels of the texture. ManiSkill makes more than one only for the floor, so its distant wood grain shimmers."""
+    metallic: float = 0.0
     body: int = 0
     box: int = -1
     """Which of the per-env boxes stretches it, if any."""
@@ -35,7 +40,8 @@ def shape_parts(shape: Shape, edge_length: float) -> list[Part]:
     for part in _unplaced(shape, edge_length):
         normals = part.normals @ matrix[:3, :3].T
         normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-12)
-        placed.append(replace(part, vertices=part.vertices @ matrix[:3, :3].T + matrix[:3, 3], normals=normals))
+        vertices = part.vertices @ matrix[:3, :3].T + matrix[:3, 3]
+        placed.append(replace(part, vertices=vertices, normals=normals, metallic=shape.metallic))
     return placed
 
 
@@ -43,6 +49,8 @@ def _unplaced(shape: Shape, edge_length: float) -> list[Part]:
     if isinstance(shape, Mesh):
         edge_length /= shape.detail * max(shape.scale)
         parts = [Part(**arrays) for arrays in visual_parts(Path(shape.path), edge_length)]  # type: ignore[arg-type]
+        if shape.painted or not shape.relief:
+            parts = [replace(part, relief=None) for part in parts]
         if shape.painted:
             parts = [replace(part, color=np.array(shape.color), uvs=None, texture=None) for part in parts]
         return [replace(p, vertices=p.vertices * shape.scale, normals=p.normals / shape.scale) for p in parts]
@@ -102,10 +110,9 @@ def _ring(ring: Ring, edge_length: float) -> Part:
 def _ground(ground: Ground) -> Part:
     corners = _SQUARE * ground.half_size
     normals = np.tile([0.0, 0.0, 1.0], (4, 1))
-    uvs = corners / ground.tile + 0.5
-    return Part(
-        np.c_[corners, np.zeros(4)], normals, _SQUARE_FACES, np.ones(3), uvs, _read_texture(Path(ground.texture))
-    )
+    uvs = corners * (1, -1) / ground.tile + 0.5
+    texture = _read_texture(Path(ground.texture))
+    return Part(np.c_[corners, np.zeros(4)], normals, _SQUARE_FACES, np.ones(3), uvs, texture, mipmaps=4)
 
 
 def _read_texture(path: Path) -> np.ndarray:

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from manibench.envs.robots.control_modes import JointControl, arm_control_modes
-from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
+from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives, with_grip
 from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Articulation, Drive, Pose
 from manibench.envs.scene.urdf import load_urdf
@@ -51,5 +51,6 @@ def _arm(name: str, file: str) -> Articulation:
 def _with_gripper(arm: Articulation) -> Robot:
     # The range reaches past closed, so that the fingers still squeeze a thin object.
     fingers = JointControl(FINGERS, action_range=(-0.01, 0.04), shared=True, name="gripper")
+    arm = with_detail(arm, _GRIPPER.fingers, 2.0)
     articulation = with_grip(arm, _GRIPPER.fingers, friction=2.0, patch_radius=_FINGER_PATCH_RADIUS)
     return Robot(articulation, "panda_hand_tcp", arm_control_modes(ARM, fingers), _GRIPPER)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from manibench.envs.robots.control_modes import ControlMode, JointControl
 from manibench.envs.scene.camera import Camera
-from manibench.envs.scene.description import Articulation, Drive, Joint, Pose, Vec3
+from manibench.envs.scene.description import Articulation, Drive, Joint, Link, Mesh, Pose, Vec3
 from manibench.envs.utils.errors import check_choice
 
 
@@ -75,6 +75,17 @@ def with_grip(articulation: Articulation, links: Sequence[str], friction: float,
         shapes = tuple(replace(shape, friction=friction, patch_radius=patch_radius) for shape in link.shapes)
         by_name[name] = replace(link, shapes=shapes)
     return replace(articulation, links=tuple(by_name.values()))
+
+
+def with_detail(articulation: Articulation, links: Sequence[str], detail: float) -> Articulation:
+    """Give the named links' meshes this `Mesh.detail`."""
+
+    def refined(link: Link) -> Link:
+        return replace(link, shapes=tuple(replace(s, detail=detail) if isinstance(s, Mesh) else s for s in link.shapes))
+
+    return replace(
+        articulation, links=tuple(refined(link) if link.name in links else link for link in articulation.links)
+    )
 
 
 def _with_joints(articulation: Articulation, joints: Mapping[str, Joint]) -> Articulation:

@@ -5,8 +5,8 @@ import math
 from dataclasses import replace
 
 from manibench.envs.robots.control_modes import JointControl
-from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
-from manibench.envs.scene.description import Drive, Mesh
+from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives, with_grip
+from manibench.envs.scene.description import Drive
 from manibench.envs.scene.urdf import load_urdf
 from manibench.envs.utils.files import maniskill_asset
 
@@ -18,9 +18,7 @@ _GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.05)
 @functools.cache
 def so100() -> Robot:
     urdf = load_urdf("so100", maniskill_asset("assets/robots/so100/so100.urdf"))
-    fine = (tuple(replace(s, detail=2.5) if isinstance(s, Mesh) else s for s in link.shapes) for link in urdf.links)
-    links = tuple(replace(link, shapes=shapes) for link, shapes in zip(urdf.links, fine, strict=True))
-    urdf = replace(urdf, links=links, contact_depth=0.0002)
+    urdf = replace(with_detail(urdf, [link.name for link in urdf.links], 2.5), contact_depth=0.0002)
     joints = tuple(joint.name for joint in urdf.joints)
     shares = zip(joints, _GAIN_SHARES, strict=True)
     drives = {name: Drive(1000 * share, 100 * share, force_limit=100.0, stall_force=20.0) for name, share in shares}

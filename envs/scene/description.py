@@ -56,8 +56,10 @@ class Shape:
     """One piece of a body, placed by `pose` in the body's frame. The defaults are ManiSkill's."""
 
     pose: Pose = Pose()
-    color: Vec3 = (0.8, 0.8, 0.8)
+    color: Vec3 = (1.0, 1.0, 1.0)
     """Linear RGB."""
+    metallic: float = 0.0
+    """From 0 to 1. A metal scatters none of the distant lights, and so looks dark and flat."""
     friction: float = DEFAULT_FRICTION
     patch_radius: float = 0.0
     """PhysX's torsional patch: a contact resists twisting as if it had this radius."""
@@ -94,6 +96,8 @@ class Mesh(Shape):
     """Draw it in `color`, and not in the file's own colours and textures."""
     detail: float = 1.0
     """Small cameras draw it with triangles a few pixels across. Raise this for a thin or intricate one."""
+    relief: bool = False
+    """Light it as a metal, by the normal and roughness maps in its file. Each triangle is taken to be flat."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from manibench.envs.utils.files import cached_arrays
 
 _FEWEST_FACES = 32
 """Small parts, such as fingertips, vanish if they are decimated further."""
+_CREASE = np.radians(45)
+"""Faces that meet at a sharper angle keep their own normals."""
 
 
 def convex_hull(path: Path) -> np.ndarray:
@@ -30,6 +32,7 @@ def visual_parts(path: Path, edge_length: float) -> list[dict[str, np.ndarray]]:
     """One part for each material in the file, with triangles about `edge_length` across (0 keeps them all).
 
     A part has `vertices`, `normals`, `faces`, a linear `color` and, if it is textured, `uvs` and an sRGB `texture`.
+    With normal and roughness maps as well, it has them as `relief`.
     """
 
     def compute() -> dict[str, np.ndarray]:
@@ -43,7 +46,7 @@ def visual_parts(path: Path, edge_length: float) -> list[dict[str, np.ndarray]]:
         return {f"{index}/{key}": value for index, part in enumerate(parts) for key, value in part.items()}
 
     parts: dict[str, dict[str, np.ndarray]] = {}
-    for name, value in cached_arrays(path, f"visual 1 {edge_length}", compute).items():
+    for name, value in cached_arrays(path, f"visual 4 {edge_length}", compute).items():
         index, key = name.split("/")
         parts.setdefault(index, {})[key] = value
     return list(parts.values())
@@ -59,10 +62,12 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _visual_part(mesh: Any, edge_length: float) -> dict[str, np.ndarray]:
-    material = getattr(mesh.visual, "material", None)
+    material: Any = getattr(mesh.visual, "material", None)
     part = {"color": np.full(3, 0.8) if material is None else material.main_color[:3] / 255}
     if (image := getattr(material, "baseColorTexture", None)) is not None:
         part = {"color": np.ones(3), "uvs": np.asarray(mesh.visual.uv), "texture": np.asarray(image.convert("RGB"))}
+        if material.normalTexture is not None and material.metallicRoughnessTexture is not None:
+            part["relief"] = _relief(material.normalTexture, material.metallicRoughnessTexture)
     elif edge_length > 0:
         mesh = _decimate(mesh, edge_length)
     if material is None and len(mesh.faces) <= _FEWEST_FACES:
@@ -74,20 +79,29 @@ def _visual_part(mesh: Any, edge_length: float) -> dict[str, np.ndarray]:
     }
 
 
+def _relief(normal_map: Any, metallic_roughness: Any) -> np.ndarray:
+    """Bytes [height, width, 3]: the unit normal's x and y, and the roughness, which glTF keeps in green."""
+    normals = np.asarray(normal_map.convert("RGB")) / 127.5 - 1
+    normals /= np.linalg.norm(normals, axis=2, keepdims=True)
+    roughness = np.asarray(metallic_roughness.convert("RGB").resize(normal_map.size))[..., 1]
+    return np.dstack([np.rint(127.5 * (normals[..., :2] + 1)), roughness]).astype(np.uint8)
+
+
 def _decimate(mesh: Any, edge_length: float) -> Any:
     import fast_simplification
     import trimesh
 
-    target = max(_FEWEST_FACES, round(2 * mesh.area / edge_length**2))
+    target = max(_FEWEST_FACES, round(mesh.area / edge_length**2))
     if target >= len(mesh.faces):
         return mesh
-    # The library's error thresholds are absolute. In metres it collapses good and bad edges in the same pass.
-    scale = 30 / edge_length
+    # The library collapses edges in passes, under error thresholds that are absolute. At this scale it takes the best
+    # edges first, and stops short of the target rather than spoil an outline.
+    scale = 220 / edge_length
     welded = trimesh.Trimesh(mesh.vertices * scale, mesh.faces)
     welded.merge_vertices(digits_vertex=1)
     welded.update_faces(welded.nondegenerate_faces())
     vertices, faces = fast_simplification.simplify(welded.vertices, welded.faces, target_count=target)
-    coarse: Any = trimesh.Trimesh(vertices / scale, faces)
+    coarse: Any = trimesh.graph.smooth_shade(trimesh.Trimesh(vertices / scale, faces), _CREASE, facet_minarea=None)
     # Weighted by area, so that the slivers left along creases do not darken the large faces beside them.
     coarse.vertex_normals = trimesh.util.unitize(coarse.faces_sparse @ coarse.triangles_cross)
     return coarse

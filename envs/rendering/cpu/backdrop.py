@@ -59,11 +59,15 @@ class PreparedCamera:
         self, slots: int, device: torch.device, geometry: Mapping[str, Tensor] | None = None, serial: bool = False
     ) -> dict[str, Tensor]:
         """The tensors of a `samples.Scratch` for `slots` envs at once. `serial` is for `draw_envs`."""
-        vertices, faces, levels = (len((geometry or self.moving)[name]) for name in ("vertices", "faces", "levels"))
+        geometry = geometry or self.moving
+        vertices, faces, levels = (len(geometry[name]) for name in ("vertices", "faces", "levels"))
+        reliefs = slots * faces if (geometry["part_relief"] >= 0).any() else 0
         samples = self.lens.height * self.lens.width
         tensors = {
             "shading": torch.empty(slots * faces, 3, dtype=torch.float32, device=device),
             "texturing": torch.empty(slots * faces if levels else 0, 3, 3, dtype=torch.float32, device=device),
+            "rays": torch.empty(reliefs, 3, 3, dtype=torch.float32, device=device),
+            "lamps": torch.empty(reliefs, 3, 3, dtype=torch.float32, device=device),
             "keys": torch.zeros(slots * samples + LANES, dtype=torch.int64, device=device),  # Lanes pass the end.
         }
         if not serial:
@@ -83,7 +87,7 @@ def _lens(camera: Camera, samples_per_side: int) -> Any:
     lens = stages.Lens()
     lens.projection = wp.mat33(scale @ parameters["intrinsic_cv"] @ rotation)
     lens.intrinsics = wp.mat33(scale @ parameters["intrinsic_cv"] @ FROM_OPENCV[:3, :3].T)
-    lens.eye, lens.forward = wp.vec3(camera.pose.p), wp.vec3(rotation[2])
+    lens.eye = wp.vec3(camera.pose.p)
     lens.width, lens.height = camera.width * samples_per_side, camera.height * samples_per_side
     lens.inverse_near, lens.inverse_far = 1 / camera.near, 1 / camera.far
     return lens

@@ -63,11 +63,9 @@ for (int block = first_block; block < geometry.part_first_block.data[part + 1]; 
 
     Floats lit[3];
     for (int i = 0; i < 3; i++) {
-        Floats light = ZERO + ambient;
-        for (int source = 0; source < 3; source++) {
-            light += greater(row_times(lights, source, corners + 9 + 3 * i), ZERO);
-        }
-        lit[i] = __builtin_elementwise_sqrt(light);
+        const StoredFloats* normal = corners + 9 + 3 * i;
+        auto facing = [&](wp::vec3 to) { return greater(to[0] * normal[0] + to[1] * normal[1] + to[2] * normal[2], ZERO); };
+        lit[i] = brightness_of(lighting.ambient + lighting.diffuse * (facing(lighting.top) + facing(lighting.slanting)));
     }
     const Floats lit_right = crosses ? ZERO : dot(right, lit) * scale,
                  lit_down = crosses ? ZERO : dot(down, lit) * scale;

@@ -7,8 +7,15 @@ from importlib import resources
 import warp as wp
 
 from manibench.envs.rendering.kernels import stages, textures
-from manibench.envs.rendering.kernels.samples import Backdrop, Images, Scratch, resolve_four_samples, sample_index
-from manibench.envs.rendering.kernels.stages import Frame, Geometry, Lens
+from manibench.envs.rendering.kernels.samples import (
+    Backdrop,
+    Images,
+    Scratch,
+    prepare_relief,
+    resolve_four_samples,
+    sample_index,
+)
+from manibench.envs.rendering.kernels.stages import Frame, Geometry, Lens, Lighting
 
 wp.set_module_options({"enable_backward": False})
 
@@ -27,8 +34,7 @@ def cover_part(
     part: int,
     matrix: wp.mat33,
     offset: wp.vec3,
-    lights: wp.mat33,
-    ambient: float,
+    lighting: Lighting,
 ) -> int:
     """Give the part's triangles the samples in which they are nearest. Returns how many it listed in `textured`."""
 
@@ -59,12 +65,14 @@ def draw_envs(
     drawn[2] = 0
     drawn[3] = 0
     for part in range(geometry.part_body.shape[0]):
-        matrix, offset, lights, ambient = stages.part_view(geometry, lens, frame, env, part)
+        matrix, offset, lighting = stages.part_view(geometry, lens, frame, env, part)
         if stages.in_sight(lens, matrix, offset, geometry.part_sphere[part]):
-            for entry in range(cover_part(geometry, lens, scratch, part, matrix, offset, lights, ambient)):
+            for entry in range(cover_part(geometry, lens, scratch, part, matrix, offset, lighting)):
                 index = scratch.textured[entry]
                 planes = textures.texture_planes(geometry, geometry.faces[index], scratch.texturing[index])
                 scratch.texturing[index] = planes
+                if geometry.part_relief[part] >= 0:
+                    prepare_relief(geometry, geometry.faces[index], matrix, lighting, scratch, index)
 
     for sample in range(kept_keys.shape[0]):
         kept_keys[sample] = scratch.keys[sample]

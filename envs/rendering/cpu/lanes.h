@@ -16,3 +16,5 @@ auto lesser = [](auto a, auto b) { return a < b ? a : b; };  // Both give b if a
 auto greater = [](auto a, auto b) { return a > b ? a : b; };
 auto set_lanes = [&](Ints mask) { return unsigned(__builtin_reduce_or(mask & (1 << LANE))); };
 auto of = [](const auto& vector, int lane) { return ((const __typeof__(+vector[0])*)&vector)[lane]; };
+auto root = [](Floats a) { return __builtin_elementwise_sqrt(a); };
+auto brightness_of = [&](Floats light) { return 0.07f + 0.93f * root(light); };

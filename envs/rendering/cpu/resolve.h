@@ -1,4 +1,5 @@
-// The body of `cpu_kernels.resolve_drawn`: `kernels.resolve_sample` and `textures.py`, for eight samples at once.
+// The body of `cpu_kernels.resolve_drawn`: `samples.resolve_sample`, `textures.py` and `relief.py`, for eight samples
+// at once.
 struct Color {
     Bits red_blue, green;  // Red and blue are 16 bits apart, so that one multiplication blends both.
 };
@@ -34,9 +35,20 @@ auto bilinear = [&](Ints level, Floats u, Floats v) {
 auto fraction = [&](Floats value) {
     return lesser(greater(value - __builtin_elementwise_floor(value), ZERO), ZERO + 1.0f);
 };
-auto sample_texture = [&](wp::vec2i texture, const wp::mat33& planes, Floats x, float y) {
-    auto plane = [&](int i) { return planes.data[i][0] * x + planes.data[i][1] * y + planes.data[i][2]; };
-    const Floats scale = 1.0f / plane(2), u = fraction(plane(0) * scale), v = fraction(plane(1) * scale);
+auto row_at = [](const wp::mat33& m, int row, Floats x, float y) {
+    return m.data[row][0] * x + (m.data[row][1] * y + m.data[row][2]);
+};
+auto sample_level = [&](int index, Floats u, Floats v) {
+    const Ints none = {};
+    if (lens.smooth_textures) {
+        return bilinear(none + index, u, v);
+    }
+    const wp::vec3i level = geometry.levels.data[index];
+    const Ints column = lesser(ints(u * (float)level[1]), none + (level[1] - 1));
+    const Ints row = lesser(ints(v * (float)level[2]), none + (level[2] - 1));
+    return texel(level[0] + row * level[1] + column);
+};
+auto sample_texture = [&](wp::vec2i texture, Floats u, Floats v, Floats scale) {
     const Ints logarithm = ((Ints)magnitude(scale) >> 15) - (127 << 8) + 11, none = {};
     const Ints detail = lesser(greater(3 * logarithm >> 1, none), none + ((texture[1] - 1) << 8));
     if (!lens.smooth_textures) {
@@ -47,6 +59,34 @@ auto sample_texture = [&](wp::vec2i texture, const wp::mat33& planes, Floats x, 
     );
 };
 
+auto unpack = [&](Color color, Floats* channels) {
+    channels[0] = floats((Ints)color.red_blue & 255);
+    channels[1] = floats((Ints)color.green);
+    channels[2] = floats((Ints)color.red_blue >> 16);
+};
+auto relief_brightness = [&](const wp::mat33& rays, const wp::mat33& lamps, Color texel, Floats x, float y) {
+    Floats maps[3];
+    unpack(texel, maps);
+    const Floats tilt_x = maps[0] * (1.0f / 127.5f) - 1.0f, tilt_y = maps[1] * (1.0f / 127.5f) - 1.0f;
+    const Floats normal[3] = {tilt_x, tilt_y, root(greater(1.0f - tilt_x * tilt_x - tilt_y * tilt_y, ZERO))};
+    const Floats ray[3] = {row_at(rays, 0, x, y), row_at(rays, 1, x, y), row_at(rays, 2, x, y)};
+    auto dot = [](const Floats* a, const auto* b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]; };
+    const Floats unit = 1.0f / root(dot(ray, ray)), roughness = maps[2] * (1.0f / 255.0f);
+    const Floats spread = roughness * roughness * roughness * roughness;
+    const Floats masking = (roughness + 1.0f) * (roughness + 1.0f) * 0.125f, seen = greater(dot(normal, ray) * unit, ZERO);
+    Floats above[2], below[2];  // The two lights' fractions, which then share one division.
+    for (int i = 0; i < 2; i++) {
+        const Floats lit = greater(dot(normal, lamps.data[i]), ZERO);
+        const Floats halfway = 2.0f + 2.0f * unit * dot(ray, lamps.data[i]);
+        const Floats peak = (lit + seen) * (lit + seen) * (spread - 1.0f) + halfway;
+        above[i] = lit * halfway * halfway;
+        below[i] = greater(peak * peak * (lit * (1.0f - masking) + masking), ZERO + 1e-9f);
+    }
+    const Floats highlight = (above[0] * below[1] + above[1] * below[0]) * spread /
+                             (below[0] * below[1] * 12.566371f * (seen * (1.0f - masking) + masking));
+    return brightness_of(lamps.data[2][0] + lamps.data[2][1] * highlight);
+};
+
 // The colours, as red | green << 8 | blue << 16, of the samples that show `faces`.
 auto shade = [&](Ints faces, unsigned lanes, Floats x, float y) {
     Ints colors = {};
@@ -54,10 +94,18 @@ auto shade = [&](Ints faces, unsigned lanes, Floats x, float y) {
         const int face = of(faces, __builtin_ctz(lanes)), part = geometry.faces.data[face][3];
         const wp::vec3 plain = geometry.part_color.data[part], plane = scratch.shading.data[face];
         Floats color[3] = {ZERO + plain[0], ZERO + plain[1], ZERO + plain[2]};
-        if (geometry.part_texture.data[part][1] > 0) {
-            const Color found = sample_texture(geometry.part_texture.data[part], scratch.texturing.data[face], x, y);
-            color[0] = floats((Ints)found.red_blue & 255), color[1] = floats((Ints)found.green);
-            color[2] = floats((Ints)found.red_blue >> 16);
+        Floats brightness = greater(plane[0] + plane[1] * x + plane[2] * y, ZERO);
+        if (const wp::vec2i texture = geometry.part_texture.data[part]; texture[1] > 0) {
+            const wp::mat33& planes = scratch.texturing.data[face];
+            const Floats scale = 1.0f / row_at(planes, 2, x, y);
+            const Floats u = fraction(row_at(planes, 0, x, y) * scale), v = fraction(row_at(planes, 1, x, y) * scale);
+            if (const int maps = geometry.part_relief.data[part]; maps >= 0) {
+                unpack(sample_level(texture[0], u, v), color);
+                const Color texel = sample_level(maps, u, v);
+                brightness = relief_brightness(scratch.rays.data[face], scratch.lamps.data[face], texel, x, y);
+            } else {
+                unpack(sample_texture(texture, u, v, scale), color);
+            }
         }
         if (frame.tints.shape[0] > 0) {
             const wp::vec3 tint = wp::index(frame.tints, env, geometry.part_body.data[part] - 1);
@@ -65,7 +113,6 @@ auto shade = [&](Ints faces, unsigned lanes, Floats x, float y) {
                 color[i] = lesser(greater(color[i] + tint[i], ZERO), ZERO + 255.0f);
             }
         }
-        const Floats brightness = greater(plane[0] + plane[1] * x + plane[2] * y, ZERO);
         Ints packed = {};
         for (int i = 0; i < 3; i++) {
             packed |= ints(lesser(color[i] * brightness + 0.5f, ZERO + 255.0f)) << 8 * i;

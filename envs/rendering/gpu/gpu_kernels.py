@@ -15,6 +15,7 @@ from manibench.envs.rendering.kernels.samples import (
     Backdrop,
     Images,
     Scratch,
+    prepare_relief,
     resolve_four_samples,
     resolve_sample,
     sample_index,
@@ -38,10 +39,10 @@ def project_vertices(
     if vertex == 0:
         scratch.num_large[slot] = 0
     part = geometry.vertex_part[vertex]
-    matrix, offset, lights, ambient = stages.part_view(geometry, lens, frame, first + slot, part)
+    matrix, offset, lighting = stages.part_view(geometry, lens, frame, first + slot, part)
     point = wp.vec4(BEHIND_THE_CAMERA)  # Which culls its triangles.
     if stages.in_sight(lens, matrix, offset, geometry.part_sphere[part]):
-        point = stages.project(matrix, offset, lights, ambient, geometry.vertices[vertex], geometry.normals[vertex])
+        point = stages.project(matrix, offset, lighting, geometry.vertices[vertex], geometry.normals[vertex])
     scratch.points[slot * geometry.vertices.shape[0] + vertex] = point
 
 
@@ -74,7 +75,9 @@ def fill(
 
 
 @wp.kernel
-def cover_triangles(geometry: Geometry, lens: Lens, first: int, changed: wp.array[bool], scratch: Scratch):
+def cover_triangles(
+    geometry: Geometry, lens: Lens, first: int, changed: wp.array[bool], scratch: Scratch, frame: Frame
+):
     """Work out each triangle's shading, and fill it if it is small."""
     slot, index = wp.tid()
     if not changed[first + slot]:
@@ -93,6 +96,9 @@ def cover_triangles(geometry: Geometry, lens: Lens, first: int, changed: wp.arra
         weights = wp.mat33(right[0], down[0], corner[0], right[1], down[1], corner[1], right[2], down[2], corner[2])
         inverse_depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2]))
         scratch.texturing[start + index] = textures.texture_planes(geometry, face, wp.diag(inverse_depths) * weights)
+    if geometry.part_relief[natural(face[3])] >= 0:
+        matrix, _offset, lighting = stages.part_view(geometry, lens, frame, first + slot, face[3])
+        prepare_relief(geometry, face, matrix, lighting, scratch, start + index)
     if (box[2] - box[0]) * (box[3] - box[1]) <= MOST_SAMPLES:
         fill(lens, scratch, slot, index, box, at, right, down, box)
     else:

@@ -55,7 +55,7 @@ class ParallelRasterizer:
             slots = min(self._slots, count - first)
             shared: list[Any] = [device, self._geometry, prepared.lens, first, changed_array, self._scratch]
             launch(gpu_kernels.project_vertices, (slots, len(prepared.moving["vertices"])), *shared, frame_arrays)
-            launch(gpu_kernels.cover_triangles, (slots, len(prepared.moving["faces"])), *shared)
+            launch(gpu_kernels.cover_triangles, (slots, len(prepared.moving["faces"])), *shared, frame_arrays)
             launch(gpu_kernels.cover_tiles, (slots, *self._tiles), *shared)
             last = [frame_arrays, self._backdrop, prepared.antialias, *sources]
             launch(gpu_kernels.resolve_pixels, (slots, *prepared.size), *shared, *last)

@@ -4,8 +4,8 @@
 
 import warp as wp
 
-from manibench.envs.rendering.kernels import stages, textures
-from manibench.envs.rendering.kernels.stages import Frame, Geometry, Lens, natural, vec3ub
+from manibench.envs.rendering.kernels import relief, stages, textures
+from manibench.envs.rendering.kernels.stages import Frame, Geometry, Lens, Lighting, natural, vec3ub
 
 
 @wp.struct
@@ -31,6 +31,8 @@ class Scratch:
 
     shading: wp.array[wp.vec3]  # for each face
     texturing: wp.array[wp.mat33]  # for each face, if any has a texture
+    rays: wp.array[wp.mat33]  # for each face, if any has relief: the two matrices of `relief_frame`
+    lamps: wp.array[wp.mat33]
     keys: wp.array[wp.int64]  # for each sample
     points: wp.array[wp.vec4]  # on a GPU: for each vertex
     large: wp.array[int]  # on a GPU: a list of the faces that are left to `cover_tiles`, with room for all
@@ -46,18 +48,32 @@ def sample_index(lens: Lens, slot: int, x: int, y: int) -> int:
 
 
 @wp.func
+def prepare_relief(
+    geometry: Geometry, face: wp.vec4i, matrix: wp.mat33, lighting: Lighting, scratch: Scratch, entry: int
+):
+    rays, lamps = relief.relief_frame(geometry, face, matrix, lighting)
+    scratch.rays[entry] = rays
+    scratch.lamps[entry] = lamps
+
+
+@wp.func
 def shade(
     geometry: Geometry, lens: Lens, frame: Frame, env: int, scratch: Scratch, slot: int, key: wp.int64, x: int, y: int
 ) -> wp.vec3:
     index = stages.key_face(key)
     part, entry = natural(geometry.faces[index][3]), natural(slot * geometry.faces.shape[0] + index)
     color = geometry.part_color[part]
-    texture = geometry.part_texture[part]
-    if texture[1] > 0:
-        color = textures.sample_texture(geometry, texture, scratch.texturing[entry], x, y, lens.smooth_textures)
+    texture, maps, smooth = geometry.part_texture[part], geometry.part_relief[part], lens.smooth_textures
+    brightness = stages.brightness_at(scratch.shading[entry], x, y)
+    if maps >= 0:
+        color = textures.sample_level(geometry, texture[0], scratch.texturing[entry], x, y, smooth)
+        texel = textures.sample_level(geometry, maps, scratch.texturing[entry], x, y, smooth)
+        brightness = relief.relief_brightness(scratch.rays[entry], scratch.lamps[entry], texel, x, y)
+    elif texture[1] > 0:
+        color = textures.sample_texture(geometry, texture, scratch.texturing[entry], x, y, smooth)
     if frame.tints.shape[0] > 0:
         color = wp.min(wp.max(color + frame.tints[env, geometry.part_body[part] - 1], wp.vec3()), wp.vec3(255.0))
-    return color * stages.brightness_at(scratch.shading[entry], x, y)
+    return color * brightness
 
 
 @wp.func

@@ -15,6 +15,7 @@ vec3ub = wp.types.vector(3, wp.uint8)
 
 SLANTING_LIGHT = wp.constant(wp.vec3(-0.57735, -0.57735, 0.57735))
 TOP_LIGHT = wp.constant(wp.vec3(0.0, 0.0, 1.0))
+AMBIENT_LIGHT = wp.constant(0.3)
 
 
 @wp.struct
@@ -32,7 +33,9 @@ class Geometry:
     part_box: wp.array[int]  # which of the frame's boxes stretches the part, or -1
     part_sphere: wp.array[wp.vec4]  # the centre and radius of a sphere around it; negative for a solid's inside
     part_color: wp.array[wp.vec3]  # sRGB, 0 to 255
+    part_metallic: wp.array[float]
     part_texture: wp.array[wp.vec2i]  # first mipmap level and number of levels
+    part_relief: wp.array[int]  # the level that holds its normal and roughness maps, or -1
     levels: wp.array[wp.vec3i]  # first texel, width and height
     texels: wp.array[int]
 
@@ -53,12 +56,22 @@ class Lens:
     projection: wp.mat33  # from a world offset to (x z, y z, z)
     intrinsics: wp.mat33  # the same, from an offset in the camera's frame
     eye: wp.vec3
-    forward: wp.vec3
     width: int  # in samples
     height: int
     inverse_near: float
     inverse_far: float
     smooth_textures: bool
+
+
+@wp.struct
+class Lighting:
+    """ManiSkill's ambient light and its two distant ones, as one part gets them. There are no shadows."""
+
+    top: wp.vec3  # towards the light, in the part's frame
+    slanting: wp.vec3
+    ambient: float
+    strength: float  # of each distant light
+    diffuse: float  # what the part scatters of a distant light that falls straight on it
 
 
 @wp.func
@@ -85,31 +98,27 @@ def position_and_rotation(pose: wp.array[float]):
 
 @wp.func
 def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int):
-    """The part's projection matrix and offset, the lights' directions in its frame, and the ambient light.
-
-    ManiSkill has an ambient light and two distant ones. We add a fill from the camera, which shows shape.
-    """
+    """The part's projection matrix and offset, and its `Lighting`."""
     projection = lens.projection
     eye = lens.eye
-    forward = lens.forward
     if frame.cameras.shape[0] > 0:
         place, turn = position_and_rotation(frame.cameras[env])
         projection = lens.intrinsics * wp.transpose(turn)
         eye = place
-        forward = turn * wp.vec3(1.0, 0.0, 0.0)
-    slanting, ambient, strength = wp.vec3(SLANTING_LIGHT), float(0.18), float(1.0)
+    slanting, ambient, strength = wp.vec3(SLANTING_LIGHT), float(AMBIENT_LIGHT), float(1.0)
     if frame.lights.shape[0] > 0:
         change = frame.lights[env]
         slanting = wp.normalize(SLANTING_LIGHT + wp.vec3(change[0], change[1], change[2]))
         ambient, strength = ambient * (1.0 + change[3]), 1.0 + change[4]
     position, rotation = position_and_rotation(frame.poses[env, geometry.part_body[part]])
-    lights = wp.matrix_from_rows(0.34 * TOP_LIGHT, 0.34 * slanting, -0.36 * forward) * rotation * strength
+    diffuse = strength * (1.0 - geometry.part_metallic[part]) / wp.pi
+    lighting = Lighting(TOP_LIGHT * rotation, slanting * rotation, ambient, strength, diffuse)
     matrix, offset = projection * rotation, projection * (position - eye)
     if geometry.part_box[part] >= 0:
         box = frame.boxes[env, geometry.part_box[part]]
         offset += matrix * wp.vec3(box[0], box[1], box[2])
         matrix = matrix * wp.diag(wp.vec3(box[3], box[4], box[5]))
-    return matrix, offset, lights, ambient
+    return matrix, offset, lighting
 
 
 @wp.func
@@ -128,11 +137,17 @@ def in_sight(lens: Lens, matrix: wp.mat33, offset: wp.vec3, sphere: wp.vec4) -> 
 
 
 @wp.func
-def project(matrix: wp.mat33, offset: wp.vec3, lights: wp.mat33, ambient: float, vertex: wp.vec3, normal: wp.vec3):
-    point, lit = matrix * vertex + offset, lights * normal
+def brightness_of(light: float) -> float:
+    """The display's gamma. It is within 0.5 % of `light ** (1 / 2.2)` from 0.3 to 1.2, and far quicker."""
+    return 0.07 + 0.93 * wp.sqrt(light)
+
+
+@wp.func
+def project(matrix: wp.mat33, offset: wp.vec3, lighting: Lighting, vertex: wp.vec3, normal: wp.vec3):
+    point = matrix * vertex + offset
     scale = 1.0 / greater(wp.abs(point[2]), 1e-6)
-    light = ambient + greater(lit[0], 0.0) + greater(lit[1], 0.0) + greater(lit[2], 0.0)
-    brightness = wp.sqrt(light)  # The root stands in for the display's gamma.
+    lit = greater(wp.dot(lighting.top, normal), 0.0) + greater(wp.dot(lighting.slanting, normal), 0.0)
+    brightness = brightness_of(lighting.ambient + lighting.diffuse * lit)
     return wp.vec4(point[0] * scale, point[1] * scale, wp.where(point[2] < 0.0, -scale, scale), brightness)
 
 

@@ -55,11 +55,33 @@ def fraction(value: float) -> float:
 
 
 @wp.func
-def sample_texture(geometry: Geometry, texture: wp.vec2i, planes: wp.mat33, x: int, y: int, smooth: bool) -> wp.vec3:
-    """From the mipmap level whose texels are the sample's size; if `smooth`, from the two nearest levels."""
+def unpacked(color: wp.int64) -> wp.vec3:
+    return wp.vec3(float(int(color) & 255), float(int(color >> wp.int64(32))), float((int(color) >> 16) & 255))
+
+
+@wp.func
+def locate(planes: wp.mat33, x: int, y: int):
+    """A sample's u and v, from 0 to 1, and the 1 / w of `texture_planes`."""
     point = planes * wp.vec3(float(x), float(y), 1.0)
     scale = 1.0 / point[2]
-    u, v = fraction(point[0] * scale), fraction(point[1] * scale)
+    return fraction(point[0] * scale), fraction(point[1] * scale), scale
+
+
+@wp.func
+def sample_level(geometry: Geometry, index: int, planes: wp.mat33, x: int, y: int, smooth: bool) -> wp.vec3:
+    """From one level; unless `smooth`, from its nearest texel."""
+    level = geometry.levels[index]
+    u, v, _scale = locate(planes, x, y)
+    if smooth:
+        return unpacked(bilinear(geometry, level, u, v))
+    column, row = wp.min(int(u * float(level[1])), level[1] - 1), wp.min(int(v * float(level[2])), level[2] - 1)
+    return unpacked(texel(geometry, level[0] + row * level[1] + column))
+
+
+@wp.func
+def sample_texture(geometry: Geometry, texture: wp.vec2i, planes: wp.mat33, x: int, y: int, smooth: bool) -> wp.vec3:
+    """From the mipmap level whose texels are the sample's size; if `smooth`, from the two nearest levels."""
+    u, v, scale = locate(planes, x, y)
     # A float's bits are its logarithm, near enough. The level is in 256ths.
     logarithm = (wp.cast(wp.abs(scale), wp.int32) >> 15) - (127 << 8) + 11
     detail = wp.clamp((3 * logarithm) >> 1, 0, (texture[1] - 1) << 8)
@@ -67,4 +89,4 @@ def sample_texture(geometry: Geometry, texture: wp.vec2i, planes: wp.mat33, x: i
     color = bilinear(geometry, geometry.levels[level], u, v)
     if smooth and (detail & 255) > 0:
         color = blend(color, bilinear(geometry, geometry.levels[level + 1], u, v), detail & 255)
-    return wp.vec3(float(int(color) & 255), float(int(color >> wp.int64(32))), float((int(color) >> 16) & 255))
+    return unpacked(color)

@@ -102,7 +102,9 @@ def table_and_floor(color: Vec3 | None = None) -> tuple[Actor, Actor]:
     block = Box((1.209, 0.6045, TABLE_HEIGHT / 2), pose=Pose((0.0, 0.0, TABLE_HEIGHT / 2)), visible=False)
     model = maniskill_asset("utils/scene_builder/table/assets/table.glb")
     turned, paint = Pose.from_rpy(yaw=math.pi / 2), color or (1.0, 1.0, 1.0)
-    wood = Mesh(model, (1.75, 1.75, 1.75), painted=color is not None, color=paint, pose=turned, collides=False)
+    wood = Mesh(
+        model, (1.75, 1.75, 1.75), painted=color is not None, color=paint, pose=turned, collides=False, relief=True
+    )
     grid = maniskill_asset("utils/building/assets/grid_texture.png")
     floor = Ground(grid, half_size=50.0, tile=4.0, pose=Pose((0.0, 0.0, -TABLE_HEIGHT)))
     return (

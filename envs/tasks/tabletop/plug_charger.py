@@ -49,11 +49,11 @@ class PlugCharger(TabletopTask):
         return super().robot().resting_at(REST)
 
     def actors(self) -> tuple[Actor, ...]:
-        prongs = [_block(PRONG, PRONG[0], side * PRONG_OFFSET) for side in (1, -1)]
+        prongs = [replace(_block(PRONG, PRONG[0], side * PRONG_OFFSET), metallic=1.0) for side in (1, -1)]
         charger = Actor("charger", (*prongs, _block(BODY, -BODY[0])))
         (depth, outer, _), slot_y, slot_z = SOCKET, PRONG[1] + CLEARANCE, PRONG[2] + CLEARANCE
         side_y, side_z = (outer - slot_y - PRONG_OFFSET) / 2, (outer - slot_z) / 2
-        gold = Box((depth, slot_y, slot_z), color=_GOLD, collides=False)
+        gold = Box((depth, slot_y, slot_z), color=_GOLD, metallic=1.0, collides=False)
         socket = (
             *(_block((depth, outer, side_z), -depth, z=side * (outer - side_z)) for side in (1, -1)),
             *(_block((depth, side_y, outer), -depth, side * (outer - side_y)) for side in (1, -1)),

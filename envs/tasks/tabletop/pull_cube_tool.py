@@ -43,8 +43,8 @@ class PullCubeTool(TabletopTask):
     expert_steps = 200
 
     def actors(self) -> tuple[Actor, ...]:
-        handle = Box((0.1, HALF_WIDTH, HALF_WIDTH), pose=Pose((0.1, 0.0, 0.0)), color=RED, density=500.0)
-        hook = Box((HALF_WIDTH, 0.05, HALF_WIDTH), pose=Pose((0.175, 0.05, 0.0)), color=RED)
+        handle = Box((0.1, HALF_WIDTH, HALF_WIDTH), pose=Pose((0.1, 0.0, 0.0)), color=RED, metallic=1.0, density=500.0)
+        hook = Box((HALF_WIDTH, 0.05, HALF_WIDTH), pose=Pose((0.175, 0.05, 0.0)), color=RED, metallic=1.0)
         return *table_and_floor(), cube("cube", BLUE), Actor("l_shape_tool", (handle, hook))
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:

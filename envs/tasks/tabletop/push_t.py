@@ -72,7 +72,7 @@ class PushT(TabletopTask):
     def actors(self) -> tuple[Actor, ...]:
         goal = (Box((*size, 1e-4), pose=Pose((*at, 0.0)), color=_GREY, collides=False) for at, size in _BLOCKS)
         return (
-            *table_and_floor(color=(0.8, 0.8, 0.8)),
+            *table_and_floor(color=(1.0, 1.0, 1.0)),
             _tee(),
             Actor("goal_Tee", tuple(goal), "kinematic", Pose.from_rpy((*GOAL, 1e-3), yaw=GOAL_YAW)),
             Actor("goal_ee", (Ring(0.02, color=_GREY),), "kinematic", Pose((-0.321, 0.284, 1e-3), FACING_UP)),
