@@ -36,6 +36,8 @@ class AgentSpec:
     """How the tuned network reads images when it has no privileged state: `keypoints` or `patches`."""
     depth_channels: int = 0
     """How many of the image's channels, the last ones, are depth. Checkpoints before format 3 always say 0."""
+    faintest_contrast: int = 160
+    """The keypoint encoder ignores pixels with less."""
 
     @property
     def reads_simulator_state(self) -> bool:

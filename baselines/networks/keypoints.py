@@ -16,8 +16,6 @@ FILTERS = 8
 
 _TEMPERATURE = 32
 """Scores are divided by this. Contrast is four times a difference of bytes, so a score of 1 is a difference of 8."""
-_FAINTEST = 160
-"""Pixels whose channels' contrasts add up to less are ignored. Wood grain stays below this."""
 _LARGEST_SCORE = 60.0
 """Scores are cut off here, so that their exponentials can be added in float32."""
 _MOST_CAMERAS = 256
@@ -32,8 +30,10 @@ class Keypoints(nn.Module):
     is near zero.
     """
 
-    def __init__(self, cameras: int, with_depth: bool) -> None:
+    def __init__(self, cameras: int, with_depth: bool, faintest: int = 160) -> None:
+        """Pixels whose channels' contrasts add up to less than `faintest` are ignored."""
         super().__init__()
+        self._faintest = faintest
         if cameras > _MOST_CAMERAS:
             raise UsageError(f"The keypoint encoder takes at most {_MOST_CAMERAS} cameras, got {cameras}.")
         hues = torch.eye(3) - 1 / 3
@@ -54,9 +54,9 @@ class Keypoints(nn.Module):
         """
         filters = self.filters.detach() / _TEMPERATURE
         if images.device.type == "cpu" and not torch.compiler.is_compiling():
-            sums = _weighted_sums_on_cpu(images, filters, self.num_threads)
+            sums = _weighted_sums_on_cpu(images, filters, self._faintest, self.num_threads)
         else:
-            sums = weighted_sums(images, filters)
+            sums = weighted_sums(images, filters, self._faintest)
         means = sums[:, :, : 1 + self.coordinates] / (1 + sums[:, :, :1, :1])  # As if one blank pixel lay at zero.
         points = means[:, :, 1:, 0]
         covariances = means[:, :, 1:, 1:] - points[:, :, :, None] * means[:, :, :1, 1:]
@@ -71,7 +71,7 @@ class Keypoints(nn.Module):
         return points.flatten(1) + (slopes * zeros).sum(dim=3).flatten(1)
 
 
-def weighted_sums(images: Tensor, filters: Tensor) -> Tensor:
+def weighted_sums(images: Tensor, filters: Tensor, faintest: int) -> Tensor:
     """Sum exp(score) * place * value over the pixels, to [n, cameras, 4 places, 5 values, FILTERS].
 
     The places are 1, x, y and depth. The values are 1 and the four contrasts. Pixels too near the edge to have all
@@ -89,7 +89,7 @@ def weighted_sums(images: Tensor, filters: Tensor) -> Tensor:
     around = around + pixels[:, :, before, inner] + pixels[:, :, after, inner]
     contrast = 4 * centres - around
     scores = (contrast @ filters[:, None]).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
-    weights = torch.where(contrast.abs().sum(dim=4, keepdim=True) >= _FAINTEST, scores.exp(), 0.0)
+    weights = torch.where(contrast.abs().sum(dim=4, keepdim=True) >= faintest, scores.exp(), 0.0)
 
     x, y = ((2 * torch.arange(size, device=images.device)[inner] + 1) / size - 1 for size in (width, height))
     values = nn.functional.pad(contrast, (1, 0), value=1.0).flatten(2, 3).transpose(2, 3)
@@ -97,7 +97,7 @@ def weighted_sums(images: Tensor, filters: Tensor) -> Tensor:
     return torch.stack([values @ (weights * place).flatten(2, 3) for place in places], dim=2)
 
 
-def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, num_threads: int) -> Tensor:
+def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, faintest: int, num_threads: int) -> Tensor:
     import warp as wp  # It takes a second, which a run from state need not wait for.
 
     from manibench.baselines.networks import keypoint_kernel
@@ -105,7 +105,7 @@ def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, num_threads: int) -> 
 
     start_warp()
     sums = filters.new_empty(len(images), len(filters), 4, 5, FILTERS)
-    settings = [wp.from_torch(filters.contiguous()), _reach(images), _FAINTEST, _LARGEST_SCORE]
+    settings = [wp.from_torch(filters.contiguous()), _reach(images), faintest, _LARGEST_SCORE]
 
     def add_up(some_images: Tensor, their_sums: Tensor) -> None:
         arguments = [wp.from_torch(some_images.contiguous()), *settings, wp.from_torch(their_sums.view(-1))]

@@ -48,7 +48,9 @@ class Features(nn.Module):
         self.keypoints = None
         if spec.image_shape is not None:
             _, _, channels = checked_image_shape(spec, 8)
-            self.keypoints = Keypoints((channels - spec.depth_channels) // 3, with_depth=spec.depth_channels > 0)
+            self.keypoints = Keypoints(
+                (channels - spec.depth_channels) // 3, spec.depth_channels > 0, spec.faintest_contrast
+            )
             self.point_normalizer = Normalizer(self.keypoints.size)
             self.size += self.keypoints.size
 

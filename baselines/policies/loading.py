@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ from manibench.baselines.policies.record import (
 )
 from manibench.envs import make
 from manibench.envs.backends import parse_device
+from manibench.envs.rendering.rig import LIGHTING_VERSION
+from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import UsageError
 
 FilePath = str | os.PathLike[str]
@@ -101,11 +104,24 @@ def load_weights(agent: Agent, checkpoint: Checkpoint, path: FilePath) -> None:
             f"The checkpoint {path} holds a {checkpoint.agent_class}, whose weights do not fit this "
             f"{type(agent).__name__}. {advice} that it was trained with."
         ) from error
+    for change in _changes_since(checkpoint):
+        print(f"Since {path} was saved, {change}. Its results may differ.", file=sys.stderr)
+
+
+def _changes_since(checkpoint: Checkpoint) -> list[str]:
+    then, env_id = checkpoint.provenance, checkpoint.env_kwargs.get("env_id")
+    backend, changes = str(then.get("sim_backend")), []
+    if backend.startswith("mujoco") and env_id in TASKS and then.get("task_version") != TASKS[env_id].version:
+        changes.append(f"{env_id} has changed from version {then.get('task_version')} to {TASKS[env_id].version}")
+    sees_colours = "rgb" in checkpoint.env_kwargs.get("obs_mode", "") and checkpoint.describes_env
+    if sees_colours and backend != "physx_cuda" and then.get("lighting_version", 1) != LIGHTING_VERSION:
+        changes.append("the cameras' lighting has changed")
+    return changes
 
 
 def as_trained(spec: AgentSpec, checkpoint: Checkpoint) -> AgentSpec:
     """`spec`, with the choices of the release that wrote the checkpoint."""
-    names = ("gripper_velocities", "variance_floor", "encoder", "depth_channels")
+    names = ("gripper_velocities", "variance_floor", "encoder", "depth_channels", "faintest_contrast")
     return replace(spec, **{name: getattr(checkpoint.spec, name) for name in names})
 
 

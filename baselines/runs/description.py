@@ -15,6 +15,7 @@ from manibench.baselines.policies.record import MethodRecord
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.run_files import RUN_FORMAT_VERSION
 from manibench.envs import BatchedEnv
+from manibench.envs.rendering.rig import LIGHTING_VERSION
 
 _version = functools.cache(importlib.metadata.version)  # Each call parses a package's whole README.
 
@@ -29,6 +30,7 @@ def provenance(env: BatchedEnv, preset: str, preset_version: int) -> dict[str, A
     return {
         "sim_backend": env.sim_backend,
         "task_version": env.task_version,
+        "lighting_version": LIGHTING_VERSION,
         "preset": preset,
         "preset_version": preset_version,
         "versions": package_versions(),

@@ -39,6 +39,8 @@ class Reporter(contextlib.ExitStack):
         # A resumed run still has the settings of the preset that it began with.
         provenance = description.provenance(task, config.preset, earlier.get("preset_version", preset_version))
         described = description.describe(config, run.record, task, run.device) | provenance
+        began_on = earlier.get("began_on_task_version") or earlier.get("task_version", task.task_version)
+        described["began_on_task_version"] = None if began_on == task.task_version else began_on
         # `wandb agent` chooses its runs' ids.
         new_id = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
         described["run_id"] = earlier.get("run_id") or new_id or uuid.uuid4().hex[:12]

@@ -104,13 +104,12 @@ def check_same_method(config: RunConfig, now: MethodRecord) -> None:
     _check_same(config, "layers", began.network or "of the preset", now.network or "of the preset")
 
 
-def check_same_experiment(path: Path, provenance: dict[str, Any], env: BatchedEnv) -> None:
-    for name in ("sim_backend", "task_version"):
-        if provenance.get(name) != getattr(env, name):
-            raise UsageError(
-                f"{path} has {name} {provenance.get(name)!r}, and this manibench has {getattr(env, name)!r}, so the "
-                "run would not be one experiment. Start a new run from its weights with --checkpoint."
-            )
+def check_same_backend(path: Path, provenance: dict[str, Any], env: BatchedEnv) -> None:
+    if provenance.get("sim_backend") != env.sim_backend:
+        raise UsageError(
+            f"{path} has sim_backend {provenance.get('sim_backend')!r}, and this run has {env.sim_backend!r}, so its "
+            "envs cannot be restored. Start a new run from its weights with --checkpoint."
+        )
 
 
 def _check_same(config: RunConfig, part: str, began: object, now: object) -> None:

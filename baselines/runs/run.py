@@ -23,7 +23,7 @@ from manibench.baselines.runs.description import summary
 from manibench.baselines.runs.environments import make_env
 from manibench.baselines.runs.interrupts import Signals, interruptible
 from manibench.baselines.runs.resuming import (
-    check_same_experiment,
+    check_same_backend,
     check_same_method,
     checkpoint_to_resume,
     parts_to_resume,
@@ -106,7 +106,7 @@ def started(config: RunConfig, given: Parts) -> Iterator[Run]:
         if config.stop_at_success is not None and "success" not in env.base_env.evaluate():
             raise UsageError(f"{config.env_id} does not define success, so --stop_at_success would never stop it.")
         if resumed is not None:
-            check_same_experiment(resumed[0], resumed[1].provenance, env.base_env)
+            check_same_backend(resumed[0], resumed[1].provenance, env.base_env)
         policy = _initial_policy(config, env, parts, device, start)
         record = record_of(config.algorithm, config.method, parts, policy.agent, env.env)
         check_same_method(config, record)

@@ -6,24 +6,25 @@ from typing import Any, cast
 import torch
 from PIL import Image
 
-from manibench.cli.parity.episodes import play, replay
+from manibench.cli.parity.episodes import Episodes, play_expert, replay
 from manibench.cli.parity.reference import Reference
-from manibench.envs import Expert, make
+from manibench.envs import make
 from manibench.envs.native.env import TaskEnv
+from manibench.envs.utils.tensors import tree_map
 
-_ENVS, _STEPS, _DRAWN_ENVS = 5, 50, [0, 1]
-_LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 2.0, 2.0, 0.002
+_ENVS, _STEPS, _DRAWN_ENVS = 5, 20, [0, 1]
+_LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 20.0, 1.0, 0.002
 _SMALL_VIEWS = {"human_render_camera_configs": {"width": 256, "height": 256}}
 
 
 def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
-    """The expert's first actions on the CPU, replayed without feedback; then every camera, in the last state."""
+    """The expert's actions on the CPU as it begins to move an object, replayed without feedback; then every camera."""
     arguments: dict[str, Any] = {"env_id": env_id, "num_envs": _ENVS, **_SMALL_VIEWS}
     with (
         make(**arguments, sim_backend="mujoco_cpu", num_threads=1) as cpu,
         make(**arguments, sim_backend="mujoco_warp", device=device) as warp,
     ):
-        expected = play(cpu, Expert(cpu), seed=0, steps=_STEPS)
+        expected = _first_motion(cast(TaskEnv, cpu))
         got = replay(warp, expected.actions, expected.states[0])
         warp.check_faults()
         warp.set_state_dict(expected.states[-1])
@@ -35,7 +36,7 @@ def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
         1000 * torch.stack([rows[:, :3].cpu() for rows in state["actors"].values()])
         for state in (expected.states[0], expected.states[-1], got.states[-1])
     )
-    motion = (end - start).norm(dim=2).amax().item()
+    motion = (end - start).norm(dim=2).amax(dim=0).median().item()
     drift = (replayed - end).norm(dim=2).amax(dim=0).median().item()
     return {
         "task": env_id,
@@ -44,6 +45,17 @@ def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
         "share_of_pixels_that_differ": wrong_pixels,
         "passed": motion > _LEAST_MOTION_MM and drift < _MOST_DRIFT_MM and wrong_pixels < _MOST_WRONG_PIXELS,
     }
+
+
+def _first_motion(env: TaskEnv) -> Episodes:
+    """In each env, `_STEPS` of the expert's, from just before an object has first moved by a centimetre."""
+    whole = play_expert(env, env, seed=0)
+    states = tree_map(lambda *each: torch.stack(each), *whole.states)
+    moved = torch.stack([(rows - rows[0])[..., :3].norm(dim=2) > 0.01 for rows in states["actors"].values()]).any(0)
+    first, envs = (moved.byte().argmax(dim=0) - _STEPS // 2).clamp(min=0), torch.arange(env.num_envs)
+    actions = torch.stack(whole.actions)
+    chosen = [actions[(first + step).clamp(max=len(actions) - 1), envs] for step in range(_STEPS)]
+    return replay(env, chosen, tree_map(lambda rows: rows[first, envs], states))
 
 
 def compare_pictures(env_id: str, path: Path) -> dict[str, Any]:

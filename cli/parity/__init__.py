@@ -13,6 +13,8 @@ import tyro
 from manibench.baselines import Policy, configure, load_policy, train
 from manibench.baselines.policies.checkpoints import check_no_wrappers, read_checkpoint
 from manibench.cli.doctor import run_probe
+from manibench.cli.parity.check import Check
+from manibench.cli.parity.planner import over_all_tasks
 from manibench.cli.parity.suite import FULL, QUICK, Suite
 from manibench.cli.table import print_table
 from manibench.envs import UsageError, import_tasks
@@ -28,17 +30,19 @@ class Options:
     task: tyro.conf.Positional[str | None] = None
     """By default, the checkpoint's task, or else every task."""
     checkpoint: Path | None = None
-    """A state policy, to measure how well it transfers to ManiSkill."""
+    """A policy, to measure how well it transfers to ManiSkill."""
     import_module: str | None = None
     """A module, or a .py file, that has the checkpoint's agent or method, if it is your own."""
     train: bool = False
-    """Train such a policy first."""
+    """Train a state policy first, and measure that."""
     run_dir: str = "runs/parity"
     """Where it is trained."""
     quick: bool = False
     """Use a few episodes and resets: seconds for a task, in place of about a minute."""
     control_modes: bool = True
     """Also compare every control mode, on the first task that has each robot."""
+    planner: bool = True
+    """Also replay the episodes of ManiSkill's motion planner. The first time, pip puts NumPy 1 in the cache for it."""
     video: Path | None = None
     """A folder for TASK.mp4: the same actions here (left) and in ManiSkill (right)."""
     json: Path | None = None
@@ -67,22 +71,29 @@ def main(argv: Sequence[str], prog: str) -> None:
         suite = Suite(task, QUICK if options.quick else FULL, policy)
         with warnings.catch_warnings(action="ignore"):  # ManiSkill's.
             results[task] = suite.run(options.video and options.video / f"{task}.mp4")
+            results[task] += suite.planner() if options.planner else []
             robots = TASKS[task]().robots()
             if options.control_modes and len(robots) == 1 and robots[0].uid not in robots_seen:
                 robots_seen.add(robots[0].uid)
                 results[task] += suite.control_modes()
         print_table(f"{task}: mujoco_cpu against ManiSkill on physx_cpu", [check.row() for check in results[task]])
+    checks = [check for each in results.values() for check in each]
+    if overall := over_all_tasks(checks):
+        print_table("All tasks", [check.row() for check in overall])
     if options.json is not None:
-        rows = {task: [dataclasses.asdict(c) | {"passed": c.passed} for c in each] for task, each in results.items()}
-        options.json.write_text(json.dumps({"format_version": 1, "tasks": rows}, indent=2) + "\n")
-    if not all(check.passed for each in results.values() for check in each):
+        content = {"tasks": {task: _as_json(each) for task, each in results.items()}, "overall": _as_json(overall)}
+        options.json.write_text(json.dumps({"format_version": 1, **content}, indent=2) + "\n")
+    if not all(check.passed for check in checks + overall):
         sys.exit(1)
+
+
+def _as_json(checks: list[Check]) -> list[dict[str, object]]:
+    return [dataclasses.asdict(check) | {"passed": check.passed} for check in checks]
 
 
 def _checked_policy(path: Path, tasks: list[str]) -> Policy:
     check_no_wrappers(read_checkpoint(path), path, "the parity checks")
     policy = load_policy(path)
-    env_id, obs_mode = policy.env_kwargs["env_id"], policy.env_kwargs["obs_mode"]
-    if obs_mode != "state" or env_id not in tasks:
-        raise UsageError(f"{path} has {obs_mode}, on {env_id}; parity needs state, on {' or '.join(tasks)}.")
+    if (env_id := policy.env_kwargs["env_id"]) not in tasks:
+        raise UsageError(f"{path} is a policy for {env_id}, and not for {' or '.join(tasks)}.")
     return policy

@@ -27,7 +27,7 @@ class Check:
         limits = [
             f"{sign} {limit:g}" for sign, limit in (("≥", self.at_least), ("≤", self.at_most)) if limit is not None
         ]
-        verdict = ("pass" if limits else "") if self.passed else "FAIL"
+        verdict = ("pass" if limits else "not a check") if self.passed else "FAIL"
         return {"check": self.name, "measured": self.measured, "limit": ", ".join(limits), "result": verdict}
 
 

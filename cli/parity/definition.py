@@ -14,6 +14,8 @@ from torch import Tensor
 from manibench.cli.parity.check import Check, largest, largest_difference
 from manibench.cli.parity.episodes import Episodes
 from manibench.envs import BatchedEnv
+from manibench.envs.native.env import TaskEnv
+from manibench.envs.tasks.task import all_sensors
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
 
 
@@ -63,7 +65,7 @@ def agreement(first: Tensor, second: Tensor) -> float:
     return float(min(1.0, p_values.min(initial=1.0) * max(1, len(p_values))))
 
 
-def same_camera(ours: BatchedEnv, theirs: BatchedEnv, states: Sequence[dict[str, Any]]) -> Iterator[Check]:
+def same_camera(ours: TaskEnv, theirs: BatchedEnv, states: Sequence[dict[str, Any]]) -> Iterator[Check]:
     """Each state must fit `theirs`, whose observation mode is `rgb+depth+segmentation`."""
     # ManiSkill numbers the actors that it builds anew for each env.
     names = [
@@ -87,18 +89,25 @@ def same_camera(ours: BatchedEnv, theirs: BatchedEnv, states: Sequence[dict[str,
     yield Check("camera: largest matrix error", error, at_most=1e-5)
 
     objects = {name: [index] for index, name in names[1].items() if name in states[0]["actors"] or name == "ground"}
+    mounted = {camera.name for camera in all_sensors(ours.task) if camera.mount}
     arm = [index for index, name in names[1].items() if name not in objects]
     for camera, images in here["sensor_data"].items():
         reference = there["sensor_data"][camera]
+        colours = (images["rgb"].float() - reference["rgb"]).abs().mean(dim=3, keepdim=True)
+        limit = 8 if camera in mounted else 4
+        yield Check(f"{camera}: mean colour error (of 255)", colours.mean().item(), at_most=limit)
         for name, ids in {"arm": arm, **objects}.items():
             first, second = (torch.isin(each["segmentation"], torch.tensor(ids)) for each in (images, reference))
             if (first | second).any():
                 overlap = ((first & second).sum() / (first | second).sum()).item()
                 yield Check(f"{camera}: IoU of {name}", overlap, at_least=0.9 if name == "arm" else 0.85)
+            if second.any():  # The arm's outlines and small parts are those of decimated meshes.
+                error = colours[second].mean().item()
+                yield Check(f"{camera}: colour error of {name}", error, at_most=16 if name == "arm" else 8)
         errors = (images["depth"].float() - reference["depth"]).abs()
         yield Check(f"{camera}: median depth error (mm)", errors.median().item(), at_most=2)
         if (on_arm := torch.isin(reference["segmentation"], torch.tensor(arm))).any():
-            yield Check(f"{camera}: the same on the arm alone", errors[on_arm].median().item())
+            yield Check(f"{camera}: median depth error on the arm", errors[on_arm].median().item(), at_most=2)
 
 
 def _layout(tree: Any) -> Any:

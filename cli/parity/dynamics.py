@@ -89,12 +89,19 @@ def expert_drift(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]
 
 
 def policy_drift(ours: BatchedEnv, theirs: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:
-    """Reported without a limit: a policy strikes an object again and again, so its replay is chaotic in any engine."""
+    """A policy strikes an object again and again, so only a short replay can be held to a limit.
+
+    A whole episode's is chaotic in any engine, as ManiSkill's own shows.
+    """
+    short = _drifts(ours, there, steps=2, least_motion=0.001)
+    yield Check("policy's actions: median drift in 2 steps (mm)", short.median().item(), at_most=5)
     yield Check("policy's actions: median drift (mm)", _drifts(ours, there).median().item())
-    yield Check("policy's actions: ManiSkill's own, started 0.2 mm off", _drifts(theirs, there, 2e-4).median().item())
+    yield Check(
+        "policy's actions: ManiSkill's own, started 0.2 mm off", _drifts(theirs, there, nudge=2e-4).median().item()
+    )
 
 
-def transfer(who: str, here: Sequence[Episodes], there: Sequence[Episodes], most_lost: float | None) -> Iterator[Check]:
+def transfer(who: str, here: Sequence[Episodes], there: Sequence[Episodes], most_lost: float) -> Iterator[Check]:
     """The expert or the policy in both simulators, from the same starts."""
     ours, theirs = (torch.cat([episodes.success_once for episodes in each]) for each in (here, there))
     # What fails everywhere would lose nothing.
@@ -129,14 +136,16 @@ def _distances(first: dict[str, Any], second: dict[str, Any]) -> Tensor:
     )
 
 
-def _drifts(env: BatchedEnv, recorded: Sequence[Episodes], nudge: float = 0.0) -> Tensor:
+def _drifts(
+    env: BatchedEnv, recorded: Sequence[Episodes], steps: int = _STEPS, least_motion: float = 0.01, nudge: float = 0.0
+) -> Tensor:
     """Millimetres between where each moved object ended and where it ends in a replay that starts it `nudge` off."""
     drifts = []
     for episodes in recorded:
-        for first in range(0, len(episodes.actions), _STEPS):
-            actions = episodes.actions[first : first + _STEPS]
+        for first in range(0, len(episodes.actions), steps):
+            actions = episodes.actions[first : first + steps]
             start, end = tree_map(torch.clone, episodes.states[first]), episodes.states[first + len(actions)]
-            moved = _distances(start, end) > 0.01
+            moved = _distances(start, end) > least_motion
             for column, state in enumerate(start["actors"].values()):
                 state[moved[:, column], :2] += nudge * math.sqrt(0.5)
             drifts.append(1000 * _distances(replay(env, actions, start).states[-1], end)[moved])

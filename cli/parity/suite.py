@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from manibench.baselines import Policy
-from manibench.cli.parity import definition, dynamics
+from manibench.cli.parity import definition, dynamics, planner
 from manibench.cli.parity.check import Check
 from manibench.cli.parity.episodes import Episodes, play, play_expert
 from manibench.cli.parity.reference import Reference
@@ -28,9 +28,10 @@ class Effort:
     resets: int
     """A tenth as many where each one rebuilds the scene."""
     frames: int
+    planner_episodes: int
 
 
-FULL, QUICK = Effort(5, 4, 4, 2000, 16), Effort(2, 1, 3, 200, 4)
+FULL, QUICK = Effort(5, 4, 4, 2000, 16, 30), Effort(2, 1, 3, 200, 4, 5)
 _POLICY_EPISODES = 100
 
 
@@ -49,11 +50,15 @@ class Suite:
                 *dynamics.free_space(ours, theirs, effort.random_rounds),
                 *(dynamics.contact_forces(ours, there) if ours.world.scene.contact_sensors else ()),
                 *dynamics.expert_drift(ours, there),
-                *dynamics.transfer("expert", here, there, most_lost=None),
+                *dynamics.transfer("expert", here, there, most_lost=15),
             ]
             with make(self._env_id, num_envs=1000, sim_backend="mujoco_cpu") as many:
                 results += definition.reset_distribution(many, theirs, effort.resets // (10 if varies else 1), varies)
         return results + self._cameras(there, video) + (self._transfer(self._policy) if self._policy else [])
+
+    def planner(self) -> list[Check]:
+        planned = self._env_id in planner.PLANNED_TASKS
+        return list(planner.planner_checks(self._env_id, self._effort.planner_episodes)) if planned else []
 
     def control_modes(self) -> list[Check]:
         results: list[Check] = []
@@ -72,14 +77,19 @@ class Suite:
         return results
 
     def _transfer(self, policy: Policy) -> list[Check]:
-        arguments: dict[str, Any] = for_maniskill(policy.env_kwargs) | {"obs_mode": "state_dict"}
+        arguments: dict[str, Any] = for_maniskill(policy.env_kwargs)
+        from_images = arguments["obs_mode"] != "state"
+        if not from_images:
+            arguments["obs_mode"] = "state_dict"
         steps = arguments.pop("max_episode_steps", None)
         with self._pair(5, **arguments) as (ours, theirs):
             there = [play(theirs, policy, seed=seed, steps=steps) for seed in range(_POLICY_EPISODES // 5)]
             here = [play(ours, policy, start=episodes.states[0], steps=steps) for episodes in there]
             return [
                 *dynamics.policy_drift(ours, theirs, there[:8]),
-                *dynamics.transfer("transfer", here, there, most_lost=10 if self._task.graspable else 5),
+                *dynamics.transfer(
+                    "transfer", here, there, most_lost=10 if from_images and self._task.graspable else 5
+                ),
             ]
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`manibench replay`"""
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -109,6 +110,9 @@ def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: 
         arguments["obs_mode"] = "none"
     num_envs = envs_that_fit(arguments, options.num_envs, len(episodes), steps)
     env = stack.enter_context(make(**arguments, num_envs=num_envs, render_mode="all"))
+    if not on_physx and file.task_version not in (None, env.task_version):
+        change = f"version {file.task_version} of the task, which is now at {env.task_version}"
+        print(f"{file.path} was recorded on {change}. The same actions may lead to other states.", file=sys.stderr)
     recorded["obs_mode"] = "none"
     source = stack.enter_context(make(**recorded, num_envs=num_envs)) if converts else None
     return Replayer(env, source, by_states=options.by == "states", from_maniskill=file.by_maniskill)

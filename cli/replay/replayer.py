@@ -1,6 +1,7 @@
 """Plays a batch of recorded episodes."""
 
 import contextlib
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,15 @@ from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.core.states import merged_state
 from manibench.envs.native.env import TaskEnv
+from manibench.envs.tasks import TASKS
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
 from manibench.wrappers.base import BatchedWrapper
+
+_SEEDS_DO_NOT_FIT = (
+    "The episodes' seeds do not give their first states here. Whatever the task keeps outside its state, such as a "
+    "goal or an object's model, cannot be restored."
+)
 
 
 class FollowStates(BatchedWrapper):
@@ -64,6 +71,8 @@ class Replayer:
             raise UsageError("its states hold NaN or infinity.")
         start = self._start(batch, env)
         merged_state(current, start, env.indices(None))
+        if not isinstance(env, TaskEnv):
+            self._check_seeds(batch)
         if missing := [
             name
             for group in ("actors", "articulations")
@@ -100,6 +109,24 @@ class Replayer:
             states = [tree_map(lambda rows, i=index: rows[[i]], each) for each in seen[: batch.lengths[index] + 1]]
             write_states(Path(videos or "", f"traj_{number}.mp4"), base, states, index)
         return counts
+
+    def _check_seeds(self, batch: Batch) -> None:
+        """PhysX gets from an episode's seed all that its states leave out, such as the sizes of its objects."""
+        env, start = self._base, batch.state(0)
+        if "randomization" in start:
+            raise UsageError("it was recorded with randomization, which only the MuJoCo backends can restore.")
+        task = TASKS.get(env.env_kwargs["env_id"])
+        if task is None:
+            ManiSkillVectorEnv(env).reset(seed=batch.seeds)
+            pairs = [
+                (rows.cpu(), start["actors"].get(name)) for name, rows in env.get_state_dict().get("actors", {}).items()
+            ]
+            if not all(then is not None and torch.allclose(now, then, atol=1e-4) for now, then in pairs):
+                print(_SEEDS_DO_NOT_FIT, file=sys.stderr)
+        elif any(actor.resizable for actor in task().actors()):
+            if not self._from_maniskill:
+                raise UsageError("PhysX cannot build the sizes that its objects had. Replay it on a MuJoCo backend.")
+            task().variables_in_maniskill(start, batch.seeds)
 
     def _start(self, batch: Batch, env: BatchedEnv) -> dict[str, Any]:
         state = self._fitted(batch.state(0), env)

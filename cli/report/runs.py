@@ -24,7 +24,7 @@ COLUMNS = ("step", "wall_time", "eval/success_once", "eval/success_at_end", "eva
 Curve = dict[str, list[float]]
 """The `COLUMNS` of a run's evaluations."""
 
-_PROVENANCE = ("sim_backend", "task_version", "preset", "preset_version", "ranks")
+_PROVENANCE = ("sim_backend", "task_version", "began_on_task_version", "preset", "preset_version", "ranks")
 _INCIDENTAL_GROUPS = (EvaluationSettings, FileSettings, MachineSettings, TrackingSettings)
 _INCIDENTAL = {
     *(name for kind in _INCIDENTAL_GROUPS for name in field_types(kind)),

@@ -64,6 +64,8 @@ class TrajectoryFile:
             )
         self.by_maniskill = ours is None or ours["sim_backend"].startswith("physx")
         """Whether PhysX simulated it."""
+        self.task_version: int | None = None if self.by_maniskill else content["manibench"]["task_version"]
+        """That of our task, if a MuJoCo backend simulated it."""
         self.episodes: list[dict[str, Any]] = [check_mapping("an episode", each) for each in content["episodes"]]
         for episode in self.episodes:
             for key in ("episode_id", "elapsed_steps"):

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from manibench.envs.native.settings import WARP_SIM_CONFIG
+from manibench.envs.native.settings import MUJOCO_SIM_CONFIG
 from manibench.envs.tasks import TASKS
 
 
@@ -14,5 +14,5 @@ def for_maniskill(arguments: dict[str, Any]) -> dict[str, Any]:
     defaults = {name: list(value) if isinstance(value, tuple) else value for name, value in defaults.items()}
     kept = {k: v for k, v in arguments.items() if k != "randomization" and (k not in defaults or defaults[k] != v)}
     if "sim_config" in kept:
-        kept["sim_config"] = {key: value for key, value in kept["sim_config"].items() if key not in WARP_SIM_CONFIG}
+        kept["sim_config"] = {key: value for key, value in kept["sim_config"].items() if key not in MUJOCO_SIM_CONFIG}
     return kept

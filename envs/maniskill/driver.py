@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.core.modes import IMAGE_KINDS
+from manibench.envs.maniskill.hidden_state import follow_state
 from manibench.envs.maniskill.shaders import use_lit_shaders
 from manibench.envs.utils.errors import UsageError, check_choice
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
@@ -74,11 +75,16 @@ class Driver:
         mask = rows["mask"]
         if mask.any():
             options = options | ({} if mask.all() else {"env_idx": mask.nonzero()[:, 0]})
-            if "states" in rows:
-                options["reset_to_env_states"] = {"env_states": tree_map(lambda leaf: leaf[mask], rows["states"])}
-            observation, info = self._env.reset(
-                seed=rows["seeds"].tolist() if "seeds" in rows else None, options=options
-            )
+            seeds = rows["seeds"].tolist() if "seeds" in rows else None
+            observation, info = self._env.reset(seed=seeds, options=options)
+            # Only the task's own reset sets what a state leaves out. If it gave this very state, it is left alone,
+            # as setting a state changes PhysX's last bits, and an episode would not repeat.
+            if "states" in rows and not self._is_in(rows["states"]):
+                start = {"env_states": tree_map(lambda leaf: leaf[mask], rows["states"])}
+                self._env.reset(seed=seeds, options=options | {"reset_to_env_states": start})
+                follow_state(self._spec.uid, self._env, starts_episode=True)
+                info = self._env.get_info()
+                observation = self._env.get_obs(info)
             self._last = {"observation": observation, "info": self._tensors(info)}
         return self.observe(None)
 
@@ -135,6 +141,7 @@ class Driver:
         if (mask := rows["mask"]).any():
             index = [] if mask.all() else [mask.nonzero()[:, 0]]
             self._env.set_state_dict(tree_map(lambda leaf: leaf[mask], rows["states"]), *index)
+            follow_state(self._spec.uid, self._env, starts_episode=False)
             self._last = None
 
     def capture(self, rows: dict[str, Any], names: Collection[str]) -> dict[str, Any] | None:
@@ -150,6 +157,10 @@ class Driver:
 
     def close(self, rows: Any) -> None:
         self._env.close()
+
+    def _is_in(self, states: dict[str, Any]) -> bool:
+        close = tree_map(lambda now, given: torch.allclose(now, given, atol=1e-6), self._env.get_state_dict(), states)
+        return all(leaves(close))
 
     def _tensors(self, info: dict[str, Any]) -> dict[str, Any]:
         """`info` with one row for each scene in every entry. Some tasks put plain numbers there."""

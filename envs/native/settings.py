@@ -9,6 +9,7 @@ import numpy as np
 
 from manibench.envs.core.backend import Backend
 from manibench.envs.core.modes import REWARD_MODES, ObsMode
+from manibench.envs.physics.model import ARENA_MB
 from manibench.envs.scene.camera import Camera, configure_cameras
 from manibench.envs.tasks.task import Task, all_sensors
 from manibench.envs.utils.errors import UsageError, check_choice, check_int, check_mapping
@@ -22,8 +23,8 @@ _SHARED_ARGUMENTS = (
 MEANINGLESS_ARGUMENTS = ("render_backend", "shader_dir", "viewer_camera_configs", "enhanced_determinism")
 """ManiSkill's arguments that change nothing here."""
 
-WARP_SIM_CONFIG = ("nconmax", "njmax", "deterministic")
-"""The keys of `sim_config` that only `mujoco_warp` reads."""
+MUJOCO_SIM_CONFIG = ("nconmax", "njmax", "deterministic", "arena_mb")
+"""The keys of `sim_config` that are ours. `mujoco_cpu` reads the last, and `mujoco_warp` the others."""
 
 _ONLY_FALSE = ("enable_shadow", "parallel_in_single_scene")
 
@@ -56,6 +57,7 @@ class EnvSettings:
     reconfiguration_freq: int
     nconmax: int
     njmax: int
+    arena_mb: int
     deterministic: bool
     physics_freq: int
     randomization: dict[str, float]
@@ -89,6 +91,7 @@ def resolve(
         backend=backend,
         nconmax=check_int("sim_config nconmax", sim_config.get("nconmax", task.nconmax), 1, 10_000),
         njmax=check_int("sim_config njmax", sim_config.get("njmax", task.njmax), 1, 10_000),
+        arena_mb=check_int("sim_config arena_mb", sim_config.get("arena_mb", ARENA_MB), 1, 1024),
         deterministic=_deterministic(sim_config),
         num_envs=num_envs,
         num_threads=num_threads,
@@ -123,7 +126,7 @@ def _deterministic(config: dict[str, Any]) -> bool:
 
 def _frequencies(config: dict[str, Any]) -> tuple[int, int]:
     for key, value in config.items():
-        known = ("sim_freq", "control_freq", *WARP_SIM_CONFIG, "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG)
+        known = ("sim_freq", "control_freq", *MUJOCO_SIM_CONFIG, "spacing", "gpu_memory_config", *_FIXED_SIM_CONFIG)
         check_choice("sim_config key", key, known)
         if key in _FIXED_SIM_CONFIG:
             fixed = _FIXED_SIM_CONFIG[key]

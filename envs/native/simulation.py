@@ -35,7 +35,7 @@ class Simulation:
         self._task, self._amounts, self._num_cameras = task, settings.randomization, len(settings.sensors)
         scene, robots = assemble(task, settings.control_mode)
         try:
-            spec = build_spec(scene, 1 / settings.physics_freq)
+            spec = build_spec(scene, 1 / settings.physics_freq, settings.arena_mb)
         except UsageError:
             raise
         except ValueError as error:

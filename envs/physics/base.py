@@ -16,9 +16,10 @@ class Fault(enum.IntFlag):
     CONTACTS_FULL = 4
     CONSTRAINTS_FULL = 8
     SENSOR_FULL = 16
+    ARENA_FULL = 32
 
 
-RECOVERABLE = int(Fault.DIVERGED | Fault.CONSTRAINTS_FULL | Fault.SENSOR_FULL)
+RECOVERABLE = int(Fault.DIVERGED | Fault.CONSTRAINTS_FULL | Fault.SENSOR_FULL | Fault.ARENA_FULL)
 """The faults that spoil only their own env, which a reset then mends."""
 
 _ADVICE = {
@@ -26,6 +27,7 @@ _ADVICE = {
     Fault.DIVERGED: "the simulation diverged; look for an extreme action or state, and reset that env",
     Fault.CONSTRAINTS_FULL: "there were more constraint rows than room for them; raise sim_config's njmax",
     Fault.SENSOR_FULL: "two bodies touched in more places than their contact sensor can read; give them fewer shapes",
+    Fault.ARENA_FULL: "its contacts did not fit in MuJoCo's arena of memory; raise sim_config's arena_mb",
 }
 
 

@@ -42,6 +42,9 @@ ANGULAR_DAMPING, FASTEST_SPIN = 0.05, 100.0
 """PhysX slows a free body's spin by this share each second, and limits it to this many rad/s. The backends do so after
 each control step. Without the limit, a fast spin gains energy under the Euler integrator until it diverges."""
 
+ARENA_MB = 4
+"""Each thread of `mujoco_cpu` has this much room for an env's contacts and solver."""
+
 CONTACT_SLOTS = 12
 """A sensor reports this many of a pair's strongest contacts, each as a force in its own frame and then a normal."""
 _STRONGEST = 2
@@ -60,11 +63,11 @@ def step_damping(drive: Drive, timestep: float) -> float:
     return timestep * drive.stiffness / math.expm1(timestep * drive.stiffness / drive.damping)
 
 
-def build_spec(scene: Scene, timestep: float) -> mujoco.MjSpec:
+def build_spec(scene: Scene, timestep: float, arena_mb: int = ARENA_MB) -> mujoco.MjSpec:
     """Body i of the compiled model is `scene.bodies[i - 1]`, so its id is also its segmentation id."""
     spec = mujoco.MjSpec()
     spec.compiler.degree = False
-    spec.memory = 4 << 20
+    spec.memory = arena_mb << 20
     spec.option.timestep = timestep
     spec.option.gravity = (0.0, 0.0, GRAVITY * _GRAVITY_SCALE)
     spec.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC

@@ -13,6 +13,7 @@ from manibench.envs.physics.base import RECOVERABLE, Fault, Physics
 from manibench.envs.physics.model import ANGULAR_DAMPING, CONTACT_SLOTS, FASTEST_SPIN, spin_dofs
 
 _STAGE = mujoco.mjtStage
+_ARENA_WARNINGS = [int(mujoco.mjtWarning.mjWARN_CONTACTFULL), int(mujoco.mjtWarning.mjWARN_CNSTRFULL)]
 
 
 class MujocoCpu(Physics):
@@ -42,14 +43,15 @@ class MujocoCpu(Physics):
     def advance(self) -> None:
         try:
             self._batch.step(nstep=self._substeps)
-        except mujoco.batch.SimulationError as error:  # Such as a solver's matrix that is no longer positive.
-            self.faults[error.ids] |= int(Fault.DIVERGED)
+        except mujoco.batch.SimulationError as error:  # A full stack, or a matrix that is no longer positive.
+            self.faults[error.ids] |= int(Fault.ARENA_FULL if "out of memory" in str(error) else Fault.DIVERGED)
 
     def step(self) -> None:
         self.advance()
         # MuJoCo resets a simulation that diverges, and says so only in its warning counters.
         if (warnings := self._batch.warning[..., 1]).any():
-            self.faults |= torch.from_numpy(warnings.any(axis=1)) * int(Fault.DIVERGED)
+            self.faults[warnings[:, _ARENA_WARNINGS].any(axis=1)] |= int(Fault.ARENA_FULL)
+            self.faults[np.delete(warnings, _ARENA_WARNINGS, axis=1).any(axis=1)] |= int(Fault.DIVERGED)
         # It looks only at the start of a substep.
         if not abs(qvel := self.qvel.numpy()).max(initial=0) < mujoco.mjMAXVAL:
             self.faults |= torch.from_numpy(~(abs(qvel).max(axis=1) < mujoco.mjMAXVAL)) * int(Fault.DIVERGED)

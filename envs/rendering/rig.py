@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from manibench.envs.rendering.cpu.rasterizer import Rasterizer
     from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
 
+LIGHTING_VERSION = 2
+"""Raised whenever the same scene gives other colours."""
+
 CameraImages = dict[str, dict[str, Tensor]]
 """Camera name, then kind of image, then [num_envs, height, width, channels]."""
 Looks = Mapping[str, Tensor]

@@ -39,9 +39,7 @@ PRESETS = {
 
 @pytest.fixture(autouse=True)
 def keypoints_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(
-        keypoints, "_weighted_sums_on_cpu", lambda images, filters, _: keypoints.weighted_sums(images, filters)
-    )
+    monkeypatch.setattr(keypoints, "_weighted_sums_on_cpu", lambda *arguments: keypoints.weighted_sums(*arguments[:3]))
 
 
 @pytest.fixture

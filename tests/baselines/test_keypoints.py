@@ -27,7 +27,10 @@ def unevenly_filtered(cameras, with_depth):
 def test_the_cpus_kernel_gives_torchs_sums(height, width, cameras, with_depth, high):
     images = noise(height, 2, height, width, cameras * (4 if with_depth else 3), high=high)
     filters = unevenly_filtered(cameras, with_depth).filters.detach() / 32
-    ours, expected = keypoints._weighted_sums_on_cpu(images, filters, 1), keypoints.weighted_sums(images, filters)
+    ours, expected = (
+        keypoints._weighted_sums_on_cpu(images, filters, 160, 1),
+        keypoints.weighted_sums(images, filters, 160),
+    )
     scale = (1 + expected[:, :, :1, :1]) * torch.tensor([1, 1000, 1000, 1000, 1000])[:, None]
     torch.testing.assert_close(ours / scale, expected / scale, rtol=0, atol=3e-5)
 
@@ -56,7 +59,7 @@ def test_a_point_lies_on_its_colour_in_each_camera_whatever_the_background(backg
 def test_the_stored_slopes_give_autograds_gradient(with_depth):
     images, encoder = noise(1, 3, 12, 10, 8 if with_depth else 6, high=90), unevenly_filtered(2, with_depth)
     direction = torch.randn(3, encoder.size, generator=torch.Generator().manual_seed(2))
-    sums = keypoints.weighted_sums(images, encoder.filters / 32)[:, :, :, 0]
+    sums = keypoints.weighted_sums(images, encoder.filters / 32, 160)[:, :, :, 0]
     through_every_pixel = (sums[:, :, 1 : 1 + encoder.coordinates] / (1 + sums[:, :, :1])).flatten(1)
     through_slopes = encoder.with_gradient(*encoder(images))
     torch.testing.assert_close(through_slopes, through_every_pixel, rtol=0, atol=1e-5)

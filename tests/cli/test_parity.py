@@ -64,6 +64,7 @@ def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, tmp_path, 
 def test_with_no_task_named_every_task_and_each_robots_modes_are_compared(tmp_path, monkeypatch):
     monkeypatch.setattr("manibench.cli.parity.run_probe", lambda _: ("ok", ""))
     monkeypatch.setattr(Suite, "run", lambda *_: [Check("task", 0.0)])
+    monkeypatch.setattr(Suite, "planner", lambda _: [])
     monkeypatch.setattr(Suite, "control_modes", lambda _: [Check("modes", 0.0)])
     cli.main(["parity", f"--json={tmp_path / 'parity.json'}"])
     results = json.loads((tmp_path / "parity.json").read_text())["tasks"]

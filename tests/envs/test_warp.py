@@ -55,10 +55,10 @@ def test_free_motion_agrees(pair):
 @on_each_device
 @pytest.mark.parametrize("env_id", TASKS)
 def test_each_task_moves_and_looks_as_on_the_cpu(device, env_id):
-    """The expert's first 50 actions, the same again without feedback, and every camera."""
+    """The expert's actions as it begins to move an object, the same again without feedback, and every camera."""
     found = compare_with_cpu(env_id, device)
-    assert found["objects_moved_mm"] > 2
-    assert found["median_drift_mm"] < 2
+    assert found["objects_moved_mm"] > 20
+    assert found["median_drift_mm"] < 1
     assert found["share_of_pixels_that_differ"] < 0.002
 
 

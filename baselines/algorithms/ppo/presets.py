@@ -11,7 +11,7 @@ from manibench.baselines.runs.flags import parse_flags
 from manibench.baselines.runs.resolving import with_stored_flags
 from manibench.envs.tasks.registry import ancestors
 
-PRESET_VERSIONS = {"tuned": 3, "maniskill": 1}
+PRESET_VERSIONS = {"tuned": 4, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
 
 _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}

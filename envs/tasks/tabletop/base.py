@@ -43,6 +43,7 @@ def render_camera(
 
 @dataclass(frozen=True, kw_only=True)
 class TabletopTask(Task):
+    version = 3
     sensors = base_camera()
     render_cameras = render_camera()
     supported_robots: ClassVar[tuple[str | tuple[str, ...], ...]] = ("panda", "panda_wristcam")

@@ -32,7 +32,6 @@ class PushCube(TabletopTask):
     for the cube's nearness to the target, and as much again for keeping it on the table. Success gives 4.
     """
 
-    version = 2
     max_episode_steps = 50
     max_reward = 4.0
 

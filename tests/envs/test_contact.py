@@ -1,0 +1,195 @@
+"""Small experiments on contact: against PhysX where Vulkan is at hand, and against arithmetic everywhere."""
+
+import math
+
+import pytest
+import torch
+
+from helpers import edit_state
+from manibench.cli.parity.episodes import play, play_expert, replay
+from manibench.envs import Expert, SimulationError
+from manibench.envs.scene.description import Actor, Box, Pose
+from manibench.envs.tasks import TASKS
+from manibench.envs.utils import poses
+
+HOLD_STILL = {"control_mode": "pd_ee_target_delta_pos", "num_threads": 1}
+EXACT_START = {"robot_init_qpos_noise": 0.0}
+
+
+@pytest.fixture
+def engines(vulkan, make_env):
+    return lambda env_id, **kwargs: [
+        make_env(env_id, sim_backend=name, **HOLD_STILL | kwargs) for name in ("mujoco_cpu", "physx_cpu")
+    ]
+
+
+def same_in_both(envs, start, actions, actor):
+    """The actor's last state in each engine."""
+    actions = [torch.as_tensor(action).expand(envs[0].num_envs, -1) for action in actions]
+    shared = {key: start[key] for key in ("actors", "articulations")}
+    return [
+        replay(env, actions, state).states[-1]["actors"][actor]
+        for env, state in zip(envs, (start, shared), strict=True)
+    ]
+
+
+def lift_off_centre(env, offsets):
+    """A start, and actions that take the peg this far from its centre and lift it."""
+    tool = env.world.robot.tcp.p[0]
+    edit_state(env, "peg", slice(0, 2), [[tool[0] - offset, tool[1]] for offset in offsets])
+    down = (0.025 - tool[2].item()) / 2
+    actions = [[0, 0, down, 1]] * 20 + [[0, 0, 0, 1]] * 8 + [[0, 0, 0, -0.6]] * 6 + [[0, 0, 0.1, -0.6]] * 30
+    return env.get_state_dict(), actions + [[0, 0, 0, -0.6]] * 10
+
+
+def tilt(state):
+    return poses.rotate(state[:, 3:7], torch.tensor([1.0, 0.0, 0.0]))[:, 2].asin().rad2deg()
+
+
+def test_a_bar_gripped_off_centre_pivots_as_far_as_in_physx(engines):
+    envs = engines("LiftPegUpright-v1", num_envs=3, **EXACT_START)
+    ours, theirs = map(tilt, same_in_both(envs, *lift_off_centre(envs[0], [0.0, 0.04, 0.1]), "peg"))
+    assert theirs[2] > 40
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=5)
+
+
+def test_a_bar_pivots_until_the_grip_can_hold_it_and_then_does_not_creep(make_env):
+    """Two fingers squeeze with 23.5 N at a friction of 0.68, on corners 13.7 mm from the pivot with the patch."""
+    env = make_env("LiftPegUpright-v1", num_envs=2, **HOLD_STILL, **EXACT_START)
+    start, actions = lift_off_centre(env, [0.05, 0.1])
+    states = replay(env, [torch.tensor([action] * 2) for action in actions + actions[-1:] * 100], start).states
+    lifted, later = (tilt(states[step]["actors"]["peg"]) for step in (len(actions), -1))
+    at_rest = math.degrees(math.acos(2 * 23.5 * 0.68 * 0.0137 / (0.6 * 9.81 * 0.1)))
+    assert lifted[0].abs() < 1
+    assert at_rest < lifted[1] < at_rest + 15  # It swings on a little.
+    assert (later - lifted).abs().max() < 1.5  # In five seconds.
+
+
+def test_a_box_slides_and_spins_as_far_as_in_physx(engines):
+    envs = engines("PushCube-v1", num_envs=3)
+    edit_state(
+        envs[0], "cube", [0, 1, 8, 12], [[0.2, 0.2, speed, spin] for speed, spin in ((0.5, 0), (0, 12), (0.5, 12))]
+    )
+    ours, theirs = same_in_both(envs, envs[0].get_state_dict(), [[0, 0, 0, 0.0]] * 10, "cube")
+    assert theirs[0, 1] > 0.24
+    assert poses.yaw_of(theirs[:, 3:7])[1] > 0.15
+    torch.testing.assert_close(ours[:, :3], theirs[:, :3], rtol=0, atol=0.004)
+    torch.testing.assert_close(poses.yaw_of(ours[:, 3:7]), poses.yaw_of(theirs[:, 3:7]), rtol=0.25, atol=0.02)
+
+
+def test_a_peg_enters_within_the_clearance_and_stops_at_the_edge_beyond_it_as_in_physx(engines, make_env):
+    ours, theirs = envs = engines("PegInsertionSide-v1", reconfiguration_freq=0)
+    theirs.reset(seed=3, options={"reconfigure": True})
+    start = theirs.get_state_dict()
+    start["task"] = ours.task.variables_in_maniskill(start, [3])
+    guided = make_env("PegInsertionSide-v1", control_mode="pd_ee_delta_pose")
+    episode = play_expert(guided, guided, start={key: start[key] for key in ("actors", "articulations", "task")})
+    length = start["task"]["peg_half_sizes"][0, 0]
+    outside = max(t for t, info in enumerate(episode.infos) if info["peg_head_pos_at_hole"][0, 0] < -length - 0.005)
+    aligned = episode.states[outside]
+    aligned["articulations"]["panda_wristcam"][:, 22:] = aligned["actors"]["peg"][:, 7:] = 0
+    box = aligned["actors"]["box_with_hole"]
+    forward, sideways = (poses.rotate(box[:, 3:7], axis)[0] for axis in torch.eye(3)[:2])
+    centre = box[:, :3] + episode.infos[outside]["peg_head_pos_at_hole"][0, 1] * sideways
+    for aside, enters in ((0.002, True), (-0.002, True), (0.005, False), (-0.005, False)):
+        box[:, :3] = centre + aside * sideways
+        for end in same_in_both(envs, aligned, [[*(0.03 * forward), -1]] * 15, "peg"):
+            assert (((end - aligned["actors"]["peg"])[0, :3] @ forward) > 0.03) == enters
+
+
+def test_a_rolling_ball_slows_by_physxs_angular_damping(make_env):
+    """Its spin holds 2/7 of its momentum about the contact."""
+    env = make_env("RollBall-v1")
+    edit_state(env, "ball", [0, 1, 8, 10], [0.3, 0.5, -0.4, 0.4 / 0.035])
+    for _ in range(60):
+        env.step(None)
+    speed = -env.world.actor("ball").linear_velocity[0, 1].item()
+    assert speed == pytest.approx(0.4 * math.exp(-0.05 * 3 * 2 / 7), abs=1e-3)
+
+
+def test_a_fast_tumble_does_not_gain_speed(make_env):
+    env = make_env("PlugCharger-v1")
+    edit_state(env, "charger", [2, 10, 11, 12], [50.0, 90.0, 90.0, 90.0])
+    for _ in range(40):
+        env.step(None)
+        assert 50 < env.world.actor("charger").angular_velocity.norm() <= 100
+
+
+def test_fingers_that_close_while_they_brush_the_table_do_not_hop(make_env):
+    env = make_env("PickCube-v1", **HOLD_STILL, **EXACT_START)
+    edit_state(env, "cube", 1, 0.3)
+    tool = env.world.robot.tcp
+    for action in [[0, 0, (0.0085 - tool.p[0, 2].item()) / 2, 1]] * 20 + [[0, 0, 0, 1]] * 15:
+        env.step(torch.tensor(action))
+    assert any(
+        "table-workspace" in pair and "panda/panda_leftfinger" in pair for pair, _ in env.world.physics.overlaps(0)
+    )
+    before = tool.p[0, 2].item()
+    for _ in range(4):
+        env.step(torch.tensor([0, 0, 0, -1.0]))
+        assert abs(tool.p[0, 2].item() - before) < 3e-4
+
+
+def test_a_full_arena_is_not_called_a_divergence(make_env, monkeypatch):
+    heap = tuple(
+        Actor(f"box{i}", (Box((0.02, 0.02, 0.02)),), pose=Pose((0.2, 0.2 + 0.002 * i, 0.02))) for i in range(22)
+    )
+    actors = TASKS["PushCube-v1"]().actors()
+    monkeypatch.setattr(TASKS["PushCube-v1"], "actors", lambda _: actors + heap)
+    with pytest.raises(SimulationError, match=r"env 0: its contacts did not fit .* raise sim_config's arena_mb\.$"):
+        make_env(sim_config={"arena_mb": 1}).step(None)
+    make_env(sim_config={"arena_mb": 32}).step(None)
+
+
+KINDS_OF_CONTROL = ("pd_joint_delta_pos", "pd_joint_pos", "pd_joint_target_delta_pos", "pd_joint_vel", "pd_ee_delta_pose", "pd_ee_target_delta_pose")  # fmt: skip
+QUICK = (("PlugCharger-v1", "pd_ee_delta_pose"), ("PickCubeSO100-v1", "pd_joint_target_delta_pos"))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "control_mode"),
+    [
+        pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
+        for name, task in TASKS.items()
+        for mode in KINDS_OF_CONTROL
+        if mode in task().robots()[0].control_modes
+    ],
+)
+def test_pressing_and_saturated_actions_break_nothing(make_env, env_id, control_mode):
+    env = make_env(env_id, num_envs=24, num_threads=1, control_mode=control_mode)
+    fastest, deepest = abuse(env, seed=0)
+    assert fastest < 40
+    assert deepest < 0.03
+
+
+def abuse(env, seed):
+    """Reach for an object; then half the envs ram it into the table, and the others hold the ends of their ranges.
+
+    Returns the fastest object over the table, and how deep an arm is in the table at the end.
+    """
+    generator, world = torch.Generator().manual_seed(seed), env.world
+    play(env, Expert(env), seed=seed, steps=20)
+    loose = [world.actor(actor.name) for actor in world.scene.actors if actor.kind == "dynamic"]
+    controllers = env.simulation.controllers.values()
+    low, high = (
+        torch.cat([torch.tensor(getattr(c.action_space, end)) for c in controllers]) for end in ("low", "high")
+    )
+    fastest = 0.0
+    for step in range(40):
+        corner = torch.where(torch.rand(env.num_envs, len(low), generator=generator) < 0.5, low, high)
+        if step % 20 == 0:
+            held = corner
+        rams = []
+        for robot, controller in zip(world.robots, controllers, strict=True):
+            below = poses.join(loose[0].p - torch.tensor([0, 0, 0.1]), robot.tool.q)
+            arm = robot.chain.solve(robot.qpos[:, : robot.arm_dof], robot.in_root_frame(below), nearest=True)
+            rams.append(controller.action_for(torch.cat([arm, robot.qpos[:, robot.arm_dof :]], dim=1)))
+        shaken = torch.where(torch.rand(corner.shape, generator=generator) < 0.25, corner, torch.cat(rams, dim=1))
+        env.step(torch.where(torch.arange(env.num_envs)[:, None] % 2 == 0, shaken.clamp(low, high), held))
+        fastest = max(fastest, *((body.linear_velocity.norm(dim=1) * (body.p[:, 2] > -0.02)).max() for body in loose))
+    in_table = [
+        depth
+        for index in range(env.num_envs)
+        for pair, depth in world.physics.overlaps(index)
+        if "table-workspace" in pair and any("/" in name for name in pair)
+    ]
+    return fastest, max(in_table, default=0.0)
