@@ -7,7 +7,7 @@ import typing
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from manibench.envs.utils.errors import check_choice, check_float, check_int
+from manibench.envs.utils.errors import LARGEST_INT, check_choice, check_float, check_int
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Whole:
     """The range of an integer flag."""
 
     low: int = 1
-    high: float = math.inf
+    high: int = LARGEST_INT
 
     def check(self, flag: str, value: object) -> None:
         check_int(flag, value, self.low, self.high)
@@ -34,6 +34,7 @@ class Real:
 
 
 Count = Annotated[int, Whole()]
+StepCount = Annotated[int, Whole(1, 2**62)]
 Positive = Annotated[float, Real(excludes_ends=True)]
 Weight = Annotated[float, Real()]
 Share = Annotated[float, Real(0, 1)]

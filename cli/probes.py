@@ -26,23 +26,21 @@ class Probe:
 
 
 def _versions() -> str:
-    packages = (
-        "manibench",
-        "torch",
-        "mujoco-core",
-        "mujoco-warp",
-        "warp-lang",
-        "mani-skill",
-        "sapien",
-        "gymnasium",
-        "wandb",
-    )
+    packages = ("manibench", "torch", "mujoco-core", "mujoco-warp", "warp-lang", "gymnasium", "wandb")
     found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return f"{platform.system()} {platform.machine()}, Python {platform.python_version()}, {found}"
 
 
+def _maniskill() -> str:
+    try:
+        return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("mani-skill", "sapien"))
+    except importlib.metadata.PackageNotFoundError as error:
+        raise Absent(f"{error.name} is not installed") from error
+
+
 def _cores() -> str:
-    from manibench.envs.utils.machine import available_memory, usable_cores
+    from manibench.envs.utils.machine import usable_cores
+    from manibench.envs.utils.memory import available_memory
 
     return f"{usable_cores()} usable cores, {available_memory() / 1e9:.1f} GB of free memory"
 
@@ -66,6 +64,7 @@ def _libraries() -> str:
 
 
 def _vulkan() -> str:
+    _maniskill()
     import sapien
     import torch
 
@@ -103,6 +102,8 @@ def _backend(name: str) -> str:
     from manibench.envs import make
     from manibench.wrappers import RecordEpisode
 
+    if name.startswith("physx"):
+        _maniskill()
     if name in ("mujoco_warp", "physx_cuda") and not torch.cuda.is_available():
         raise Absent("it needs CUDA")
     with (
@@ -141,11 +142,16 @@ PROBES = {
         "Fix `cuda` first. Warp needs NVIDIA driver 580 or newer. The CPU can simulate instead.",
     ),
     "wandb": Probe(_wandb, "To log online, run `wandb login` and `wandb online`, and unset WANDB_MODE."),
+    "maniskill": Probe(
+        _maniskill,
+        "Only the physx backends need it: `pip install mani-skill==3.0.1`, which on Linux takes x86-64 and Python "
+        "3.11 or 3.12.",
+    ),
     "libraries": Probe(
         _libraries, "Only the physx backends need them: `apt-get install libvulkan1 libgl1 libglib2.0-0`."
     ),
     "vulkan": Probe(_vulkan, _VULKAN),
-    "physx_cpu": Probe(lambda: _backend("physx_cpu"), "Fix `libraries` and `vulkan` first."),
+    "physx_cpu": Probe(lambda: _backend("physx_cpu"), "Fix `maniskill`, `libraries` and `vulkan` first."),
     "physx_cuda": Probe(
         lambda: _backend("physx_cuda"), "Fix `cuda` and `vulkan` first. On first use SAPIEN downloads a PhysX library."
     ),

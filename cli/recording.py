@@ -4,7 +4,7 @@ from typing import Any
 
 from manibench.envs import make
 from manibench.envs.utils.errors import check_int
-from manibench.envs.utils.machine import available_memory
+from manibench.envs.utils.memory import available_memory, check_fits
 from manibench.envs.utils.tensors import leaves, merged
 
 _MOST_ENVS, _MOST_PHYSX_CPU_ENVS, _MOST_BYTES = 256, 8, 2 << 30
@@ -25,8 +25,12 @@ def observation_arguments(
 def envs_that_fit(arguments: dict[str, Any], wanted: int | None, episodes: int, steps: int | None = None) -> int:
     """An episode is held in memory until it ends."""
     if wanted is not None:
-        return min(check_int("--num_envs", wanted), episodes)
+        check_int("--num_envs", wanted)
     with make(**arguments) as env:
         episode_bytes = (steps or env.max_episode_steps) * sum(leaf.nbytes for leaf in leaves(env.get_obs()))
         most = _MOST_PHYSX_CPU_ENVS if env.sim_backend == "physx_cpu" else _MOST_ENVS
-    return max(1, min(most, episodes, min(_MOST_BYTES, available_memory() // 2) // max(1, episode_bytes)))
+    fitting = max(1, min(_MOST_BYTES, available_memory() // 2) // max(1, episode_bytes))
+    num_envs = min(episodes, wanted or min(most, fitting))
+    needs = {f"the observations of {num_envs:,} episodes": num_envs * episode_bytes}
+    check_fits(needs, None, "Lower --num_envs or --image_size.")
+    return num_envs

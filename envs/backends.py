@@ -13,9 +13,11 @@ import torch
 
 from manibench.envs.core.backend import Backend
 from manibench.envs.maniskill.registry import known_ids
-from manibench.envs.tasks import TASKS
+from manibench.envs.tasks.registry import OWN_TASK, TASKS
+from manibench.envs.utils.assets import NO_MANISKILL, installed_maniskill
+from manibench.envs.utils.cache import cache_dir
 from manibench.envs.utils.errors import UsageError, check_choice
-from manibench.envs.utils.files import atomic_path, cache_dir
+from manibench.envs.utils.files import atomic_path
 
 SIM_BACKENDS = ("auto", "mujoco_cpu", "mujoco_warp", "physx_cpu", "physx_cuda")
 _OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
@@ -55,9 +57,14 @@ def choose_backend(
     name = check_choice("sim_backend", _OLDER_NAMES.get(str(sim_backend), sim_backend), SIM_BACKENDS)
     if env_id not in TASKS:
         if not env_id.endswith("SceneManipulation-v1"):  # ManiSkill makes up these ids as it is imported.
-            check_choice("env_id", env_id, dict.fromkeys([*TASKS, *known_ids()]))
+            others = "" if installed_maniskill() else f" Or is it one of ManiSkill's other tasks? {NO_MANISKILL}"
+            check_choice("env_id", env_id, dict.fromkeys([*TASKS, *known_ids()]), advice=OWN_TASK + others)
         if name.startswith("mujoco"):
             raise UsageError(f"{env_id} has not been ported to {name}. Use sim_backend 'physx_cpu' or 'physx_cuda'.")
+    if (
+        name.startswith("physx") or (name == "auto" and not is_ported(env_id, robot_uids))
+    ) and not installed_maniskill():
+        raise UsageError(f"This would run {env_id} on PhysX, which is ManiSkill's engine. {NO_MANISKILL}")
     if device is None and name in ("mujoco_warp", "physx_cuda") and not torch.cuda.is_available():
         raise UsageError(f"{name} needs an NVIDIA GPU, and torch finds none. Use sim_backend 'auto'.")
     on_gpu = torch.cuda.is_available() and not name.endswith("cpu")

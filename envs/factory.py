@@ -8,23 +8,28 @@ from typing import Any
 import numpy as np
 import torch
 
+from manibench.envs import footprint
 from manibench.envs.backends import choose_backend
 from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import BatchedEnv
-from manibench.envs.core.modes import RENDER_MODES, ObsMode
+from manibench.envs.core.modes import RENDER_MODES
 from manibench.envs.maniskill.env import ManiSkillEnv
 from manibench.envs.maniskill.hosts import Host, LocalHost, ProcessHost, backend_arguments
 from manibench.envs.maniskill.registry import modules_for
 from manibench.envs.native.checks import check_task
 from manibench.envs.native.env import TaskEnv
-from manibench.envs.native.settings import MEANINGLESS_ARGUMENTS, EnvSettings, resolve
+from manibench.envs.native.settings import MEANINGLESS_ARGUMENTS, TASK_ARGUMENTS, resolve
 from manibench.envs.tasks import TASKS
-from manibench.envs.utils.errors import UsageError, check_choice, check_int
-from manibench.envs.utils.machine import available_memory, usable_cores
+from manibench.envs.utils.errors import check_choice, check_int
+from manibench.envs.utils.machine import usable_cores
+from manibench.envs.utils.memory import check_fits
 
 MAX_ENVS = 2**20
+ARGUMENTS_OF_MAKE = ("num_envs", "render_mode", "sim_backend", "device", "num_threads", *TASK_ARGUMENTS)
+"""Besides those of a particular task."""
 
 
+@torch.inference_mode(False)  # Tensors that are made in that mode cannot be written outside it.
 def make(
     env_id: str,
     *,
@@ -54,7 +59,7 @@ def make(
     num_threads = usable_cores() if num_threads is None else check_int("num_threads", num_threads, 1, 1024)
     if render_mode is not None:
         check_choice("render_mode", render_mode, (*RENDER_MODES, *["human"] * backend.name.startswith("mujoco")))
-    arguments = {name: _plain(value) for name, value in kwargs.items() if value is not None}
+    arguments = {name: plain(value) for name, value in kwargs.items() if value is not None}
     defining = {name: value for name, value in arguments.items() if name not in MEANINGLESS_ARGUMENTS}
     env: BatchedEnv
     if backend.name.startswith("physx"):
@@ -64,10 +69,11 @@ def make(
         env = _make_maniskill(env_id, backend, num_envs, num_threads, render_mode, arguments)
     else:
         task, settings = resolve(TASKS[env_id], arguments, backend, num_envs, num_threads, render_mode)
-        _check_images_fit(settings)
+        advice = "Lower num_envs, or the cameras' width and height in sensor_configs."
+        check_fits(footprint.of_mujoco(settings), backend.device, advice)
         if not type(task).__module__.startswith("manibench."):
             check_task(task, settings)
-        env, defining = TaskEnv(task, settings), _plain(task) | defining
+        env, defining = TaskEnv(task, settings), plain(task) | defining
     modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
     env.env_kwargs = {"env_id": env_id, **defining, **modes}
     return env
@@ -85,6 +91,7 @@ def _make_maniskill(
     if backend.device.type == "cuda":
         host: Host = LocalHost(env_id, kwargs, num_envs)
     else:
+        check_fits(footprint.of_physx_cpu(num_envs, workers), None, "Lower num_envs or num_threads.")
         host = ProcessHost(env_id, modules_for(env_id), kwargs, num_envs, workers)
     try:
         return ManiSkillEnv(host, backend, num_envs, render_mode, limit)
@@ -93,25 +100,14 @@ def _make_maniskill(
         raise
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A copy made of dicts, lists and scalars, which a checkpoint or a JSON file can hold."""
     if hasattr(value, "p") and hasattr(value, "q"):
-        return np.concatenate([np.ravel(_plain(value.p)), np.ravel(_plain(value.q))]).tolist()
+        return np.concatenate([np.ravel(plain(value.p)), np.ravel(plain(value.q))]).tolist()
     if dataclasses.is_dataclass(value):
         value = vars(value)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value
-
-
-def _check_images_fit(settings: EnvSettings) -> None:
-    per_pixel = sum(3 if kind == "rgb" else 2 for kind in ObsMode.parse(settings.obs_mode).images)
-    per_pixel += {"sensor_data": 24, "pointcloud": 48}.get(settings.obs_mode, 0)
-    needed = settings.num_envs * per_pixel * sum(camera.width * camera.height for camera in settings.sensors)
-    if 2 * needed > (available := available_memory(settings.backend.device)):
-        raise UsageError(
-            f"Two observations of {settings.num_envs} envs need {2 * needed / 1e9:.1f} GB, and "
-            f"{available / 1e9:.1f} GB is free. Lower num_envs, or the cameras' width and height in sensor_configs."
-        )

@@ -8,9 +8,10 @@ import torch
 from gymnasium import spaces
 
 from manibench.envs import BatchedEnv
+from manibench.envs.core.absent import AbsentAttributes
 
 
-class BatchedWrapper(gymnasium.Wrapper):
+class BatchedWrapper(gymnasium.Wrapper, AbsentAttributes):
     """A Gymnasium wrapper that passes on the attributes of a batched env, which Gymnasium 1 no longer does."""
 
     @property

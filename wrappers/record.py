@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,7 +30,7 @@ class RecordEpisode(BatchedWrapper):
     off by default and `render_substeps` is refused.
 
     Args:
-        trajectory_name: by default, the date and time. A file that exists is never overwritten.
+        trajectory_name: by default, the date and time. If the name is taken, NAME_1 is used, and so on.
         info_on_video: caption each env with its step, reward and success.
         save_on_reset: save an env's episode when it is reset, and start a new video at a reset of all envs. With
             several envs, `max_steps_per_video` overrides the latter.
@@ -199,7 +200,9 @@ class RecordEpisode(BatchedWrapper):
         from manibench.wrappers.episode_buffer import EpisodeBuffer
 
         folder = self.output_dir
-        path = folder / f"{name}.h5" if name else free_trajectory_path(folder, time.strftime("%Y%m%d_%H%M%S"))
+        path = free_trajectory_path(folder, name or time.strftime("%Y%m%d_%H%M%S"))
+        if name and path.stem != name:
+            print(f"{folder / name}.h5 or its .json exists, so this trajectory goes to {path}.", file=sys.stderr)
         writer = TrajectoryWriter(path, self.base_env, source_type=source_type, source_desc=source_desc)
         left_out = ["rewards"] * (not self.record_reward) + ["env_states"] * (not self.record_env_state)
         return EpisodeBuffer(self.env, writer, self._successes_only, left_out)

@@ -13,7 +13,6 @@ from manibench.baselines.evaluation.settings import EvaluationSettings, VideoSet
 from manibench.baselines.evaluation.totals import EpisodeTotals, to_numbers
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.policies.policy import Policy
-from manibench.data.trajectories.writer import free_trajectory_path
 from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
 from manibench.wrappers.base import find_wrapper
@@ -46,9 +45,8 @@ class Evaluator:
         self._meter: TaskMeter = find_wrapper(env, TaskMeter)
         self._meter.ignore_terminations = not settings.eval_partial_reset
         if save_trajectory and settings.capture_video:  # Of the task's own observations and steps, so that it replays.
-            name = free_trajectory_path(folder, "trajectory").stem
             self._meter.env = RecordEpisode(
-                self._meter.env, folder, save_trajectory=True, trajectory_name=name, save_video=False
+                self._meter.env, folder, save_trajectory=True, trajectory_name="trajectory", save_video=False
             )
         self._recorder = record_videos(env, settings, folder, save_on_reset=False) if settings.capture_video else None
         self._env = ManiSkillVectorEnv(

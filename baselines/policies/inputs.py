@@ -75,7 +75,7 @@ class AgentInputs(BatchedObservationWrapper):
             # With less, a cube that is lifted for the first time looks like nothing that the critic has seen.
             variance_floor=1e-3,
             encoder="keypoints",
-            faintest_contrast=400,  # The table's grain stays below this.
+            faintest_contrast=260,  # Nearly all of the table's grain stays below this.
             depth_channels=image_shape[2] // 4 if image_shape and self._with_depth else 0,
         )
 

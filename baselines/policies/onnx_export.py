@@ -38,7 +38,7 @@ class _Flat(nn.Module):
 def export_onnx(policy: Policy, target: Path) -> float:
     """Returns the largest difference between onnxruntime's actions and the policy's, on random inputs."""
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if importlib.util.find_spec(name) is None]:
-        raise UsageError(f"ONNX export needs {', '.join(missing)}: pip install 'manibench[onnx]'.")
+        raise UsageError(f"ONNX export needs {', '.join(missing)}: pip install {' '.join(missing)}")
     import onnxruntime
 
     example, other = _random_inputs(policy, 2), _random_inputs(policy, 33)

@@ -9,7 +9,7 @@ from tyro.conf import Suppress
 
 from manibench.baselines import ranks
 from manibench.baselines.evaluation.settings import EvaluationSettings
-from manibench.baselines.settings import Count, Positive, Whole, check_field, field_types
+from manibench.baselines.settings import Positive, StepCount, Whole, check_field, field_types
 from manibench.envs.core.modes import RENDER_MODES
 from manibench.envs.scene.camera import MAX_IMAGE_SIZE
 from manibench.envs.utils.errors import UsageError, check_choice
@@ -105,7 +105,7 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
     """A name for what this run tries, by which `manibench report` lists it."""
     seed: Annotated[int, Whole(0, 2**32 - 1)] = 1
     """Seeds the envs, the weights and the sampling."""
-    total_timesteps: Count = 10_000_000
+    total_timesteps: StepCount = 10_000_000
     """Env steps to train for, rounded down to whole iterations."""
     evaluate: bool = False
     """Only evaluate --checkpoint, and write test_videos/ beside it."""

@@ -16,13 +16,15 @@ from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.run_files import RUN_FORMAT_VERSION
 from manibench.envs import BatchedEnv
 from manibench.envs.rendering.rig import LIGHTING_VERSION
+from manibench.envs.utils.assets import MANISKILL_VERSION, installed_maniskill
 
 _version = functools.cache(importlib.metadata.version)  # Each call parses a package's whole README.
 
 
 def package_versions() -> dict[str, str]:
-    packages = ("manibench", "torch", "mujoco-core", "mujoco-warp", "warp-lang", "mani-skill")
-    return {name: _version(name) for name in packages}
+    packages = ("manibench", "torch", "mujoco-core", "mujoco-warp", "warp-lang")
+    maniskill = _version("mani-skill") if installed_maniskill() else MANISKILL_VERSION  # That of the robots' files.
+    return {name: _version(name) for name in packages} | {"mani-skill": maniskill}
 
 
 def provenance(env: BatchedEnv, preset: str, preset_version: int) -> dict[str, Any]:

@@ -17,6 +17,8 @@ def with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str,
     for name, value in given.items():
         check_field(kind, name, value)
     flags = dict(given)
+    if "env_id" in flags:
+        flags["env_id"] = str(flags["env_id"]).removeprefix("manibench/")
     if flags.get("resume") is not None:
         flags = resumed_flags(kind, flags | {"resume": str(flags["resume"])})
     if flags.get("checkpoint") is not None and flags.get("resume") in (None, "auto"):
@@ -27,8 +29,7 @@ def with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str,
         import_tasks(module)  # Its tasks decide the backend and the preset.
         if str(module).endswith(".py"):  # So that --resume finds it from any folder.
             flags["import_module"] = str(Path(module).absolute())
-    flags["env_id"] = str(flags.get("env_id", kind.env_id)).removeprefix("manibench/")
-    return {"given_flags": sorted(given.keys() - {"own_flags"})} | flags
+    return {"env_id": kind.env_id, "given_flags": sorted(given.keys() - {"own_flags"})} | flags
 
 
 def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:

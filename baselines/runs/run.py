@@ -1,7 +1,9 @@
 """What a run of any algorithm starts with: its devices, its method, an env to evaluate in, and a policy."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.evaluation.during_training import Evaluator
+from manibench.baselines.networks.agent import AgentSpec
 from manibench.baselines.networks.keypoints import Keypoints
 from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
 from manibench.baselines.policies.inputs import AgentInputs, action_bounds
@@ -70,7 +73,7 @@ def given_parts(config: RunConfig, method: Method | type[Method] | None, **funct
 
 
 @contextlib.contextmanager
-def started(config: RunConfig, given: Parts) -> Iterator[Run]:
+def started(config: RunConfig, given: Parts, check_memory: Callable[[AgentSpec, torch.device], None]) -> Iterator[Run]:
     """Everything is checked here that can be before the run's folder is touched."""
     if config.import_module is not None:
         import_tasks(config.import_module)
@@ -107,7 +110,15 @@ def started(config: RunConfig, given: Parts) -> Iterator[Run]:
             raise UsageError(f"{config.env_id} does not define success, so --stop_at_success would never stop it.")
         if resumed is not None:
             check_same_backend(resumed[0], resumed[1].provenance, env.base_env)
-        policy = _initial_policy(config, env, parts, device, start)
+        if leads and (steps := config.num_eval_steps or math.inf) < (limit := env.base_env.max_episode_steps):
+            print(
+                f"Warning: --num_eval_steps {steps} is shorter than an episode of {limit} steps, so evaluations score "
+                "unfinished episodes, and cannot be compared with others.",
+                file=sys.stderr,
+            )
+        spec = env.agent_spec(config.preset, config.include_state)
+        check_memory(spec, device)
+        policy = _initial_policy(config, env, parts, device, spec if start is None else as_trained(spec, start[1]))
         record = record_of(config.algorithm, config.method, parts, policy.agent, env.env)
         check_same_method(config, record)
         if start is not None:
@@ -130,11 +141,8 @@ def evaluate_checkpoint(config: RunConfig, run: Run) -> Result:
     return Result(folder, run.policy, metrics)
 
 
-def _initial_policy(
-    config: RunConfig, env: AgentInputs, parts: Parts, device: torch.device, start: tuple[Path, Checkpoint] | None
-) -> Policy:
-    spec = env.agent_spec(config.preset, config.include_state)
-    agent = parts.make_agent(spec if start is None else as_trained(spec, start[1])).to(device)
+def _initial_policy(config: RunConfig, env: AgentInputs, parts: Parts, device: torch.device, spec: AgentSpec) -> Policy:
+    agent = parts.make_agent(spec).to(device)
     for module in agent.modules():
         if isinstance(module, Keypoints):
             module.num_threads = devices.cpu_threads(config)

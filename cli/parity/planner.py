@@ -12,7 +12,7 @@ from manibench.cli.replay.batch import load_batch
 from manibench.cli.replay.replayer import Replayer
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError, make
-from manibench.envs.utils.files import cache_dir
+from manibench.envs.utils.cache import cache_dir, writable
 
 PLANNED_TASKS = (
     "LiftPegUpright-v1", "PegInsertionSide-v1", "PickCube-v1", "PlaceSphere-v1", "PlugCharger-v1", "PullCube-v1",
@@ -48,7 +48,7 @@ def over_all_tasks(checks: Sequence[Check]) -> list[Check]:
 
 def _recording(env_id: str, count: int) -> Path:
     """From the cache, if it has been made before."""
-    folder = cache_dir() / f"planner-{env_id}-{_FIRST_SEED}-{count}"
+    folder = writable(cache_dir()) / f"planner-{env_id}-{_FIRST_SEED}-{count}"
     if not folder.exists():
         script, variables = Path(__file__).with_name("record_planner.py"), {"PYTHONPATH": str(_old_numpy())}
         _fill(folder, ["-P", script, "{folder}", env_id, count, _FIRST_SEED], variables, "ManiSkill's planner failed")
@@ -56,7 +56,7 @@ def _recording(env_id: str, count: int) -> Path:
 
 
 def _old_numpy() -> Path:
-    folder = cache_dir() / f"numpy1-{sys.implementation.cache_tag}"
+    folder = writable(cache_dir()) / f"numpy1-{sys.implementation.cache_tag}"
     if not folder.exists():
         print(f"ManiSkill's planner needs NumPy 1. Installing {' and '.join(_OLD_NUMPY)} in {folder}.", file=sys.stderr)
         _fill(folder, ["-m", "pip", "install", "--no-deps", "--target", "{folder}", *_OLD_NUMPY], {}, "pip failed")
@@ -65,7 +65,6 @@ def _old_numpy() -> Path:
 
 def _fill(folder: Path, arguments: Sequence[object], variables: dict[str, str], failure: str) -> None:
     """Run Python with a new folder in place of "{folder}", which becomes `folder` if all goes well."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         staged = Path(scratch) / "staged"
         command = [sys.executable, *(str(staged if each == "{folder}" else each) for each in arguments)]

@@ -13,21 +13,25 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
+from manibench.envs.core import snapshots
+from manibench.envs.core.absent import AbsentAttributes
 from manibench.envs.core.modes import RENDER_MODES
 from manibench.envs.core.seeding import EpisodeRandom, Seed, expand_seed
 from manibench.envs.physics.base import RECOVERABLE, Fault, describe_first_fault, raise_faults
 from manibench.envs.rendering.mosaic import as_picture, mosaic
 from manibench.envs.rendering.rig import CameraImages
-from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.errors import UsageError, check_choice, check_mapping
+from manibench.envs.utils.memory import check_fits
 from manibench.envs.utils.tensors import flatten, leaves, owned, space_of, tree_map
 
 DEFAULT_SEED = 2022
 """The seed of an env that was never given one."""
+_FEW_FRAMES = 16
 _RARE_SHARE = 0.05
 """If more of the envs than this overflow in one step, resetting them would change the task."""
 
 
-class BatchedEnv(gymnasium.Env, ABC):
+class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
     """`num_envs` copies of a task. Everything that goes in or comes out is a tensor on `device`, one row for each env.
 
     Nothing resets by itself; `ManiSkillVectorEnv` adds that. Returned tensors belong to the caller.
@@ -74,6 +78,10 @@ class BatchedEnv(gymnasium.Env, ABC):
         self._fetched: tuple[Tensor, Tensor] | None = None
         """The indices that `check_faults` last returned, and their mask, which is still on the device."""
         self._warned_of_overflow = False
+        self._frame_bytes: dict[tuple[str, ...], int] = {}
+        self.state_edits = 0
+        """How often a state has been set or restored, which wrappers cannot see for themselves."""
+        self._last_edit = torch.zeros_like(self._seeds)
 
     @abstractmethod
     def get_obs(self) -> Any:
@@ -137,12 +145,19 @@ class BatchedEnv(gymnasium.Env, ABC):
 
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs to carry on from here. On `mujoco_cpu` it carries on bit for bit."""
-        return owned({"counters": self._counters(), "simulator": self._simulator_snapshot()})
+        label = snapshots.label(self.env_kwargs["env_id"], self.control_mode)
+        return owned({"counters": self._counters(), "simulator": self._simulator_snapshot()}) | {"label": label}
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         """`snapshot` must come from an env that was made with the same arguments."""
+        snapshots.check_snapshot(snapshot, self.snapshot())
         tree_map(Tensor.copy_, self._counters(), snapshot["counters"])
         self._restore_simulator(snapshot["simulator"])
+        self._note_edit(self.mask_of(None))
+
+    def edited_since(self, state_edits: int) -> Tensor:
+        """bool [num_envs]: the envs whose state has been set or restored since `state_edits` had that value."""
+        return self._last_edit > state_edits
 
     def get_state(self) -> Tensor:
         """The state dict as one tensor [num_envs, n]."""
@@ -165,20 +180,40 @@ class BatchedEnv(gymnasium.Env, ABC):
         if not cameras:
             raise UsageError(f"There is no camera to render. This env has: {', '.join(self.camera_names('all'))}.")
         names = [check_choice("camera", name, self.camera_names("all")) for name in cameras]
-        images = self._capture(self.indices(env_idx), names)
+        index = self.indices(env_idx)
+        if len(index) > _FEW_FRAMES:
+            if tuple(names) not in self._frame_bytes:
+                self._frame_bytes[tuple(names)] = self._draw(index[:1], names).nbytes
+            copies = 1 if len(names) == 1 else 2  # Each camera's images, and then all of them side by side.
+            needs = {f"pictures of {len(index):,} envs": copies * len(index) * self._frame_bytes[tuple(names)]}
+            check_fits(needs, self.device, "Draw fewer with render_envs(env_idx), or with the RenderGrid wrapper.")
+        return self._draw(index, names)
+
+    def _draw(self, env_idx: Tensor, names: list[str]) -> Tensor:
+        images = self._capture(env_idx, names)
         return mosaic([as_picture(kind, image) for name in names for kind, image in images[name].items()])
 
     def indices(self, env_idx: Any) -> Tensor:
         """int64 [n] on the device, from None (all envs), a bool mask, or indices."""
         if env_idx is None:
             return torch.arange(self.num_envs, device=self.device)
-        index = torch.atleast_1d(torch.as_tensor(env_idx))  # Checked where it is: on the CPU that costs no waiting.
+        try:  # It is checked where it is: on the CPU that costs no waiting.
+            index = torch.atleast_1d(torch.as_tensor(env_idx))
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            index = torch.tensor([-1], device="cpu")
         if index.dtype == torch.bool and index.shape == (self.num_envs,):
             index = index.nonzero()[:, 0]
         whole = len(index) == 0 or not (index.is_floating_point() or index.dtype == torch.bool)
         if index.ndim != 1 or not whole or not _all_below(index.cpu().long().numpy(), self.num_envs):
             raise UsageError(f"env_idx must be a list of indices from 0 to {self.num_envs - 1}, got {env_idx!r}.")
         return index.to(self.device, torch.int64, non_blocking=self.device.type == "cuda")
+
+    def distinct_indices(self, env_idx: Any) -> Tensor:
+        """As `indices`, for the envs that are to get one row each of a state, or one seed each of a list."""
+        index = self.indices(env_idx)
+        if env_idx is not None and len(set(index.tolist())) < len(index):
+            raise UsageError(f"env_idx names an env twice, so it would get two states or seeds: {env_idx!r}.")
+        return index
 
     def mask_of(self, env_idx: Any) -> Tensor:
         """bool [num_envs] on the device, from what `indices` takes. Do not write to it."""
@@ -209,6 +244,10 @@ class BatchedEnv(gymnasium.Env, ABC):
     def _counters(self) -> dict[str, Tensor]:
         return {"seeds": self._seeds, "episodes": self._episodes, "elapsed_steps": self.elapsed_steps}
 
+    def _note_edit(self, mask: Tensor) -> None:
+        self.state_edits += 1
+        self._last_edit.masked_fill_(mask, self.state_edits)
+
     def _simulator_snapshot(self) -> dict[str, Any]:
         return self.get_state_dict()
 
@@ -233,11 +272,11 @@ class BatchedEnv(gymnasium.Env, ABC):
         if seed is None:
             self._episodes += mask
         else:
-            index = self.indices(env_idx)
-            envs = list(range(self.num_envs)) if len(index) == self.num_envs else index.tolist()
+            is_list = np.ndim(seed.cpu() if isinstance(seed, Tensor) else np.array(seed, dtype=object)) > 0
+            envs = (self.distinct_indices if is_list else self.indices)(env_idx).tolist()
             seeds = torch.zeros(self.num_envs, dtype=torch.int64, device="cpu")
             seeds[envs] = seeds.new_tensor(expand_seed(seed, envs, self.num_envs))
-            self._seeds = torch.where(mask, seeds.to(self.device), self._seeds)
+            self._seeds.copy_(torch.where(mask, seeds.to(self.device), self._seeds))
             self._episodes.masked_fill_(mask, 0)
             # Nothing draws from Gymnasium's generator, but its checker expects a seeded reset to set it.
             self._np_random, self._np_random_seed = gymnasium.utils.seeding.np_random(int(seeds.max()))
@@ -274,6 +313,12 @@ class BatchedEnv(gymnasium.Env, ABC):
             envs = is_bad.nonzero()[:, 0].tolist()
             raise UsageError(f"The action holds NaN or infinity for {len(envs)} envs, first of all env {envs[0]}.")
         return finite
+
+    def _start_state(self, option: Any) -> Any:
+        """The state dict in the reset option `reset_to_env_states`."""
+        if "env_states" not in check_mapping("reset_to_env_states", option):
+            raise UsageError(f'reset_to_env_states must be {{"env_states": state}}, got the keys {list(option)}.')
+        return self._unflatten_state(option["env_states"])
 
     def _unflatten_state(self, state: Any) -> Any:
         if isinstance(state, Mapping):

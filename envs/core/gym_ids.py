@@ -1,4 +1,4 @@
-"""Makes `gymnasium.make("manibench/ID")` call our `make`."""
+"""Gives `gymnasium.make` and `gymnasium.make_vec` the ids "manibench/ID"."""
 
 import gymnasium
 from gymnasium.envs.registration import WrapperSpec
@@ -7,15 +7,23 @@ from manibench.envs.core.base import BatchedEnv
 from manibench.envs.utils.errors import check_int
 
 
+class _OnlyForMake(tuple[WrapperSpec, ...]):
+    """`make_vec` refuses a spec that has wrappers, and needs none. It reads a deep copy, and `make` the original."""
+
+    def __deepcopy__(self, memo: object) -> tuple[()]:
+        return ()
+
+
 def register_with_gymnasium(env_id: str) -> None:
     if f"manibench/{env_id}" not in gymnasium.registry:
         gymnasium.register(
             f"manibench/{env_id}",
             entry_point="manibench.envs:make",
+            vector_entry_point="manibench.wrappers.numpy_vector:NumpyVectorEnv",
             kwargs={"env_id": env_id},
             order_enforce=False,
             disable_env_checker=True,
-            additional_wrappers=(WrapperSpec("BatchedTimeLimit", f"{__name__}:absorb_time_limit", {}),),
+            additional_wrappers=_OnlyForMake([WrapperSpec("BatchedTimeLimit", f"{__name__}:absorb_time_limit", {})]),
         )
 
 

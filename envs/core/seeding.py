@@ -21,16 +21,16 @@ def expand_seed(seed: Seed, env_idx: Sequence[int], num_envs: int) -> list[int]:
     """The seeds of the envs `env_idx`.
 
     One integer s gives env i the seed s + i * 2**32: env 0 keeps s, and two seeds below 2**32 share no env. A list
-    holds one seed for each of the `num_envs` envs, or one for each index in `env_idx`.
+    holds one seed for each index in `env_idx`, in that order; or else one for each of the `num_envs` envs.
     """
     given = seed.tolist() if isinstance(seed, np.ndarray | Tensor) else seed
     seeds = [check_int("seed", s, 0, MAX_SEED) for s in (given if isinstance(given, list | tuple | range) else [given])]
     if not isinstance(given, list | tuple | range):
         return [(seeds[0] + i * SEED_STRIDE) & MAX_SEED for i in env_idx]
-    if len(seeds) == num_envs:
-        return [seeds[i] for i in env_idx]
     if len(seeds) == len(env_idx):
         return seeds
+    if len(seeds) == num_envs:
+        return [seeds[i] for i in env_idx]
     raise UsageError(f"Got {len(seeds)} seeds for {len(env_idx)} envs. Give one integer, or one seed for each env.")
 
 

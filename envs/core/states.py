@@ -20,7 +20,11 @@ def merged_state(current: Any, given: Any, env_idx: Tensor, name: str = "state")
         for key in given:
             check_choice(f"key of {name}", key, current)
         return {k: merged_state(v, given[k], env_idx, f"{name}/{k}") if k in given else v for k, v in current.items()}
-    rows, one_row = torch.as_tensor(given, dtype=current.dtype, device=current.device), current.shape[1:]
+    one_row = current.shape[1:]
+    try:
+        rows = torch.as_tensor(given, dtype=current.dtype, device=current.device)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise UsageError(f"{name} must be an array of shape {[len(env_idx), *one_row]}: {error}.") from error
     if rows.shape not in (one_row, (1, *one_row), (len(env_idx), *one_row)):
         raise UsageError(f"{name} must have shape {[len(env_idx), *one_row]}, got {list(rows.shape)}.")
     has_pose = name.startswith(("state/actors/", "state/articulations/"))

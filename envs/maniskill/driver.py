@@ -72,11 +72,12 @@ class Driver:
 
     def reset(self, rows: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         """`rows` has `mask`, and may have `seeds` and `states`."""
-        mask = rows["mask"]
+        mask, reconfigured = rows["mask"], False
         if mask.any():
             options = options | ({} if mask.all() else {"env_idx": mask.nonzero()[:, 0]})
             seeds = rows["seeds"].tolist() if "seeds" in rows else None
             observation, info = self._env.reset(seed=seeds, options=options)
+            reconfigured = bool(info["reconfigure"])
             # Only the task's own reset sets what a state leaves out. If it gave this very state, it is left alone,
             # as setting a state changes PhysX's last bits, and an episode would not repeat.
             if "states" in rows and not self._is_in(rows["states"]):
@@ -86,7 +87,7 @@ class Driver:
                 info = self._env.get_info()
                 observation = self._env.get_obs(info)
             self._last = {"observation": observation, "info": self._tensors(info)}
-        return self.observe(None)
+        return self.observe(None) | {"reconfigured": torch.full((len(mask),), reconfigured)}
 
     def step(self, rows: dict[str, Any]) -> dict[str, Any]:
         observation, reward, terminated, _, info = self._env.step(rows.get("action"))

@@ -1,6 +1,7 @@
 """The adapter."""
 
 import importlib.metadata
+import os
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,8 @@ from manibench.envs.core.seeding import Seed
 from manibench.envs.core.states import merged_state
 from manibench.envs.maniskill.hosts import Host, LocalHost
 from manibench.envs.rendering.rig import CameraImages
-from manibench.envs.utils.errors import UsageError, check_int
+from manibench.envs.utils.errors import UsageError, check_int, check_mapping
+from manibench.envs.utils.machine import check_not_forked
 from manibench.envs.utils.tensors import tree_map
 
 
@@ -24,6 +26,7 @@ class ManiSkillEnv(BatchedEnv):
     def __init__(self, host: Host, backend: Backend, num_envs: int, render_mode: str | None, limit: int | None) -> None:
         super().__init__(num_envs, backend.device, render_mode)
         self._host: Host | None = host
+        self._owner = os.getpid()
         self.draws_envs_singly = not isinstance(host, LocalHost)
         self._description = described = host.description
         self.sim_backend, self.task_version = backend.name, f"mani-skill {importlib.metadata.version('mani-skill')}"
@@ -42,8 +45,11 @@ class ManiSkillEnv(BatchedEnv):
 
     def reset(self, seed: Seed | None = None, options: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """As on the MuJoCo backends. Options other than ours go to the task."""
-        options = {key: value for key, value in (options or {}).items() if key != "reuse_images"}
-        index = self.indices(options.pop("env_idx", None))
+        options = {
+            key: value for key, value in check_mapping("options", options or {}).items() if key != "reuse_images"
+        }
+        env_idx = options.pop("env_idx", None)
+        index = self.indices(env_idx)
         reconfigures = options.get("reconfigure") or self.reconfiguration_freq
         if reconfigures and isinstance(self._host, LocalHost) and 0 < len(index) < self.num_envs:
             raise UsageError(
@@ -52,15 +58,14 @@ class ManiSkillEnv(BatchedEnv):
             )
         rows: dict[str, Any] = {}
         if "reset_to_env_states" in options:
-            rows["states"] = self._all_rows(
-                self._unflatten_state(options.pop("reset_to_env_states")["env_states"]), index
-            )
+            start = self._start_state(options.pop("reset_to_env_states"))
+            rows["states"] = self._all_rows(start, self.distinct_indices(env_idx))
         rows["mask"] = self._start_episodes(index, seed)
         # A batched ManiSkill env has one generator for all its scenes, so it is seeded only when the user asks.
         if seed is not None or not isinstance(self._host, LocalHost):
             rows["seeds"] = self.episode_seeds()[:, 2]
         result = self._call("reset", rows, options)
-        reconfigured = bool(options.get("reconfigure")) or self.reconfiguration_freq == 1
+        reconfigured = bool(result["reconfigured"].any())
         return result["observation"], self._info(result) | {"reconfigure": reconfigured}
 
     def step(self, action: Any) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:  # type: ignore[override]
@@ -85,12 +90,13 @@ class ManiSkillEnv(BatchedEnv):
         return self._call("get_state_dict")
 
     def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
-        index = self.indices(env_idx)
+        index = self.distinct_indices(env_idx)
         self._call("set_state_dict", {"mask": self.mask_of(index), "states": self._all_rows(state, index)})
+        self._note_edit(self.mask_of(index))
 
     def close(self) -> None:
         host, self._host = self._host, None
-        if host is not None:
+        if host is not None and os.getpid() == self._owner:  # A fork must not end its parent's workers.
             host.close()
 
     def _camera_names(self) -> tuple[list[str], list[str]]:
@@ -103,6 +109,7 @@ class ManiSkillEnv(BatchedEnv):
     def _call(self, method: str, rows: dict[str, Any] | None = None, *arguments: Any) -> Any:
         if self._host is None:
             raise UsageError("This env is closed.")
+        check_not_forked(self._owner)
         return self._host.call(method, rows, *arguments)
 
     def _info(self, result: dict[str, Any]) -> dict[str, Any]:

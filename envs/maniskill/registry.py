@@ -5,8 +5,8 @@ import re
 import sys
 
 from manibench.envs.core.gym_ids import register_with_gymnasium
+from manibench.envs.utils.assets import installed_maniskill
 from manibench.envs.utils.errors import UsageError
-from manibench.envs.utils.files import maniskill_asset
 from manibench.envs.utils.user_modules import FILE_PREFIX, imported_modules
 
 
@@ -25,7 +25,9 @@ def known_ids() -> list[str]:
 @functools.cache
 def _ids_in_source() -> list[str]:
     """Importing ManiSkill takes seconds and needs system libraries, which is too much to ask for a typing mistake."""
-    sources = (path.read_text(encoding="utf-8") for path in maniskill_asset("envs/tasks").rglob("*.py"))
+    if (package := installed_maniskill()) is None:
+        return []
+    sources = (path.read_text(encoding="utf-8") for path in (package / "envs/tasks").rglob("*.py"))
     return sorted({name for source in sources for name in re.findall(r'^@register_env\(\s*f?"([\w-]+)"', source, re.M)})
 
 

@@ -9,7 +9,8 @@ import importlib.metadata
 import importlib.resources
 from pathlib import Path
 
-from manibench.envs.utils.files import atomic_path, cache_dir
+from manibench.envs.utils.cache import cache_dir, writable
+from manibench.envs.utils.files import atomic_path
 
 _THROUGH_TANGENTS, _NORMAL_ALONE = b"inTbn * vec3(0, 0, 1)", b"inTbn[2]"
 
@@ -17,7 +18,7 @@ _THROUGH_TANGENTS, _NORMAL_ALONE = b"inTbn * vec3(0, 0, 1)", b"inTbn[2]"
 def use_lit_shaders() -> None:
     """Point SAPIEN at a corrected copy in the cache. The installed files stay as they are."""
     installed = Path(str(importlib.resources.files("sapien") / "vulkan_shader"))
-    folder = cache_dir() / f"shaders-{importlib.metadata.version('sapien')}"
+    folder = writable(cache_dir()) / f"shaders-{importlib.metadata.version('sapien')}"
     for source in filter(Path.is_file, installed.rglob("*")):
         copy, code = (
             folder / source.relative_to(installed),

@@ -1,5 +1,6 @@
 """Runs one of our tasks: action, controller, physics, then the task's terms and the cameras."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,8 @@ from manibench.envs.native.simulation import Simulation, StateDict
 from manibench.envs.rendering.points import as_point_cloud, as_raw_textures
 from manibench.envs.rendering.rig import CameraImages, CameraRig
 from manibench.envs.tasks.task import Task, Terms
-from manibench.envs.utils.errors import UsageError, check_choice
-from manibench.envs.utils.machine import one_torch_thread
+from manibench.envs.utils.errors import UsageError, check_choice, check_mapping
+from manibench.envs.utils.machine import check_not_forked, one_torch_thread
 from manibench.envs.utils.tensors import flatten, leaves, owned, tree_map
 from manibench.envs.world.world import World
 
@@ -27,6 +28,8 @@ _RESET_OPTIONS = ("env_idx", "reconfigure", "reset_to_env_states", "reuse_images
 
 
 class TaskEnv(BatchedEnv):
+    """One of our tasks on a MuJoCo backend, which is what `make` usually returns. `world` is its live scene."""
+
     def __init__(self, task: Task, settings: EnvSettings) -> None:
         super().__init__(settings.num_envs, settings.backend.device, settings.render_mode)
         self._simulation: Simulation | None = None
@@ -48,7 +51,8 @@ class TaskEnv(BatchedEnv):
         self._viewers = CameraRig(scene, settings.render_cameras, self.device, antialias=True, num_threads=threads)
         self._simulation, self.faults = simulation, simulation.physics.faults
 
-        self._resets = 0
+        survives_a_fork = self.sim_backend == "mujoco_cpu" and settings.num_threads == 1
+        self._owner = None if survives_a_fork else os.getpid()
         self._window: Viewer | None = None
         self._last_images: tuple[CameraImages, list[int]] | None = None
         self.update_obs_space(self.reset(seed=DEFAULT_SEED)[0])
@@ -57,6 +61,8 @@ class TaskEnv(BatchedEnv):
     def simulation(self) -> Simulation:
         if self._simulation is None:
             raise UsageError("This env is closed.")
+        if self._owner is not None:
+            check_not_forked(self._owner)
         return self._simulation
 
     @property
@@ -75,23 +81,25 @@ class TaskEnv(BatchedEnv):
             reconfigure: draw the task's geometry again. A seed does so too.
             reuse_images: copy the other envs' images from the last observation, which the caller has not changed.
         """
-        options = {check_choice("reset option", key, _RESET_OPTIONS): value for key, value in (options or {}).items()}
+        options = check_mapping("options", options or {})
+        for key in options:
+            check_choice("reset option", key, _RESET_OPTIONS)
         simulation, env_idx = self.simulation, options.get("env_idx")
         if "reset_to_env_states" in options:
-            given = self._unflatten_state(options["reset_to_env_states"]["env_states"])
-            state = simulation.checked_state(given, self.indices(env_idx))
+            given = self._start_state(options["reset_to_env_states"])
+            state = simulation.checked_state(given, self.distinct_indices(env_idx))
             mask = self._start_episodes(env_idx, seed)
             simulation.set_state(state, mask)
+            reconfigured = False
         else:
             mask = self._start_episodes(env_idx, seed)
             every = 1 if options.get("reconfigure") else self.reconfiguration_freq
             simulation.reset(mask, self._seeds, self._episodes, reconfigure_every=every)
+            reconfigured = self._has_reconfigured(mask, every, is_seeded=seed is not None)
 
         info = self.get_info()
         observation = self._observe(info, mask if options.get("reuse_images") else None)
-        due = self.reconfiguration_freq > 0 and self._resets % self.reconfiguration_freq == 0
-        self._resets += 1
-        return observation, info | {"reconfigure": bool(options.get("reconfigure")) or due}
+        return observation, info | {"reconfigure": reconfigured}
 
     @one_torch_thread()
     def step(self, action: Any) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:  # type: ignore[override]
@@ -129,8 +137,9 @@ class TaskEnv(BatchedEnv):
         return self.simulation.get_state_dict()
 
     def set_state_dict(self, state: Mapping[str, Any], env_idx: Any = None) -> None:
-        index = self.indices(env_idx)
+        index = self.distinct_indices(env_idx)
         self.simulation.set_state(self.simulation.checked_state(state, index), self.mask_of(index))
+        self._note_edit(self.mask_of(index))
         self._last_images = None
 
     def render(self) -> Any:
@@ -145,11 +154,19 @@ class TaskEnv(BatchedEnv):
         return self._window
 
     def close(self) -> None:
+        if self._owner not in (None, os.getpid()):  # A fork would wait for ever for the parent's threads to end.
+            return
         if self._simulation is not None:
             for part in (self._window, self._sensors, self._viewers, self._simulation.physics):
                 if part is not None:
                     part.close()
         self._simulation = self._last_images = self._window = None
+
+    def _has_reconfigured(self, mask: Tensor, every: int, is_seeded: bool) -> bool:
+        """Whether the reset of the envs in `mask` drew any of their geometry again."""
+        if every == 0:
+            return is_seeded and bool(self.world.scene.resizable)
+        return every == 1 or bool((mask & (self._episodes % every == 0)).any())
 
     def _simulator_snapshot(self) -> dict[str, Any]:
         return self.simulation.tensors()

@@ -27,6 +27,8 @@ MUJOCO_SIM_CONFIG = ("nconmax", "njmax", "deterministic", "arena_mb")
 """The keys of `sim_config` that are ours. `mujoco_cpu` reads the last, and `mujoco_warp` the others."""
 
 _ONLY_FALSE = ("enable_shadow", "parallel_in_single_scene")
+TASK_ARGUMENTS = (*_SHARED_ARGUMENTS, *MEANINGLESS_ARGUMENTS, *_ONLY_FALSE)
+"""Those that every task takes."""
 
 # The model is fitted to these values of ManiSkill's `sim_config`, so others are refused.
 _FIXED_SIM_CONFIG: dict[str, dict[str, Any]] = {
@@ -74,7 +76,7 @@ def resolve(
     """`arguments` holds the arguments that were given and are not None."""
     own = [field.name for field in dataclasses.fields(task_type)]
     for name, value in arguments.items():
-        check_choice("argument", name, (*_SHARED_ARGUMENTS, *own, *MEANINGLESS_ARGUMENTS, *_ONLY_FALSE))
+        check_choice("argument", name, (*own, *TASK_ARGUMENTS))
         if name in _ONLY_FALSE and value:
             raise UsageError(f"{name}={value!r} is not supported on the MuJoCo backends.")
     missing = [name for name in ("max_episode_steps", "sensors", "render_cameras") if not hasattr(task_type, name)]

@@ -21,6 +21,8 @@ _HEAVY_FRICTION_SHARE = 0.59
 """PhysX applies weight at the start of a step, but builds up a finger's squeeze over the step. So a weight slips
 through a grip at about this share of Coulomb's limit."""
 _HEAVY_PATCH_RADIUS = 0.005
+_HEAVY_IMPEDANCE = 0.9999
+"""A body that pivots in a grip is a lever, with which an arm could drive its far end into a wall."""
 
 FRICTION_STIFFNESS, _FRICTION_STIFFNESS_FOR_HEAVY = 20, 250
 """MuJoCo's `impratio`. Below its limit friction creeps, in proportion to the load divided by this."""
@@ -92,6 +94,7 @@ def _weaken_grip(spec: mujoco.MjSpec, geom: mujoco.MjsGeom, friction: float, dep
     _set_friction(held, _HEAVY_FRICTION_SHARE * friction, _HEAVY_PATCH_RADIUS)
     _soften_onset(held, depth)
     spec.option.impratio = _FRICTION_STIFFNESS_FOR_HEAVY
+    geom.solimp[1] = _HEAVY_IMPEDANCE
 
 
 def _cushion(spec: mujoco.MjSpec, geom: mujoco.MjsGeom, friction: float, depth: float) -> None:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from manibench.envs.scene.description import Box, Cylinder, Ground, Mesh, Ring, Shape, Sphere
 from manibench.envs.scene.meshes import visual_parts
-from manibench.envs.utils.files import cached_arrays
+from manibench.envs.utils.cache import cached_arrays
 
 
 @dataclass(frozen=True)

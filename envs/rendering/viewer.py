@@ -64,7 +64,7 @@ def check_display() -> None:
     try:
         importlib.import_module("mujoco.viewer")
     except ImportError as error:
-        raise UsageError(f"A window needs MuJoCo's viewer: pip install 'manibench[viewer]' ({error}).") from error
+        raise UsageError(f"A window needs MuJoCo's viewer: pip install 'mujoco==4.2.*' ({error}).") from error
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         raise UsageError("There is no display for a window. Use render_mode 'rgb_array', or `manibench view --video`.")
 

@@ -9,7 +9,7 @@ from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives
 from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Articulation, Drive, Pose
 from manibench.envs.scene.urdf import load_urdf
-from manibench.envs.utils.files import maniskill_asset
+from manibench.envs.utils.assets import maniskill_asset
 
 ARM = tuple(f"panda_joint{number}" for number in range(1, 8))
 FINGERS = ("panda_finger_joint1", "panda_finger_joint2")

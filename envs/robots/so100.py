@@ -8,7 +8,7 @@ from manibench.envs.robots.control_modes import JointControl
 from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives, with_grip
 from manibench.envs.scene.description import Drive
 from manibench.envs.scene.urdf import load_urdf
-from manibench.envs.utils.files import maniskill_asset
+from manibench.envs.utils.assets import maniskill_asset
 
 _GRIPPER = Gripper(("gripper",), ("Fixed_Jaw", "Moving_Jaw"), max_angle=110.0)
 _GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.05)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from manibench.envs.utils.cache import cached_arrays
 from manibench.envs.utils.errors import UsageError
-from manibench.envs.utils.files import cached_arrays
 
 _FEWEST_FACES = 32
 """Small parts, such as fingertips, vanish if they are decimated further."""

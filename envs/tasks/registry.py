@@ -5,9 +5,10 @@ from typing import TypeVar
 
 from manibench.envs.core.gym_ids import register_with_gymnasium
 from manibench.envs.tasks.task import Task
-from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.errors import UsageError, check_choice
 
 TASKS: dict[str, type[Task]] = {}
+OWN_TASK = "A task of your own needs --import_module, or in Python `import_tasks`."
 
 TaskType = TypeVar("TaskType", bound=type[Task])
 
@@ -23,6 +24,11 @@ def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
         return task
 
     return register
+
+
+def check_task_id(env_id: str) -> str:
+    """The id of a task in `TASKS`, without Gymnasium's prefix."""
+    return check_choice("task", env_id.removeprefix("manibench/"), TASKS, advice=OWN_TASK)
 
 
 def ancestors(env_id: str) -> list[str]:

@@ -3,21 +3,28 @@
 import difflib
 import math
 import numbers
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 _MOST_LISTED = 20
+LARGEST_INT = 2**31 - 1
+"""Counts are kept in int32 tensors, where a larger one would wrap around."""
 
 
 class UsageError(ValueError):
     """A bad argument, flag or file. The message names it; the command line prints it without a traceback."""
 
 
+class DamagedFileError(UsageError):
+    """A file was cut short or overwritten, so that no release could read it."""
+
+
 class SimulationError(RuntimeError):
     """The simulator failed: a state diverged, or a worker process died."""
 
 
-def check_choice(what: str, value: object, choices: Iterable[str]) -> str:
+def check_choice(what: str, value: object, choices: Iterable[str], advice: str = "") -> str:
     """Return `value` if it is one of `choices`; otherwise raise, suggesting the nearest."""
     known = list(choices)
     if isinstance(value, str) and value in known:
@@ -28,21 +35,24 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> str:
     listed = ", ".join(known[:_MOST_LISTED]) + (
         f" and {len(known) - _MOST_LISTED} more" if known[_MOST_LISTED:] else ""
     )
-    raise UsageError(f"Unknown {what} {value!r}.{hint} Choose from: {listed}.")
+    raise UsageError(f"Unknown {what} {value!r}.{hint} Choose from: {listed}. {advice}".rstrip())
 
 
-def check_int(what: str, value: object, low: int = 1, high: float = math.inf) -> int:
+def check_int(what: str, value: object, low: int = 1, high: int = LARGEST_INT) -> int:
     """Return `value` if it is a whole number in [low, high]."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise UsageError(f"{what} must be a whole number {_describe_range(low, high)}, got {value!r}.")
-    return int(value)
+    number = int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high:
+        worth_saying = high if high < LARGEST_INT or number > high else math.inf
+        raise UsageError(f"{what} must be a whole number {_describe_range(low, worth_saying)}, got {value!r}.")
+    return int(number)
 
 
 def check_float(
     what: str, value: object, low: float = -math.inf, high: float = math.inf, *, open_: bool = False
 ) -> float:
     """Return `value` if it is a finite number in [low, high], or in (low, high) with `open_`."""
-    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    is_float = isinstance(value, numbers.Real) and not isinstance(value, bool) and not abs(value) > sys.float_info.max  # type: ignore[operator]
+    number = float(value) if is_float else math.nan  # type: ignore[arg-type]
     if not math.isfinite(number) or not (low < number < high if open_ else low <= number <= high):
         raise UsageError(f"{what} must be a number {_describe_range(low, high, open_)}, got {value!r}.")
     return number

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores this process may really use, and whether it is a fork."""
 
 import contextlib
 import math
@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import torch
+
+from manibench.envs.utils.errors import UsageError
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -15,7 +16,7 @@ _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def usable_cores() -> int:
     """The cores in the process's affinity mask, capped by its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = _cgroup_values("cpu", v1=("cpu.cfs_quota_us", "cpu.cfs_period_us"), v2=("cpu.max",))
+    quotas = cgroup_values("cpu", v1=("cpu.cfs_quota_us", "cpu.cfs_period_us"), v2=("cpu.max",))
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
@@ -33,16 +34,16 @@ def one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def available_memory(device: torch.device | None = None) -> int:
-    """Free bytes on a GPU; or in main memory, capped by what the container's limit leaves beside this process."""
-    if device is not None and device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    limits = _cgroup_values("memory", v1=("memory.limit_in_bytes",), v2=("memory.max",))
-    used = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - used for (limit,) in limits)])
+def check_not_forked(owner: int) -> None:
+    """`owner` is the id of the process that built an env. A fork has none of its threads, and would wait for them."""
+    if os.getpid() != owner:
+        raise UsageError(
+            "This env was made before the process forked, and its threads, workers or GPU stayed in the parent. Make "
+            "the env in the child, or use num_threads=1 on mujoco_cpu."
+        )
 
 
-def _cgroup_values(controller: str, v1: tuple[str, ...], v2: tuple[str, ...]) -> Iterator[list[int]]:
+def cgroup_values(controller: str, v1: tuple[str, ...], v2: tuple[str, ...]) -> Iterator[list[int]]:
     """The numbers in the given files, for each cgroup that holds this process. A parent's limit binds its children."""
     try:
         lines = _MEMBERSHIP.read_text().splitlines()

@@ -6,11 +6,14 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import warp as wp
 from torch import Tensor
+
+from manibench.envs.utils.kernel_cache import choose_kernel_cache, drop_damaged_kernels
 
 _STDERR = 2
 
@@ -20,6 +23,8 @@ def start_warp() -> None:
     """Start Warp without its banner, or its warning that a machine has no NVIDIA driver. Other messages get through."""
     if wp.config.log_level == wp.LOG_INFO:
         wp.config.log_level = wp.LOG_WARNING
+    if wp.config.kernel_cache_dir is None:
+        wp.config.kernel_cache_dir = choose_kernel_cache()
     # The warning comes from native code, so only the file descriptor can catch it.
     with tempfile.TemporaryFile("w+", errors="replace") as captured:
         original = os.dup(_STDERR)
@@ -31,6 +36,7 @@ def start_warp() -> None:
             os.close(original)
             captured.seek(0)
             sys.stderr.writelines(line for line in captured if "find or load the NVIDIA CUDA driver" not in line)
+    drop_damaged_kernels(Path(str(wp.config.kernel_cache_dir)))
 
 
 @contextlib.contextmanager

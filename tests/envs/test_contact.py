@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import edit_state
-from manibench.cli.parity.episodes import play, play_expert, replay
+from manibench.cli.parity.episodes import play, replay
 from manibench.envs import Expert, SimulationError
 from manibench.envs.scene.description import Actor, Box, Pose
 from manibench.envs.tasks import TASKS
@@ -77,24 +77,23 @@ def test_a_box_slides_and_spins_as_far_as_in_physx(engines):
     torch.testing.assert_close(poses.yaw_of(ours[:, 3:7]), poses.yaw_of(theirs[:, 3:7]), rtol=0.25, atol=0.02)
 
 
-def test_a_peg_enters_within_the_clearance_and_stops_at_the_edge_beyond_it_as_in_physx(engines, make_env):
+def test_a_centred_peg_enters_and_one_beyond_the_clearance_stops_at_the_edge_as_in_physx(engines):
+    """It slides along the table, towards a hole that is sunk to its height and has 3 mm to spare on each side.
+
+    In between the engines differ: at this speed PhysX stops a peg that is 1 mm off.
+    """
     ours, theirs = envs = engines("PegInsertionSide-v1", reconfiguration_freq=0)
     theirs.reset(seed=3, options={"reconfigure": True})
     start = theirs.get_state_dict()
     start["task"] = ours.task.variables_in_maniskill(start, [3])
-    guided = make_env("PegInsertionSide-v1", control_mode="pd_ee_delta_pose")
-    episode = play_expert(guided, guided, start={key: start[key] for key in ("actors", "articulations", "task")})
-    length = start["task"]["peg_half_sizes"][0, 0]
-    outside = max(t for t, info in enumerate(episode.infos) if info["peg_head_pos_at_hole"][0, 0] < -length - 0.005)
-    aligned = episode.states[outside]
-    aligned["articulations"]["panda_wristcam"][:, 22:] = aligned["actors"]["peg"][:, 7:] = 0
-    box = aligned["actors"]["box_with_hole"]
-    forward, sideways = (poses.rotate(box[:, 3:7], axis)[0] for axis in torch.eye(3)[:2])
-    centre = box[:, :3] + episode.infos[outside]["peg_head_pos_at_hole"][0, 1] * sideways
-    for aside, enters in ((0.002, True), (-0.002, True), (0.005, False), (-0.005, False)):
-        box[:, :3] = centre + aside * sideways
-        for end in same_in_both(envs, aligned, [[*(0.03 * forward), -1]] * 15, "peg"):
-            assert (((end - aligned["actors"]["peg"])[0, :3] @ forward) > 0.03) == enters
+    length, radius, _ = start["task"]["peg_half_sizes"][0].tolist()
+    _, hole_y, hole_z = start["task"]["box_hole_offsets"][0].tolist()
+    peg, box = start["actors"]["peg"][0], start["actors"]["box_with_hole"][0]
+    peg[:8] = torch.tensor([0, 0.4, radius, 1, 0, 0, 0, 0.6])
+    for aside, slides in ((0.0, 0.058), (0.004, 0.01), (-0.004, 0.01)):
+        box[:7] = torch.tensor([2 * length + 0.01, 0.4 + aside - hole_y, radius - hole_z, 1, 0, 0, 0])
+        ends = same_in_both(envs, start, [[0, 0, 0, 1.0]] * 8, "peg")
+        assert [end[0, 0].item() for end in ends] == pytest.approx([slides, slides], abs=0.004)
 
 
 def test_a_rolling_ball_slows_by_physxs_angular_damping(make_env):
@@ -141,7 +140,14 @@ def test_a_full_arena_is_not_called_a_divergence(make_env, monkeypatch):
     make_env(sim_config={"arena_mb": 32}).step(None)
 
 
-KINDS_OF_CONTROL = ("pd_joint_delta_pos", "pd_joint_pos", "pd_joint_target_delta_pos", "pd_joint_vel", "pd_ee_delta_pose", "pd_ee_target_delta_pose")  # fmt: skip
+KINDS_OF_CONTROL = (
+    "pd_joint_delta_pos",
+    "pd_joint_pos",
+    "pd_joint_target_delta_pos",
+    "pd_joint_vel",
+    "pd_ee_delta_pose",
+    "pd_ee_target_delta_pose",
+)
 QUICK = (("PlugCharger-v1", "pd_ee_delta_pose"), ("PickCubeSO100-v1", "pd_joint_target_delta_pos"))
 
 
@@ -158,13 +164,13 @@ def test_pressing_and_saturated_actions_break_nothing(make_env, env_id, control_
     env = make_env(env_id, num_envs=24, num_threads=1, control_mode=control_mode)
     fastest, deepest = abuse(env, seed=0)
     assert fastest < 40
-    assert deepest < 0.03
+    assert deepest < 0.01
 
 
 def abuse(env, seed):
     """Reach for an object; then half the envs ram it into the table, and the others hold the ends of their ranges.
 
-    Returns the fastest object over the table, and how deep an arm is in the table at the end.
+    Returns the fastest object over the table, and how deep an arm is in the table after pressing on.
     """
     generator, world = torch.Generator().manual_seed(seed), env.world
     play(env, Expert(env), seed=seed, steps=20)
@@ -186,6 +192,8 @@ def abuse(env, seed):
         shaken = torch.where(torch.rand(corner.shape, generator=generator) < 0.25, corner, torch.cat(rams, dim=1))
         env.step(torch.where(torch.arange(env.num_envs)[:, None] % 2 == 0, shaken.clamp(low, high), held))
         fastest = max(fastest, *((body.linear_velocity.norm(dim=1) * (body.p[:, 2] > -0.02)).max() for body in loose))
+    for _ in range(10):  # An arm that swings across its whole range strikes the table, and takes a while to come out.
+        env.step(None)
     in_table = [
         depth
         for index in range(env.num_envs)

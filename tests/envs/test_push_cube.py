@@ -99,7 +99,7 @@ def test_angular_velocity_is_in_the_world_frame(make_env):
     env.step(None)
     cos, sin = math.cos(0.05), math.sin(0.05)  # A tenth of a radian about z, after a quarter turn about x.
     assert cube_state(env)[0, 3:7].tolist() == pytest.approx([half * cos, half * cos, half * sin, half * sin], abs=1e-5)
-    assert cube_state(env)[0, 10:].tolist() == pytest.approx([0, 0, 2], abs=1e-5)
+    assert cube_state(env)[0, 10:].tolist() == pytest.approx([0, 0, 2 * math.exp(-0.05 * 0.05)], abs=1e-5)  # Damped.
 
 
 def test_the_arm_collides_with_itself(make_env):

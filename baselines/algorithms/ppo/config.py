@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from manibench.baselines import ranks
 from manibench.baselines.runs.config import RunConfig
-from manibench.baselines.settings import Count, Positive, Share, Weight, Whole
+from manibench.baselines.settings import Count, Positive, Share, StepCount, Weight, Whole
 from manibench.envs.utils.errors import UsageError
 
 
@@ -17,7 +17,7 @@ class PpoSettings:
     """Parallel training envs, on all ranks together."""
     partial_reset: bool = True
     """End a training episode at success."""
-    partial_reset_until: Count | None = None
+    partial_reset_until: StepCount | None = None
     """After this many env steps, episodes go on past success, so that the policy learns to stay there."""
     stagger_episodes: bool = False
     """Shorten each env's first episode by a different amount, so that every rollout sees all stages of the task."""

@@ -39,8 +39,6 @@ def introduction(config: Config, run: Run, folder: Path) -> str:
         lines.append(f"manibench has not ported {config.env_id}, so ManiSkill simulates it.")
     lines.append("Differences from ManiSkill's baseline:")
     lines += [f"  {difference}" for difference in _differences(config, run) or ["none"]]
-    if config.num_eval_steps is not None and config.num_eval_steps < env.max_episode_steps:
-        lines.append(f"Evaluation sees only {config.num_eval_steps} of an episode's {env.max_episode_steps} steps.")
     return "\n".join(lines)
 
 

@@ -56,7 +56,9 @@ def train(
             that `config` has.
     """
     parts = given_parts(config, method, make_agent=make_agent, extra_loss=extra_loss)
-    with devices.memory_advice(smaller_flags(config)), started(config, parts) as run, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(devices.memory_advice(smaller_flags(config)))
+        run = stack.enter_context(started(config, parts, lambda spec, device: check_memory(spec, config, device)))
         if config.evaluate:
             return evaluate_checkpoint(config, run)
         _check_can_train(config, run)
@@ -166,7 +168,6 @@ def _check_can_train(config: Config, run: Run) -> None:
             "physx_cuda rebuilds all its scenes together or not at all, so --reconfiguration_freq needs "
             "--no_partial_reset."
         )
-    check_memory(run.policy.agent.spec, config, run.device)
 
 
 def _has_core_for_critic(config: Config, device: torch.device) -> bool:

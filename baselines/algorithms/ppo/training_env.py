@@ -11,9 +11,8 @@ from manibench.baselines.algorithms.ppo.config import Config
 from manibench.baselines.evaluation.during_training import record_videos
 from manibench.baselines.networks.agent import AgentSpec, Inputs
 from manibench.baselines.policies.inputs import AgentInputs
-from manibench.envs import UsageError
 from manibench.envs.core.seeding import SEED_STRIDE
-from manibench.envs.utils.machine import available_memory
+from manibench.envs.utils.memory import check_fits
 from manibench.wrappers import ManiSkillVectorEnv
 from manibench.wrappers.base import find_wrapper
 from manibench.wrappers.task_meter import TaskMeter
@@ -61,19 +60,19 @@ def go_on_past_success(vector: ManiSkillVectorEnv) -> None:
 
 
 def check_memory(spec: AgentSpec, config: Config, device: torch.device) -> None:
-    """Refuse a rollout that cannot fit, before the training envs are built."""
+    """Refuse a rollout that cannot fit, before the network and the training envs are built."""
     image = math.prod(spec.image_shape or (0,))
     sample = image + 4 * (spec.state_size + spec.privileged_size + 2 * spec.action_size + 12)
     # The env holds up to four batches of observations. A minibatch's images are also held as floats, with activations.
     needed = sample * (config.batch_size + 4 * config.num_envs) + config.minibatch_size * (16 * image + 20_000)
     if config.preset == "tuned" and not config.privileged and device.type != "cpu":
         needed += 64 * image * config.num_envs  # There, the keypoints hold every pixel's scores at once.
-    needed, free = needed // ranks.count(), available_memory(device)
-    if needed > free:
-        raise UsageError(
-            f"A rollout of {config.batch_size:,} samples needs about {needed / 1e9:,.1f} GB on {device}, and "
-            f"{free / 1e9:,.1f} GB is free. {smaller_flags(config)}"
-        )
+    needs = {} if config.evaluate else {f"a rollout of {config.batch_size:,} samples": needed / ranks.count()}
+    if spec.image_shape is not None and (config.preset != "tuned" or config.privileged):
+        # The first dense layer has up to 256 weights for each pixel. Training adds gradients, two moments and a copy.
+        height, width, _ = spec.image_shape
+        needs["the network"] = 4 * 256 * height * width * (2 if config.evaluate else 7)
+    check_fits(needs, device, smaller_flags(config))
 
 
 def smaller_flags(config: Config) -> str:

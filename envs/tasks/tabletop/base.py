@@ -15,8 +15,8 @@ from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.camera import Camera, look_at
 from manibench.envs.scene.description import Actor, Box, Ground, Mesh, Pose, Ring, Sphere, Vec3
 from manibench.envs.tasks.task import Task, Terms
+from manibench.envs.utils.assets import maniskill_asset
 from manibench.envs.utils.errors import UsageError, check_choice, check_float
-from manibench.envs.utils.files import maniskill_asset
 from manibench.envs.world.world import World
 
 TABLE_HEIGHT = 0.9196429

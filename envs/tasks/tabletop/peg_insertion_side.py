@@ -132,11 +132,15 @@ class PegInsertionSide(TabletopTask):
             return moves.carrying(robot, bar, poses.join(spot, hole[:, 3:]))
 
         # Aiming a little way ahead keeps the peg on the hole's axis as it goes in.
-        ahead = torch.minimum(poses.to_local(hole, bar.p)[:, 0] + 0.02, -length - 0.005)
+        # It enters slowly, or the wrist would lag and swing the head against the rim.
+        x = poses.to_local(hole, bar.p)[:, 0]
+        head = poses.to_local(hole, poses.to_world(bar.pose, length[:, None] * world.constant(1.0, 0.0, 0.0)))
+        at_the_rim = torch.where(head[:, 1:].abs().amax(dim=1) < 0.0025, x + 0.006, -2 * length - 0.004)
+        ahead = torch.where(head[:, 0] > 0.003 - length, torch.minimum(x + 0.02, -length - 0.005), at_the_rim)
         return [
             *moves.pick(grasp),
             Move(centre_at(-2 * length - 0.04), CLOSED, within=0.01),
-            Move(centre_at(-2 * length - 0.01), CLOSED, within=0.0012, patience=25),
+            Move(centre_at(-2 * length - 0.01), CLOSED, within=0.004, patience=25),
             Move(centre_at(ahead), CLOSED),
         ]
 
