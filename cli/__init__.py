@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import os
 import sys
 from collections.abc import Sequence
 
@@ -27,12 +28,25 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run `manibench COMMAND [flags]`, by default from `sys.argv`. An error exits with a message and a status."""
+    try:
+        try:
+            _run(argv)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # As `plain_errors` does, for the commands that must start without torch.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _run(argv: Sequence[str] | None) -> None:
     word, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     command = word.replace("_", "-")
     if command in ("-h", "--help"):
         print("usage: manibench COMMAND [flags]\n")
         print(*(f"  {name:9} {purpose}" for name, (_, purpose) in _COMMANDS.items()), sep="\n")
-        print("\n`manibench COMMAND --help` lists a command's flags.")
+        print("\n`manibench COMMAND --help` lists a command's flags. To begin:")
+        print("  manibench ppo-rgb --env_id PushCube-v1 --num_envs 1024")
     elif command == "--version":
         print("manibench", importlib.metadata.version("manibench"))
     elif command == "doctor":  # It must start even where importing torch or MuJoCo fails.

@@ -9,8 +9,7 @@ from manibench.baselines import load_policy
 from manibench.baselines.evaluation.episodes import Act
 from manibench.baselines.policies.method import Wrap, unwrapped
 from manibench.envs import BatchedEnv, Expert, UsageError
-from manibench.envs.tasks import TASKS
-from manibench.envs.utils.errors import check_choice
+from manibench.envs.tasks.registry import TASKS, check_task_id
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Actor:
 
 
 def choose_actor(task: str | None, checkpoint: Path | None) -> Actor:
+    task = task and task.removeprefix("manibench/")
     if checkpoint is not None:
         policy = load_policy(checkpoint)
         if task not in (None, policy.env_kwargs["env_id"]):
@@ -29,4 +29,4 @@ def choose_actor(task: str | None, checkpoint: Path | None) -> Actor:
         return Actor(dict(policy.env_kwargs), lambda env: policy.to(env.device), policy.wrap)
     if task is None:
         raise UsageError("Name a task, or give --checkpoint. `manibench list` shows the tasks.")
-    return Actor({"env_id": check_choice("task", task, TASKS), "max_episode_steps": TASKS[task].expert_steps}, Expert)
+    return Actor({"env_id": check_task_id(task), "max_episode_steps": TASKS[task].expert_steps}, Expert)

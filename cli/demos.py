@@ -13,11 +13,13 @@ from tqdm import tqdm
 from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.baselines.policies.method import Wrap
 from manibench.cli.actors import choose_actor
+from manibench.cli.options import NewEpisodeOptions, TaskId
 from manibench.cli.recording import envs_that_fit, observation_arguments
 from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
 from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.envs.utils.errors import check_int
+from manibench.envs.utils.tensors import merged
 from manibench.wrappers import RecordEpisode
 from manibench.wrappers.base import BatchedWrapper
 
@@ -25,10 +27,10 @@ _MOST_TRIES_PER_SUCCESS, _FEWEST_TRIES = 50, 200
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(NewEpisodeOptions):
     """Record successful episodes of the scripted expert, or of a checkpoint, in ManiSkill's trajectory format."""
 
-    task: tyro.conf.Positional[str | None] = None
+    task: TaskId = None
     """By default, the checkpoint's."""
     count: int = 100
     """How many. Each ends at its first success."""
@@ -42,16 +44,12 @@ class Options:
     """By default, the robot's first, such as pd_joint_delta_pos."""
     image_size: int | None = None
     """Width and height of the cameras."""
-    randomize: bool = False
-    """Vary masses, friction, colours, lighting and camera poses."""
     seed: int = 0
     """Another seed gives other episodes."""
     num_envs: int | None = None
     """Episodes at once. By default 256, or as many as memory allows."""
     sim_backend: str = "auto"
     """The expert needs mujoco_cpu or mujoco_warp."""
-    import_module: str | None = None
-    """A module, or a .py file, that has your own task, agent or method."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -65,8 +63,9 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise UsageError(
             "A checkpoint has its own observations and control mode. Convert them with `manibench replay`."
         )
-    arguments = observation_arguments(actor.env_kwargs, options.obs_mode, options.control_mode, options.image_size)
-    arguments |= {"sim_backend": options.sim_backend} | ({"randomization": True} if options.randomize else {})
+    arguments = merged(actor.env_kwargs, options.task_changes())
+    arguments = observation_arguments(arguments, options.obs_mode, options.control_mode, options.image_size)
+    arguments |= {"sim_backend": options.sim_backend} | options.machine()
     with make(**arguments, num_envs=envs_that_fit(arguments, options.num_envs, options.count)) as env:
         act, name = actor.build(env), f"trajectory.{env.obs_mode}.{env.control_mode}.h5"
         check_new_trajectory(output := options.output or Path("demos", arguments["env_id"], name))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -11,8 +11,8 @@ from manibench.baselines import Evaluation, evaluate, load_policy
 from manibench.baselines.evaluation.protocol import protocol_arguments
 from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
 from manibench.baselines.runs.description import describe_score
-from manibench.baselines.runs.flags import parse_env_kwargs
 from manibench.baselines.runs.run_files import write_json
+from manibench.cli.options import NewEpisodeOptions
 from manibench.cli.table import print_table
 from manibench.data.video import write_states
 from manibench.envs import UsageError, import_tasks, make
@@ -20,17 +20,15 @@ from manibench.envs.backends import choose_backend
 from manibench.envs.utils.errors import check_int
 from manibench.envs.utils.files import check_writable
 
-_SET_ELSEWHERE = {
-    "env_id", "obs_mode", "control_mode", "render_mode", "num_envs", "sim_backend", "device", "episodes", "seed",
-    "keep_failures", "policy",
-}  # fmt: skip
-
 
 @dataclass(frozen=True)
-class Options:
-    """Measure a policy by the benchmark's protocol: whole episodes from fixed seeds, with the mean action."""
+class Options(NewEpisodeOptions):
+    """Measure a policy by the benchmark's protocol: whole episodes from fixed seeds, with the mean action.
 
-    checkpoint: tyro.conf.Positional[Path]
+    A change to the task by --env_kwargs or --randomize is reported as a departure from the protocol.
+    """
+
+    checkpoint: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="CHECKPOINT")]
     """Such as runs/NAME/final_ckpt.pt."""
     episodes: int = 256
     """How many."""
@@ -40,16 +38,10 @@ class Options:
     """Episodes at once: by default 256, or 8 on physx_cpu. On a CPU it does not change the result."""
     sim_backend: str = "auto"
     """mujoco_cpu, mujoco_warp, physx_cpu, physx_cuda or auto."""
-    device: str | None = None
-    """cpu, cuda or cuda:N."""
-    import_module: str | None = None
-    """A module, or a .py file, that has your own task, agent or method."""
     env_id: str | None = None
     """The task of one of ManiSkill's bare checkpoints. Ours name their own."""
     control_mode: str | None = None
     """Likewise. By default, pd_joint_delta_pos."""
-    env_kwargs: tuple[str, ...] = ()
-    """Changes to the task, as JSON or pairs such as max_episode_steps=80. They are reported as departures."""
     json: Path | None = None
     """Also write the results, with each episode's, to this file."""
     failure_videos: Path | None = None
@@ -70,7 +62,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             check_writable(path)
     env_id, robots = policy.env_kwargs["env_id"], (policy.env_kwargs | changes).get("robot_uids")
     backend = choose_backend(env_id, options.sim_backend, options.device, robots)
-    changes |= {"sim_backend": backend.name, "device": backend.device}
+    changes |= options.machine() | {"sim_backend": backend.name, "device": backend.device}
     result = evaluate(
         policy.to(backend.device),
         episodes=options.episodes,
@@ -96,10 +88,7 @@ def _checked_changes(options: Options) -> dict[str, Any]:
     check_int("--max_videos", options.max_videos, 0)
     if options.num_envs is not None:
         check_int("--num_envs", options.num_envs)
-    changes = parse_env_kwargs(options.env_kwargs)
-    for name in changes.keys() & _SET_ELSEWHERE:
-        raise UsageError(f"--env_kwargs cannot set {name}, which comes from the checkpoint or from a flag of its own.")
-    return changes
+    return options.task_changes()
 
 
 def _task_of_bare(options: Options, checkpoint: Checkpoint, changes: dict[str, Any]) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 
@@ -18,7 +18,7 @@ from manibench.envs.utils.files import check_writable
 class Options:
     """Convert a checkpoint for another program."""
 
-    checkpoint: tyro.conf.Positional[Path]
+    checkpoint: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="CHECKPOINT")]
     """Such as runs/NAME/final_ckpt.pt."""
     format: Literal["maniskill", "onnx"]
     """maniskill: the bare state dict of ManiSkill's PPO scripts, from a run with --preset maniskill. onnx: the whole

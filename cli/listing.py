@@ -4,26 +4,33 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import tyro
 from PIL import Image
 
 from manibench.baselines.evaluation.episodes import Player
+from manibench.cli.layouts import action_layout, observation_layout
+from manibench.cli.options import EnvOptions, TaskId
 from manibench.cli.table import print_table
-from manibench.envs import Expert, import_tasks, make
+from manibench.envs import Expert, UsageError, import_tasks, make
 from manibench.envs.maniskill.registry import known_ids
-from manibench.envs.tasks import TASKS
+from manibench.envs.native.env import TaskEnv
+from manibench.envs.tasks.registry import TASKS, check_task_id
 from manibench.envs.tasks.task import all_sensors
-from manibench.envs.utils.errors import check_choice
 
 
 @dataclass(frozen=True)
 class Options:
     """List the tasks, or describe one."""
 
-    task: tyro.conf.Positional[str | None] = None
-    """The task to describe."""
+    task: TaskId = None
+    """The task to describe, with the layouts of its observation and its action."""
+    control_mode: str | None = None
+    """Whose action to lay out. By default, the robot's first."""
+    env_kwargs: Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...")] = ()
+    """Other arguments of make() for the layouts, such as robot_uids=panda_wristcam."""
     import_module: str | None = None
     """A module, or a .py file, that registers your own task."""
     maniskill: bool = False
@@ -36,6 +43,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
     if options.import_module is not None:
         import_tasks(options.import_module)
+    if (options.control_mode or options.env_kwargs) and options.task is None:
+        raise UsageError("--control_mode and --env_kwargs apply to one task. Name it: manibench list TASK.")
     if options.gallery is not None:
         folder = options.gallery.with_suffix("")
         folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +53,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         options.gallery.write_text(gallery_page(folder.name), encoding="utf-8")
         print(f"Wrote {options.gallery}")
     elif options.task is not None:
-        print(describe(check_choice("task", options.task, TASKS)))
+        print(describe(env_id := check_task_id(options.task)))
+        _print_layouts(env_id, options)
     else:
         print_table(
             "Tasks", [{"id": name, **_facts(name), "goal": _text(name).partition("\n")[0]} for name in sorted(TASKS)]
@@ -85,6 +95,17 @@ def picture(env_id: str) -> np.ndarray:
         env.set_state_dict(states[2 * len(states) // 3])
         frames = env.render()
     return frames[0].numpy()
+
+
+def _print_layouts(env_id: str, options: Options) -> None:
+    changes = EnvOptions(env_kwargs=options.env_kwargs).task_changes()
+    with make(
+        env_id, obs_mode="state_dict", control_mode=options.control_mode, sim_backend="mujoco_cpu", **changes
+    ) as env:
+        assert isinstance(env, TaskEnv)
+        print_table("Observation under obs_mode=state", observation_layout(env))
+        print_table(f"Action under control_mode={env.control_mode}", action_layout(env))
+        print(f"\nControl modes: {', '.join(env.task.robots()[0].control_modes)}.")
 
 
 def _facts(env_id: str) -> dict[str, str | int]:

@@ -16,8 +16,8 @@ import tyro
 
 from manibench.baselines import parse_args
 from manibench.baselines.runs.interrupts import interruptible
-from manibench.baselines.runs.run_files import is_finished
-from manibench.envs import SimulationError, UsageError
+from manibench.baselines.runs.run_files import damage, is_finished
+from manibench.envs import SimulationError, UsageError, import_tasks
 from manibench.envs.tasks import TASKS
 
 _OWN_FLAGS = ("env_id", "seed", "run_dir", "exp_name", "resume")
@@ -39,6 +39,8 @@ class Options:
     """Where the runs go."""
     shard: str = "0/1"
     """I/N, with I from 0 to N - 1: do every N-th run, starting with number I. For a job array."""
+    import_module: str | None = None
+    """A module, or a .py file, that has your own task, agent or method. Every run gets it."""
     dry_run: bool = False
     """Only print the commands."""
 
@@ -50,6 +52,9 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise UsageError(f"--shard must be I/N with I from 0 to N - 1, such as 0/4, got {options.shard!r}.")
     if taken := [flag for flag in extra if flag[2:].partition("=")[0].replace("-", "_") in _OWN_FLAGS]:
         raise UsageError(f"The sweep sets {taken[0]} itself.")
+    if options.import_module is not None:
+        import_tasks(options.import_module)
+        extra.append(f"--import_module={options.import_module}")
     program, kind = _program(options)
     tasks = options.tasks or [name for name in sorted(TASKS) if TASKS[name].has_dense_reward()]
     defining = extra if options.script is None else [str(options.script.resolve()), *extra]
@@ -64,7 +69,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     failed = []
     for name in list(jobs)[int(shard[1]) :: int(shard[2])]:
         words = [*program, f"--run_dir={options.run_dir}", f"--exp_name={name}", "--resume=auto", *jobs[name]]
-        finished = is_finished(options.run_dir / name)
+        finished = damage(options.run_dir / name) is None and is_finished(options.run_dir / name)
         print(f"{'# finished: ' if finished else ''}{shlex.join(words)}", flush=True)
         if not finished and not options.dry_run and _run(words):
             failed.append(name)

@@ -10,26 +10,26 @@ import tyro
 from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.baselines.policies.method import Wrap
 from manibench.cli.actors import choose_actor
+from manibench.cli.options import NewEpisodeOptions, TaskId
 from manibench.data.video import write_video
 from manibench.envs import BatchedEnv, import_tasks, make
 from manibench.envs.rendering.viewer import check_display
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import check_int
+from manibench.envs.utils.tensors import merged
 from manibench.wrappers.task_meter import TaskMeter
 
 _STEPS_AFTER_SUCCESS = 15
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(NewEpisodeOptions):
     """Watch a task in a window: a checkpoint's policy, or else the scripted expert, or else the robot at rest."""
 
-    task: tyro.conf.Positional[str | None] = None
+    task: TaskId = None
     """By default, the checkpoint's."""
     checkpoint: Path | None = None
     """Such as runs/NAME/final_ckpt.pt."""
-    import_module: str | None = None
-    """A module, or a .py file, that has your own task, agent or method."""
     seed: int = 0
     """Of the first episode."""
     episodes: int | None = None
@@ -48,13 +48,15 @@ def main(argv: Sequence[str], prog: str) -> None:
     actor = choose_actor(options.task, options.checkpoint)
     if options.video is None:
         check_display()
-    with make(**actor.env_kwargs, render_mode="rgb_array" if options.video else "human", device="cpu") as env:
+    arguments = merged(actor.env_kwargs, options.task_changes()) | options.machine()
+    arguments["device"] = options.device or "cpu"  # For one env, it is the faster.
+    with make(**arguments, render_mode="rgb_array" if options.video else "human") as env:
         idle = options.checkpoint is None and not TASKS[actor.env_kwargs["env_id"]].has_expert()
         moments = _play(env, _keep_still if idle else actor.build(env), actor.wrap, options.seed, episodes)
         if options.video is None:
             _show(env, moments)
         else:
-            write_video(options.video, (env.render()[0] for _ in moments), env.control_freq)
+            write_video(options.video, (env.render()[0].cpu() for _ in moments), env.control_freq)
             print(f"Wrote {options.video}")
 
 

@@ -47,6 +47,7 @@ class RenderGrid(BatchedWrapper):
         self.cameras = None if cameras is None else [check_choice("camera", name, known) for name in cameras]
         self.captions, count = captions, len(self.env_idx)
         self.columns = math.ceil(count / math.isqrt(count)) if columns is None else check_int("columns", columns)
+        self.caption_size = 8
         self._shows_everything = cameras is None and self.env_idx.tolist() == list(range(self.num_envs))
         self._rewards = torch.zeros(self.num_envs, dtype=torch.float32, device=self.device)
 
@@ -62,16 +63,19 @@ class RenderGrid(BatchedWrapper):
 
     def render(self) -> Any:
         # Going through the inner wrappers keeps whatever they draw, but they can only render every env.
-        return self._arrange(self.env.render(), self.env_idx) if self._shows_everything else self.draw(self.env_idx)
+        return self.arrange(self.env.render(), self.env_idx) if self._shows_everything else self.draw(self.env_idx)
 
     def draw(self, env_idx: Sequence[int] | Tensor, cameras: Sequence[str] | None = None) -> Tensor:
         """As `render`, for other envs or cameras."""
-        return self._arrange(self.base_env.render_envs(env_idx, cameras or self.cameras), env_idx)
+        env_idx = self.base_env.indices(env_idx)
+        return self.arrange(self.base_env.render_envs(env_idx, cameras or self.cameras), env_idx)
 
-    def _arrange(self, tiles: Any, env_idx: Sequence[int] | Tensor) -> Tensor:
+    def arrange(self, tiles: Any, env_idx: Sequence[int] | Tensor) -> Tensor:
+        """One picture from the envs' `tiles` [len(env_idx), H, W, 3], with their captions."""
         tiles = torch.as_tensor(tiles).cpu().numpy()
         tiles = tiles.reshape(-1, *tiles.shape[-3:])  # `CPUGymWrapper` drops the batch axis.
         count, height, width, _ = tiles.shape
+        self.caption_size = max(8, height // 26)
         columns = self.columns if count == len(self.env_idx) else min(count, self.columns)
         grid = np.zeros((math.ceil(count / columns) * height, columns * width, 3), np.uint8)
         captions = self._caption_texts(env_idx) if self.captions else []
@@ -80,7 +84,8 @@ class RenderGrid(BatchedWrapper):
             cell = grid[row * height : (row + 1) * height, column * width : (column + 1) * width]
             cell[:] = tile
             if captions:
-                _write_caption(cell, *captions[position])
+                text, solved = captions[position]
+                write_caption(cell, text, self.caption_size, highlighted=solved)
         return torch.from_numpy(grid)
 
     def _caption_texts(self, env_idx: Any) -> list[tuple[str, bool]]:
@@ -92,9 +97,12 @@ class RenderGrid(BatchedWrapper):
         ]
 
 
-def _write_caption(tile: np.ndarray, text: str, highlighted: bool) -> None:
-    size = max(8, tile.shape[0] // 26)
-    strip = tile[: 2 * size, : 18 * size]
+def write_caption(
+    picture: np.ndarray, text: str, size: int, highlighted: bool = False, at_the_bottom: bool = False
+) -> None:
+    """In a left corner of the picture [H, W, 3], on black. `size` is the font's, in pixels."""
+    strip = picture[-2 * size :] if at_the_bottom else picture[: 2 * size]
+    strip = strip[:, : size * len(text)]
     image = Image.fromarray(strip)
     draw, corner = ImageDraw.Draw(image), (size // 3, size // 4)
     left, top, right, bottom = draw.textbbox(corner, text, font=_font(size))

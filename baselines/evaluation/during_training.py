@@ -11,6 +11,7 @@ import torch
 from manibench.baselines.evaluation.episodes import Player
 from manibench.baselines.evaluation.settings import EvaluationSettings, VideoSettings
 from manibench.baselines.evaluation.totals import EpisodeTotals, to_numbers
+from manibench.baselines.evaluation.video_grid import VideoGrid
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.policies.policy import Policy
 from manibench.envs.core.seeding import SEED_STRIDE
@@ -65,8 +66,10 @@ class Evaluator:
         if self._recorder is not None:
             self._warming_up = thread.submit(self._env.base_env.render_envs, [0])
 
-    def __call__(self, policy: Policy) -> tuple[dict[str, float], Path | None]:
+    def __call__(self, policy: Policy, title: str = "") -> tuple[dict[str, float], Path | None]:
         """The means over the episodes that ended, and the video. An env that ended none counts as it stands."""
+        if self._recorder is not None:
+            find_wrapper(self._recorder, VideoGrid).title = title
         env, episodes = self._env, EpisodeTotals()
         if self._warming_up is not None:
             self._warming_up.result()
@@ -89,11 +92,11 @@ class Evaluator:
         episodes.add(info.get("final_info", info)["episode"], env.base_env.indices(unfinished))
         policy.reset()
         means = {name: total / episodes.count for name, total in to_numbers(episodes.totals()).items()}
-        return means | {"episodes": episodes.count}, self._video(policy)
+        return means | {"episodes": episodes.count}, self._video(policy, title)
 
-    def _video(self, policy: Policy) -> Path | None:
+    def _video(self, policy: Policy, title: str) -> Path | None:
         if self._filming is not None:
-            return self._filming(policy)[1]
+            return self._filming(policy, title)[1]
         return self._recorder.flush_video() if self._recorder else None
 
     def close(self) -> None:
@@ -104,12 +107,5 @@ class Evaluator:
 
 def record_videos(env: gymnasium.Env, settings: VideoSettings, folder: Path, **options: Any) -> RecordEpisode:
     task: Any = env.unwrapped
-    return RecordEpisode(
-        env,
-        folder,
-        info_on_video=True,
-        video_fps=task.control_freq,
-        avoid_overwriting_video=True,
-        env_idx=range(min(task.num_envs, settings.num_video_envs)),
-        **options,
-    )
+    grid = VideoGrid(env, range(min(task.num_envs, settings.num_video_envs)))
+    return RecordEpisode(grid, folder, video_fps=task.control_freq, avoid_overwriting_video=True, **options)

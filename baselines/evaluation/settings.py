@@ -8,6 +8,8 @@ from manibench.baselines.settings import Count, Share, Whole
 
 @dataclass(frozen=True, kw_only=True)
 class VideoSettings:
+    """Videos."""
+
     capture_video: bool = True
     """Record each evaluation."""
     render_mode: str = "all"
@@ -20,6 +22,8 @@ class VideoSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings(VideoSettings):
+    """Evaluation."""
+
     num_eval_envs: Count = 8
     """Parallel evaluation envs."""
     num_eval_steps: Count | None = None

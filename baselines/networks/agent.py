@@ -47,6 +47,8 @@ class AgentSpec:
 
 @dataclass(frozen=True)
 class Prediction:
+    """What an agent's `forward` gives for n inputs."""
+
     mean: Tensor
     """[n, action_size]"""
     value: Tensor

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from manibench.baselines.networks.agent import AgentSpec
 from manibench.baselines.policies.record import MethodRecord, record_from_class_name
-from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.errors import DamagedFileError, UsageError
 from manibench.envs.utils.files import atomic_path
 from manibench.envs.utils.tensors import leaves, tree_map
 
@@ -85,7 +85,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     except PermissionError:
         raise
     except Exception as error:  # A damaged file can make the unpickler raise nearly anything.
-        raise UsageError(f"The checkpoint {path} is truncated, damaged or not a checkpoint.") from error
+        raise DamagedFileError(f"The checkpoint {path} is truncated, damaged or not a checkpoint.") from error
     if isinstance(content, dict) and "actor_logstd" in content and all(isinstance(v, Tensor) for v in content.values()):
         return _from_maniskill(content)
     if not isinstance(content, dict) or content.get("format") != FORMAT:

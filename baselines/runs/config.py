@@ -22,8 +22,10 @@ _SET_BY_FLAGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
+    """The task, and what the policy sees."""
+
     env_id: str = "PushCube-v1"
-    """The task."""
+    """The task. `manibench list` shows them all."""
     obs_mode: Literal["state", "rgb"] = "state"
     """What the policy sees. The script sets it."""
     import_module: str | None = None
@@ -47,6 +49,8 @@ class TaskSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings:
+    """The machine."""
+
     sim_backend: str = "auto"
     """mujoco_cpu, mujoco_warp, ManiSkill's physx_cpu or physx_cuda, or auto: MuJoCo if we have the task."""
     cuda: bool = True
@@ -65,6 +69,8 @@ class MachineSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class FileSettings:
+    """The run's files."""
+
     exp_name: str | None = None
     """The run's name, and its folder under --run_dir. By default it is made from the task, seed and time."""
     run_dir: str = "runs"
@@ -81,6 +87,8 @@ class FileSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrackingSettings:
+    """Weights & Biases."""
+
     track: bool = False
     """Also log to Weights & Biases."""
     wandb_project_name: str = "manibench"
@@ -93,11 +101,17 @@ class TrackingSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSettings, TaskSettings, ABC):
-    """An algorithm's config adds its own flags to these, and says how long its iterations are."""
+    """Methods and checkpoints.
+
+    An algorithm's config adds its own flags to these, and says how long its iterations are.
+    """
 
     algorithm: ClassVar[str]
     derived: ClassVar[tuple[str, ...]] = ("batch_size", "num_iterations")
     """The properties that config.json holds beside the flags."""
+    most_used: ClassVar[tuple[str, ...]] = ("env_id", "seed", "total_timesteps", "exp_name", "track", "resume")
+    """The flags that --help lists first."""
+    examples: ClassVar[tuple[str, ...]] = ()
 
     preset: Literal["tuned", "maniskill"] = "tuned"
     """`tuned`: our fastest way to solve the task. `maniskill`: ManiSkill's networks and defaults."""
@@ -134,6 +148,8 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--evaluate needs --checkpoint, such as runs/NAME/final_ckpt.pt.")
         if self.evaluate and self.stop_at_success is not None:
             raise UsageError("--stop_at_success ends training, so it cannot go with --evaluate.")
+        if self.resume == "auto" and not self.save_model:
+            raise UsageError("--resume auto carries on from checkpoints, so it cannot go with --no_save_model.")
         if self.evaluate and ranks.count() > 1:
             raise UsageError("--evaluate runs in one process. Start it without torchrun.")
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,11 @@ import tyro
 
 from manibench.baselines.policies.method import Method, flag_values
 from manibench.baselines.runs.config import RunConfig
+from manibench.baselines.runs.help_page import help_page
 from manibench.envs.utils.errors import SimulationError, UsageError
+
+_MOST_NESTED = 100
+_SIGPIPE = 13
 
 
 def parse_flags(
@@ -38,7 +43,12 @@ def parse_flags(
     )
     default = twin(**shown)
     switches = {name for name, value in vars(default).items() if isinstance(value, bool)}
-    args = [_as_switch(word, switches) for word in (sys.argv[1:] if argv is None else argv)]
+    if argv is None:  # A notebook's command line is its kernel's own.
+        argv = [] if "ipykernel_launcher" in sys.argv[0] else sys.argv[1:]
+    args = [_as_switch(word, switches) for word in argv]
+    if not {"-h", "--help"}.isdisjoint(args):
+        print(help_page(kind, vars(default), prog or f"python {sys.argv[0]}", method), flush=True)
+        sys.exit(0)
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: _ENV_KWARGS if info.type == dict[str, Any] else None)
     parsed = tyro.cli(twin, args=args, default=default, prog=prog, use_underscores=True, registry=registry)
@@ -77,6 +87,8 @@ def parse_env_kwargs(words: Sequence[str]) -> dict[str, Any]:
     """From JSON objects and KEY=VALUE pairs. Dots in a key nest it, and a value that is not JSON is a string."""
     result: dict[str, Any] = {}
     for word in words:
+        if word.count("[") + word.count("{") + word.partition("=")[0].count(".") > _MOST_NESTED:
+            raise UsageError(f"--env_kwargs takes at most {_MOST_NESTED} lists and objects, got {word[:40]!r}...")
         if word.lstrip().startswith("{"):
             try:
                 result |= json.loads(word)
@@ -102,6 +114,14 @@ def plain_errors() -> Iterator[None]:
     """Exit with one message, and no traceback, on an error that is not a bug."""
     try:
         yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has gone, as after `| head`. Python would complain again as it exits.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(128 + _SIGPIPE)
+    except MemoryError:
+        print("error: Memory ran out. Lower --num_envs, or the size of the images.", file=sys.stderr)
+        sys.exit(1)
     except (UsageError, SimulationError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from manibench.baselines.evaluation.during_training import Evaluator
 from manibench.baselines.evaluation.protocol import evaluate
 from manibench.baselines.policies.inputs import AgentInputs
-from manibench.baselines.runs import description, devices, run_files
+from manibench.baselines.runs import description, devices, ending, run_files
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.description import summary
 from manibench.baselines.runs.environments import make_env
@@ -100,7 +100,7 @@ class Reporter(contextlib.ExitStack):
         if not evaluates:
             return {}
         started = time.perf_counter()
-        metrics, video = self._evaluator(self._run.policy)
+        metrics, video = self._evaluator(self._run.policy, title=f"after {step:,} training steps")
         self.progress.write(f"step {step:,}: {summary(metrics)}")
         self._saver.save_if_best(metrics)
         self._save_if_final(done, metrics)
@@ -116,7 +116,7 @@ class Reporter(contextlib.ExitStack):
         self.progress.update(samples)
 
     def finish(self) -> None:
-        """Score the final policy by the protocol, and send it to W&B."""
+        """Score the final policy by the protocol, send it to W&B, and say where everything is."""
         config, backend, held = self._config, self._run.backend, self._saver.held
         assert held is not None
         self.progress.close()
@@ -130,6 +130,8 @@ class Reporter(contextlib.ExitStack):
             scores = result.means
             print(f"By the protocol: {summary(scores | {'episodes': len(result.episodes)})}")
         self._tracker.log_results(tagged("protocol", scores), path if config.save_model else None)
+        ending.draw_learning_curve(config, self._folder)
+        print(ending.farewell(config, self._folder), flush=True)
 
     def _video_env(self) -> AgentInputs | None:
         """A small env for the videos, if the simulator would draw every evaluation env to show a few."""

@@ -11,7 +11,7 @@ from manibench.baselines.policies.checkpoints import Checkpoint, numbered_checkp
 from manibench.baselines.policies.method import Parts
 from manibench.baselines.policies.record import HOW_TO_SUPPLY, UNRECORDED, MethodRecord, find_parts
 from manibench.baselines.runs.config import RunConfig
-from manibench.baselines.runs.run_files import read_description, read_method
+from manibench.baselines.runs.run_files import damage, read_description, read_method
 from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.utils.tensors import merged
 
@@ -24,14 +24,14 @@ _LOCATION = ("resume", "run_dir", "exp_name")
 
 
 def resumed_flags(kind: type[RunConfig], flags: dict[str, Any]) -> dict[str, Any]:
-    """All the run's own flags; or under `auto`, if it has not begun, the given ones with a name that will find it."""
+    """All the run's own flags; or under `auto`, if it must begin, the given ones with a name that will find it."""
     if flags.get("evaluate"):
         raise UsageError("--resume continues training, so it cannot go with --evaluate. Use --checkpoint.")
     folder = Path(flags["resume"])
     if automatic := flags["resume"] == "auto":
         flags = flags | {"exp_name": flags.get("exp_name") or _stable_name(kind, flags)}
         folder = Path(flags.get("run_dir", kind.run_dir)) / flags["exp_name"]
-        if not (folder / "config.json").exists():
+        if damage(folder) is not None:
             return flags
     description = read_description(folder)
     # A flag that is newer than the run gets the config's default, which is the earlier behaviour, and not the preset's.

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,17 +12,20 @@ from typing import Any
 
 import filelock
 
-from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.policies.checkpoints import numbered_checkpoints, read_checkpoint
 from manibench.baselines.policies.record import UNRECORDED, MethodRecord
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.schedule import is_good_enough
 from manibench.envs import UsageError
+from manibench.envs.utils.errors import DamagedFileError
 from manibench.envs.utils.files import atomic_path
 
 RUN_FORMAT_VERSION = 1
 """Of config.json and metrics.jsonl together."""
 
-_RUN_FILES = ("config.json", "metrics.jsonl", "*ckpt*.pt", "events.out.*", "videos", "train_videos")
+_RUN_FILES = ("config.json", "metrics.jsonl", "*ckpt*.pt", "events.out.*", "videos/*.mp4", "train_videos/*.mp4")
+ABANDONED = "abandoned"
+"""The start of the name of a folder, inside a run's, with an earlier attempt that could not be resumed."""
 
 
 def check_run_name(config: RunConfig) -> None:
@@ -31,7 +35,8 @@ def check_run_name(config: RunConfig) -> None:
     name, root = config.exp_name, Path(config.run_dir)
     if not name.strip() or not name.isprintable() or root.resolve() not in (root / name).resolve().parents:
         raise UsageError(f"--exp_name {name!r} must name a folder inside {root}. To write elsewhere, use --run_dir.")
-    if not config.is_resumed and _holds_run(root / name):
+    starts_again = config.resume == "auto" and damage(root / name) is not None
+    if not config.is_resumed and not starts_again and _holds_run(root / name):
         raise UsageError(
             f"{root / name} already holds a run. Continue it with --resume, choose another --exp_name, or move that "
             "folder away."
@@ -60,6 +65,8 @@ def claimed_folder(config: RunConfig) -> Iterator[Path]:
                     f"Cannot create {folder} ({error.strerror}). Check --run_dir and --exp_name."
                 ) from error
             check_run_name(config)
+            if config.resume == "auto" and _holds_run(folder):
+                _abandon(folder)
             if config.exp_name is not None or not _holds_run(folder):
                 yield folder
                 return
@@ -80,7 +87,7 @@ def read_description(folder: Path) -> dict[str, Any]:
         description = json.loads(path.read_bytes())
         version, _ = description["format_version"], (description["config"]["env_id"], description["sim_backend"])
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged, or not a run's: {error!r}.") from error
+        raise DamagedFileError(f"{path} is damaged, or not a run's: {error!r}.") from error
     if version != RUN_FORMAT_VERSION:
         raise UsageError(
             f"{path} has format version {version!r}, and this manibench reads {RUN_FORMAT_VERSION}. Upgrade manibench."
@@ -125,7 +132,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         if not all(isinstance(row["step"], int) and row["wall_time"] >= 0 for row in rows):
             raise ValueError("a step or a time is not one")
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged: {error!r}.") from error
+        raise DamagedFileError(f"{path} is damaged: {error!r}.") from error
     return rows
 
 
@@ -137,6 +144,25 @@ def is_finished(folder: Path) -> bool:
     last = rows[-1]
     stopped = is_good_enough({"success_once": last.get("eval/success_once", -1.0)}, config.get("stop_at_success"))
     return "eval/episodes" in last and (stopped or last["step"] >= config["num_iterations"] * config["batch_size"])
+
+
+def damage(folder: Path) -> str | None:
+    """Why no command could ever carry on the run in this folder, if that is so."""
+    if not (folder / "config.json").exists():
+        return f"{folder} has no config.json."
+    try:
+        read_description(folder)
+        has_trained = any(row["step"] for row in read_metrics(folder))
+    except DamagedFileError as error:
+        return str(error)
+    checkpoints = numbered_checkpoints(folder)
+    if is_finished(folder) or not (has_trained or checkpoints):
+        return None
+    for path in reversed(checkpoints):
+        with contextlib.suppress(DamagedFileError):
+            read_checkpoint(path)
+            return None
+    return f"{folder} has no whole ckpt_N.pt."
 
 
 def rewind(folder: Path, config: RunConfig, step: int) -> list[dict[str, Any]]:
@@ -155,6 +181,17 @@ def rewind(folder: Path, config: RunConfig, step: int) -> list[dict[str, Any]]:
     for scratch in itertools.chain(folder.glob(".*.tmp"), folder.glob("*videos/.*.tmp")):
         scratch.unlink()
     return rows
+
+
+def _abandon(folder: Path) -> None:
+    """Move the run's files aside, so that it can start again."""
+    cause = damage(folder)
+    aside = next(path for number in itertools.count(1) if not (path := folder / f"{ABANDONED}-{number}").exists())
+    files = [path for path in folder.iterdir() if not path.name.startswith((ABANDONED, ".lock"))]
+    aside.mkdir()
+    for path in sorted(files, key=lambda path: path.name != "config.json"):  # Without it, the rest is not resumed.
+        path.rename(aside / path.name)
+    print(f"{cause} So --resume auto starts the run again. What it had is now in {aside}.", file=sys.stderr)
 
 
 def _holds_run(folder: Path) -> bool:

@@ -6,7 +6,7 @@ import math
 import platform
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,10 +27,10 @@ from manibench.cli.bench.split import measure_split
 from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.bench.tasks import measure_cameras, measure_tasks
 from manibench.cli.table import print_table
-from manibench.envs import UsageError
+from manibench.envs import UsageError, import_tasks
 from manibench.envs.backends import choose_backend
 from manibench.envs.core.backend import Backend
-from manibench.envs.tasks import TASKS
+from manibench.envs.tasks.registry import TASKS, check_task_id
 from manibench.envs.utils.errors import check_choice, check_float, check_int
 from manibench.envs.utils.files import atomic_path, check_writable
 from manibench.envs.utils.machine import usable_cores
@@ -44,6 +44,8 @@ class Options:
 
     env_id: str = "PushCube-v1"
     """The task."""
+    import_module: str | None = None
+    """A module, or a .py file, that registers your own task, whose stepping is to be timed."""
     sim_backend: Literal["auto", "mujoco_cpu", "mujoco_warp"] = "auto"
     """The simulator."""
     device: str | None = None
@@ -88,7 +90,10 @@ class Options:
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    backend = choose_backend(check_choice("--env_id", options.env_id, TASKS), options.sim_backend, options.device)
+    if options.import_module is not None:
+        import_tasks(options.import_module)
+    options = replace(options, env_id=check_task_id(options.env_id))
+    backend = choose_backend(options.env_id, options.sim_backend, options.device)
     on_gpu = backend.device.type == "cuda"
     num_envs = (4096 if on_gpu else 1024) if options.num_envs is None else check_int("--num_envs", options.num_envs)
     _check(options)
@@ -116,6 +121,8 @@ def _check(options: Options) -> None:
     trains = options.learn or options.all or options.split or options.sharing or options.startup
     if trains and not TASKS[options.env_id].has_dense_reward():
         raise UsageError(f"{options.env_id} has no dense reward, so its training cannot be timed.")
+    if trains and options.import_module is not None:
+        raise UsageError("Training is timed only on the built-in tasks, so leave out --import_module.")
     if options.plot is not None:
         check_choice("--plot's suffix", options.plot.suffix, (".png", ".svg", ".pdf"))
     for path in filter(None, (options.json, options.plot)):

@@ -13,21 +13,21 @@ import tyro
 from manibench.baselines import Policy, configure, load_policy, train
 from manibench.baselines.policies.checkpoints import check_no_wrappers, read_checkpoint
 from manibench.cli.doctor import run_probe
+from manibench.cli.options import TaskId
 from manibench.cli.parity.check import Check
 from manibench.cli.parity.planner import over_all_tasks
 from manibench.cli.parity.suite import FULL, QUICK, Suite
 from manibench.cli.table import print_table
 from manibench.envs import UsageError, import_tasks
 from manibench.envs.maniskill.driver import VULKAN_FIX
-from manibench.envs.tasks import TASKS
-from manibench.envs.utils.errors import check_choice
+from manibench.envs.tasks.registry import TASKS, check_task_id
 
 
 @dataclass(frozen=True)
 class Options:
     """Compare our tasks with ManiSkill's own, on physx_cpu. The exit status is 1 if a check fails."""
 
-    task: tyro.conf.Positional[str | None] = None
+    task: TaskId = None
     """By default, the checkpoint's task, or else every task."""
     checkpoint: Path | None = None
     """A policy, to measure how well it transfers to ManiSkill."""
@@ -51,7 +51,7 @@ class Options:
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    tasks = list(TASKS) if options.task is None else [check_choice("task", options.task, TASKS)]
+    tasks = list(TASKS) if options.task is None else [check_task_id(options.task)]
     if options.import_module is not None:
         import_tasks(options.import_module)
     policy = None if options.checkpoint is None else _checked_policy(options.checkpoint, tasks)

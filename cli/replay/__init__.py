@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 from tqdm import tqdm
 
+from manibench.cli.options import EnvOptions
 from manibench.cli.recording import envs_that_fit, observation_arguments
 from manibench.cli.replay.batch import load_batch
 from manibench.cli.replay.replayer import Replayer
@@ -21,13 +22,14 @@ from manibench.envs.backends import choose_backend
 from manibench.envs.maniskill.arguments import for_maniskill
 from manibench.envs.utils.errors import check_int
 from manibench.envs.utils.files import check_writable
+from manibench.envs.utils.tensors import merged
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(EnvOptions):
     """Replay a trajectory file of ours or of ManiSkill's, and say how many episodes still succeed."""
 
-    trajectory: tyro.conf.Positional[Path]
+    trajectory: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FILE.h5")]
     """The .h5 file. Its .json must be beside it."""
     by: Literal["actions", "states"] = "actions"
     """actions: simulate from each episode's first state. states: set every recorded state."""
@@ -51,8 +53,6 @@ class Options:
     """Episodes at once. By default 256, or as many as memory allows."""
     sim_backend: str = "auto"
     """mujoco_cpu, mujoco_warp, physx_cpu, physx_cuda or auto."""
-    import_module: str | None = None
-    """A module, or a .py file, that registers your own task."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -97,10 +97,11 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: contextlib.ExitStack) -> Replayer:
-    recorded = file.env_kwargs
-    backend = choose_backend(recorded["env_id"], options.sim_backend, None, recorded.get("robot_uids"))
+    recorded = merged(file.env_kwargs, options.task_changes())
+    backend = choose_backend(recorded["env_id"], options.sim_backend, options.device, recorded.get("robot_uids"))
     on_physx, steps = backend.name.startswith("physx"), max(file.episodes[i]["elapsed_steps"] for i in episodes)
     recorded = (for_maniskill(recorded) if on_physx else recorded) | {"sim_backend": backend.name}
+    recorded |= options.machine()
     converts = options.control_mode not in (None, recorded.get("control_mode"))
     if converts and (options.by == "states" or on_physx):
         raise UsageError("--control_mode needs --by actions, and a MuJoCo backend.")

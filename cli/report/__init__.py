@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
@@ -20,7 +21,7 @@ from manibench.envs.utils.files import check_writable
 class Options:
     """Compare methods by the protocol's score, and draw their learning curves."""
 
-    runs: tyro.conf.Positional[tuple[Path, ...]] = (Path("runs/sweep"),)
+    runs: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="FOLDER ...")] = (Path("runs/sweep"),)
     """Runs' folders, or folders that hold them."""
     output: Path = Path("report")
     """A folder for table.md, overall.md, results.json, by_steps.png and by_time.png."""

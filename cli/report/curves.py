@@ -29,7 +29,7 @@ def draw_curves(groups: Sequence[Group], axis: str, path: Path) -> None:
     styles = {label: _style(index) for index, label in enumerate(labels)}
     columns, rows = min(len(tasks), _PANELS_IN_A_ROW), math.ceil(len(tasks) / _PANELS_IN_A_ROW)
     width = max(7.0, 3.2 * columns + 0.6)
-    entries = [textwrap.fill(label, int(_LETTERS_TO_AN_INCH * (width - 1))).replace("$", r"\$") for label in labels]
+    entries = [textwrap.fill(label, int(_LETTERS_TO_AN_INCH * (width - 1))) for label in labels]
     panels_height = max(3.5, 2.3 * rows + 0.5)
     legend_height = _INCHES_TO_A_LINE * (1 + sum(len(entry.splitlines()) for entry in entries))
     figure = Figure(figsize=(width, panels_height + legend_height), layout="constrained")
@@ -40,14 +40,17 @@ def draw_curves(groups: Sequence[Group], axis: str, path: Path) -> None:
         own = [group for group in groups if group.task == task]
         for group in own:
             _draw_group(panel, group, axis, styles[group.label], with_band=len(own) <= _MOST_BANDS)
-        panel.set(title=task, ylim=(-0.03, 1.03), xlim=(0, None))
+        panel.set_title(task, parse_math=False)
+        panel.set(ylim=(-0.03, 1.03), xlim=(0, None))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.grid(alpha=0.3)
     above.supxlabel("env steps" if axis == "step" else "seconds since the command started")
     above.supylabel("success_once")
     handles = [Line2D([], [], **style) for style in styles.values()]
-    below.legend(handles, entries, loc="upper center", fontsize=9, frameon=False, handlelength=3)
+    legend = below.legend(handles, entries, loc="upper center", fontsize=9, frameon=False, handlelength=3)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     figure.savefig(path, dpi=90)
 
 

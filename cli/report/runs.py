@@ -47,6 +47,8 @@ class FinishedRun:
 def read_runs(folders: Sequence[Path]) -> list[FinishedRun]:
     runs = []
     for folder in sorted({path.parent.resolve() for each in folders for path in each.rglob("metrics.jsonl")}):
+        if folder.name.startswith(f"{run_files.ABANDONED}-"):
+            continue
         if run_files.is_finished(folder):
             runs.append(_read_run(folder))
         else:

@@ -190,8 +190,12 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         return self._draw(index, names)
 
     def _draw(self, env_idx: Tensor, names: list[str]) -> Tensor:
-        images = self._capture(env_idx, names)
-        return mosaic([as_picture(kind, image) for name in names for kind, image in images[name].items()])
+        return mosaic(list(leaves(self.pictures(env_idx, names))))
+
+    def pictures(self, env_idx: Tensor, cameras: list[str]) -> CameraImages:
+        """What `render_envs` puts side by side: uint8 [len(env_idx), H, W, 3], by camera and then by kind of image."""
+        images = self._capture(env_idx, cameras)
+        return {name: {kind: as_picture(kind, image) for kind, image in images[name].items()} for name in cameras}
 
     def indices(self, env_idx: Any) -> Tensor:
         """int64 [n] on the device, from None (all envs), a bool mask, or indices."""

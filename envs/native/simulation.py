@@ -31,6 +31,8 @@ _PHYSICS_STATE = ("qpos", "qvel", "ctrl", "warmstart", "mocap_pos", "mocap_quat"
 
 
 class Simulation:
+    """All of an env that changes as it steps, without its cameras, clocks and rewards."""
+
     def __init__(self, task: Task, settings: EnvSettings) -> None:
         self._task, self._amounts, self._num_cameras = task, settings.randomization, len(settings.sensors)
         scene, robots = assemble(task, settings.control_mode)

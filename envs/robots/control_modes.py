@@ -23,6 +23,12 @@ class JointControl:
     name: str | None = "arm"
     """Its key in the `controller` part of states and observations."""
 
+    def describe(self) -> str:
+        """What its numbers mean."""
+        what = {"position": "position", "velocity": "velocity", "both": "position, then velocity,"}[self.sets]
+        joints = " and ".join(self.joints) if len(self.joints) < 3 else f"{self.joints[0]} to {self.joints[-1]}"
+        return f"{'change in ' if self.delta else ''}{what} of {joints}{', together' if self.shared else ''}"
+
 
 @dataclass(frozen=True)
 class ToolControl:
@@ -36,6 +42,10 @@ class ToolControl:
     """Actions are clipped, and move the tool by up to 0.1 m along each axis and 0.1 rad in all."""
     from_target: bool = False
     name: str | None = "arm"
+
+    def describe(self) -> str:
+        """What its numbers mean."""
+        return f"{'change in ' if self.delta else ''}the tool's x, y, z{', then Euler angles' if self.rotates else ''}"
 
 
 ControlMode = tuple[JointControl | ToolControl, ...]

@@ -11,6 +11,8 @@ from manibench.envs.utils.errors import check_choice
 
 @dataclass(frozen=True)
 class Gripper:
+    """Two fingers, which give a robot `is_grasping`."""
+
     joints: tuple[str, ...]
     """The robot's last joints."""
     fingers: tuple[str, str]
@@ -23,6 +25,8 @@ class Gripper:
 
 @dataclass(frozen=True)
 class Robot:
+    """A robot's description: its links and drives, its tool, and what its actions mean."""
+
     articulation: Articulation
     """With a drive on every joint: see `with_drives`."""
     tcp_link: str

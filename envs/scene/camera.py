@@ -21,6 +21,8 @@ _FLIP_TO_OPENGL = np.diag([1, -1, -1, 1])
 
 @dataclass(frozen=True)
 class Camera:
+    """A pinhole camera of `width` by `height` pixels, for a task's `sensors` or `render_cameras`."""
+
     name: str
     pose: Pose
     """In the world frame, or in that of `mount`. The camera looks along its x axis, with z up."""

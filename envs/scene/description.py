@@ -70,11 +70,15 @@ class Shape:
 
 @dataclass(frozen=True)
 class Box(Shape):
+    """A box, by half its lengths along x, y and z, in metres."""
+
     half_size: Vec3
 
 
 @dataclass(frozen=True)
 class Sphere(Shape):
+    """A ball, by its radius in metres."""
+
     radius: float
 
 
@@ -155,6 +159,8 @@ class Drive:
 
 @dataclass(frozen=True)
 class Joint:
+    """How a link moves in its parent: about or along `axis`, in radians or metres."""
+
     name: str
     kind: Literal["revolute", "prismatic"]
     axis: Vec3

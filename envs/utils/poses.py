@@ -57,6 +57,7 @@ def compose(frame: Tensor, pose: Tensor) -> Tensor:
 
 
 def invert(pose: Tensor) -> Tensor:
+    """The poses [..., 7] that undo these."""
     return join(rotate(pose[..., 3:], -pose[..., :3], inverse=True), conjugate(pose[..., 3:]))
 
 

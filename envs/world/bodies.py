@@ -83,6 +83,8 @@ class LinkView(BodyView):
 
 
 class ActorView(BodyView):
+    """An actor in every env: `world.actor(name)`. Poses are in the world frame, in metres and wxyz quaternions."""
+
     def __init__(self, world: StateAccess, model: mujoco.MjModel, actor: Actor) -> None:
         super().__init__(world, model, actor.name)
         body = model.body(actor.name)

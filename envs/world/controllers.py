@@ -22,6 +22,8 @@ _VELOCITY_LEAD = 0.05 / -math.expm1(-0.5)
 
 
 class Controller:
+    """One robot under one control mode."""
+
     def __init__(self, world: StateAccess, robot: RobotView, mode: ControlMode) -> None:
         driven = [name for part in mode for name in part.joints]
         names = [joint.name for joint in robot.joints]
@@ -33,6 +35,8 @@ class Controller:
         ]
         self._sizes = [len(part.bounds) for part in self._parts]
         self.size = sum(self._sizes)
+        self.layout = [(control.describe(), size) for control, size in zip(mode, self._sizes, strict=True)]
+        """What each part of an action means, and how many numbers it has."""
         low, high = np.array([bound for part in self._parts for bound in part.bounds], np.float32).T
         self.action_space = spaces.Box(low, high, dtype=np.float32)
         self.turns = all(isinstance(part, JointControl) or part.rotates for part in mode)

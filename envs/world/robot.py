@@ -34,6 +34,8 @@ class Midpoint:
 
 
 class RobotView(ArticulationView):
+    """A robot in every env: `world.robot`."""
+
     def __init__(self, world: StateAccess, model: mujoco.MjModel, robot: Robot) -> None:
         super().__init__(world, model, robot.articulation)
         self.description, self._timestep = robot, model.opt.timestep

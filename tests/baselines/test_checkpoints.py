@@ -114,6 +114,16 @@ def test_a_version_1_checkpoint_still_acts_as_it_did(make_env, obs_mode):
     assert policy(make_env(**policy.env_kwargs).get_obs()).shape == (1, 8)
 
 
+def test_a_checkpoint_says_what_has_changed_since_it_was_saved(rgb_checkpoint, capsys):
+    notices = []
+    for path in (VERSION_1 / "state.pt", VERSION_1 / "rgb.pt", rgb_checkpoint):
+        capsys.readouterr()
+        load_policy(path)
+        printed = capsys.readouterr().err
+        notices.append(("PushCube-v1 has changed from version 1" in printed, "lighting has changed" in printed))
+    assert notices == [(True, False), (True, True), (False, False)]
+
+
 def test_a_run_still_writes_every_field_of_version_1(tmp_path):
     folder = run_ppo("state", tmp_path, "--no_capture_video", "--num_eval_steps=1")
     old, new = (json.loads((each / "config.json").read_text()) for each in (VERSION_1, folder))

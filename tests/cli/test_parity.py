@@ -9,7 +9,7 @@ import torch
 
 from helpers import PICK_CUBE, decode, edit_state, run_python
 from manibench import cli
-from manibench.cli.parity import definition, dynamics
+from manibench.cli.parity import definition, dynamics, planner
 from manibench.cli.parity.check import Check
 from manibench.cli.parity.episodes import play, play_expert
 from manibench.cli.parity.suite import Suite
@@ -23,6 +23,7 @@ KNOWN_FAILURES = {
     ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (20, 90),
     ("PickCubeSO100-v1", "after a step: median ratio of their forces"): (0.25, 0.67),
     ("PickCubeSO100-v1", "expert's actions: median drift (mm)"): (20, 100),
+    ("PlaceSphere-v1", "planner: episodes that end in success here (%)"): (40, 80),
     # These two pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.
     ("LiftPegUpright-v1", "expert's actions: median drift (mm)"): (20, 40),
     ("PushT-v1", "expert's actions: median drift (mm)"): (20, 40),
@@ -54,6 +55,7 @@ def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, tmp_path, 
     names = parity(tmp_path, env_id, "--control_modes" if with_modes else "--no_control_modes")[env_id]
     if env_id == "PegInsertionSide-v1":
         assert {"hand_camera: IoU of peg", "after a step: median ratio of their forces"} <= names
+    assert any(name.startswith("planner") for name in names) == (env_id in planner.PLANNED_TASKS)
     robot = TASKS[env_id]().robots()[0]
     compared = {name.partition(":")[0] for name in names} & robot.control_modes.keys()
     assert compared == (robot.control_modes.keys() if with_modes else set())
@@ -77,7 +79,7 @@ def test_a_grasping_policy_transfers(vulkan, tmp_path):
 
     Train it again whenever the physics changes.
     """
-    names = parity(tmp_path, f"--checkpoint={PICK_CUBE}", f"--video={tmp_path}", "--no_control_modes")
+    names = parity(tmp_path, f"--checkpoint={PICK_CUBE}", f"--video={tmp_path}", "--no_control_modes", "--no_planner")
     assert "transfer: points lost over 100 episodes" in names["PickCube-v1"]
     assert decode(tmp_path / "PickCube-v1.mp4")[0].shape[1:] == (512, 1024, 3)
 
@@ -106,7 +108,11 @@ class Broken(PushCube):
 
     def actors(self):
         table, floor, cube, goal = super().actors()
-        changes = {"cube size": {"half_size": (0.03, 0.03, 0.02)}, "cube mass": {"density": 1e7}}.get(self.fault, {})
+        changes = {
+            "cube size": {"half_size": (0.03, 0.03, 0.02)},
+            "cube mass": {"density": 1e7},
+            "cube colour": {"color": (0.1, 0.2, 0.63)},
+        }.get(self.fault, {})
         return table, floor, replace(cube, shapes=(replace(cube.shapes[0], **changes),)), goal
 
     def reset(self, world, rng):
@@ -145,6 +151,7 @@ class Broken(PushCube):
         ("action scale", "largest joint error"),
         ("cube size", "IoU of cube"),
         ("cube mass", "median drift"),
+        ("cube colour", "colour error of cube"),
     ],
 )
 @pytest.mark.slow
@@ -166,6 +173,15 @@ def test_each_check_catches_its_fault(make_env, monkeypatch, fault, caught_by):
     ]
     failed = [check.name for check in results if not check.passed]
     assert any(caught_by in name for name in failed) if fault else failed == []
+
+
+def test_the_planners_check_catches_actions_that_fail_here_and_episodes_that_are_missing(tmp_path, monkeypatch):
+    cli.main(["demos", "PushCube-v1", "--count=3", f"--output={(path := tmp_path / 'planned.h5')}"])
+    assert [check.passed for check in planner.replay_checks(path, 3)] == [True, True]
+    assert [check.passed for check in planner.replay_checks(path, 4)] == [False, True]
+    heavy = Broken(fault="cube mass").actors()
+    monkeypatch.setattr(PushCube, "actors", lambda _: heavy)
+    assert [check.passed for check in planner.replay_checks(path, 3)] == [True, False]
 
 
 def test_transfer_fails_for_a_loss_and_for_a_useless_policy():

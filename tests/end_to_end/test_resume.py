@@ -230,7 +230,10 @@ def test_a_stored_run_of_checkpoint_version_2_resumes(tmp_path, capsys):
     resume(folder, "--total_timesteps=48")
     assert [row["step"] for row in read_metrics(folder) if "losses/entropy" in row] == [16, 32, 48]
     assert read_checkpoint(folder / "ckpt_4.pt").training["optimizer"]["actor_logstd"]["step"] > steps
-    assert "preset has changed since this run began" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "preset has changed since this run began" in printed.out
+    assert "has changed from version" in printed.err
+    assert json.loads((folder / "config.json").read_text())["began_on_task_version"] < 3
 
 
 def test_a_stored_run_of_checkpoint_version_3_acts_as_it_did_and_resumes(tmp_path):

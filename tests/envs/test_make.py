@@ -108,7 +108,7 @@ from manibench.envs import UsageError, make
 with contextlib.suppress(UsageError):
     make("PushCube-v1", sensor_configs={"width": -1})
 with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as progress:
-    sizes = dict(num_envs=2, num_steps=2, total_timesteps=4, num_eval_envs=1, num_eval_steps=2, num_threads=1)
+    sizes = dict(num_envs=2, num_steps=2, total_timesteps=4, num_eval_envs=1, num_threads=1)
     result = train(configure(obs_mode="rgb", **sizes))
 assert "warn" not in progress.getvalue().lower(), progress.getvalue()
 policy = load_policy(result.folder / "final_ckpt.pt")

@@ -215,3 +215,17 @@ def test_workers_do_not_race_to_make_lavapipes_folder(vulkan, tmp_path, monkeypa
         with pytest.raises(UsageError, match="env_id"):  # Before any Vulkan device is opened.
             driver.Driver("Nothing-v1", [], {})
         assert (tmp_path / f"mesa-{os.getuid()}").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_state_brings_plug_chargers_goal_with_it(vulkan, make_env):
+    """ManiSkill keeps the goal outside its state, and sets it only in a reset."""
+    env = make_env("PlugCharger-v1", sim_backend="physx_cpu", num_threads=1)
+    env.reset(seed=1)
+    state, distance = env.get_state_dict(), env.evaluate()["obj_to_goal_dist"]
+    for restore in (
+        lambda: env.set_state_dict(state),
+        lambda: env.reset(options={"reset_to_env_states": {"env_states": state}}),
+    ):
+        assert (env.reset(seed=2)[1]["obj_to_goal_dist"] - distance).abs() > 1e-3
+        restore()
+        torch.testing.assert_close(env.evaluate()["obj_to_goal_dist"], distance, rtol=0, atol=1e-5)

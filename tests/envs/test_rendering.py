@@ -16,7 +16,7 @@ from manibench.envs.physics.model import build_spec
 from manibench.envs.rendering.rig import CameraRig
 from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Actor, Box, Ground, Pose, Scene
-from manibench.envs.utils import files
+from manibench.envs.utils import cache
 
 KINDS = ("rgb", "depth", "segmentation")
 TABLE, CUBE, GOAL = 16, 18, 19
@@ -150,7 +150,7 @@ def test_the_disk_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_
     source, calls = tmp_path / "mesh.obj", []
 
     def load():
-        return files.cached_arrays(source, "recipe", lambda: calls.append(1) or {"x": np.array(len(calls))})["x"]
+        return cache.cached_arrays(source, "recipe", lambda: calls.append(1) or {"x": np.array(len(calls))})["x"]
 
     source.write_text("one")
     monkeypatch.setenv("MANIBENCH_CACHE_DIR", str(tmp_path / "cache"))

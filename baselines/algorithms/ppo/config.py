@@ -10,7 +10,9 @@ from manibench.envs.utils.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
-class PpoSettings:
+class EpisodeSettings:
+    """Training episodes."""
+
     sized_for: Literal["cpu", "cuda"] | None = None
     """The device for which the tuned preset chooses its envs, minibatches and steps. By default, the simulator's."""
     num_envs: Count = 512
@@ -25,6 +27,11 @@ class PpoSettings:
     """Resets between rebuilds of the scene, for tasks whose objects vary."""
     reward_scale: Positive = 1.0
     """Multiplies the rewards that PPO learns from."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoSettings(EpisodeSettings):
+    """PPO."""
 
     optimizer: Literal["adam", "muon"] = "adam"
     """`muon` trains the hidden layers with Muon, and the rest with Adam."""
@@ -74,6 +81,13 @@ class Config(PpoSettings, RunConfig):
 
     algorithm = "ppo"
     derived = (*RunConfig.derived, "minibatch_size")
+    most_used = ("env_id", "num_envs", *RunConfig.most_used[1:], "preset", "evaluate", "checkpoint")
+    examples = (
+        "--env_id PushCube-v1 --num_envs 1024",
+        "--env_id PickCube-v1 --seed 2 --exp_name pick --track",
+        "--resume runs/pick",
+        "--evaluate --checkpoint runs/pick/final_ckpt.pt",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

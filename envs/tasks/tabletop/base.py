@@ -43,6 +43,8 @@ def render_camera(
 
 @dataclass(frozen=True, kw_only=True)
 class TabletopTask(Task):
+    """A task with a Panda at ManiSkill's table, and its usual cameras. Most tasks of your own start from this."""
+
     version = 3
     sensors = base_camera()
     render_cameras = render_camera()

@@ -129,7 +129,7 @@ class PushT(TabletopTask):
             Move(rod_at(-0.02, 0.055), within=0.008),
             Move(rod_at(-0.016, 0.008), within=0.008, patience=12),
             Move(
-                rod_at(0.5 * gain.clamp(0, 0.04) + 0.0006 * progress.steps - 0.005, 0.018),
+                rod_at(0.5 * gain.clamp(0, 0.04) + 0.0006 * progress.steps.float() - 0.005, 0.018),
                 until=spent,
                 patience=40,
                 speed=0.25,
