@@ -1,5 +1,6 @@
 """Train with PPO, change it with a `Method`, and score any policy with `evaluate`."""
 
+from manibench.baselines.algorithms.bc import agent as _  # noqa: F401  # So that its checkpoints load.
 from manibench.baselines.algorithms.ppo.config import Config
 from manibench.baselines.algorithms.ppo.minibatches import Minibatch
 from manibench.baselines.algorithms.ppo.presets import configure, parse_args

@@ -12,6 +12,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "ppo": ("manibench.baselines.ppo", "train PPO from state observations"),
     "ppo-rgb": ("manibench.baselines.ppo_rgb", "train PPO from camera images"),
+    "bc": ("manibench.baselines.bc", "clone demonstrations, from state or images"),
     "list": ("manibench.cli.listing", "list the tasks, or describe one"),
     "view": ("manibench.cli.view", "watch a policy or a scripted expert, in a window or a video"),
     "doctor": ("manibench.cli.doctor", "check this machine, and say how to fix what is missing"),

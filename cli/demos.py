@@ -1,29 +1,31 @@
 """`manibench demos`"""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import torch
 import tyro
 from tqdm import tqdm
 
-from manibench.baselines.evaluation.episodes import Act, Player
-from manibench.baselines.policies.method import Wrap
+from manibench.baselines.evaluation.episodes import Player
+from manibench.baselines.policies.inputs import action_bounds
 from manibench.cli.actors import choose_actor
 from manibench.cli.options import NewEpisodeOptions, TaskId
 from manibench.cli.recording import envs_that_fit, observation_arguments
 from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
-from manibench.envs.core.seeding import SEED_STRIDE
-from manibench.envs.utils.errors import check_int
+from manibench.envs.core.seeding import SEED_STRIDE, EpisodeRandom
+from manibench.envs.utils.errors import check_float, check_int
 from manibench.envs.utils.tensors import merged
 from manibench.wrappers import RecordEpisode
 from manibench.wrappers.base import BatchedWrapper
+from manibench.wrappers.replaying import ActionLabels
 
 _MOST_TRIES_PER_SUCCESS, _FEWEST_TRIES = 50, 200
+_NOISE_STREAM = 100
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Options(NewEpisodeOptions):
     task: TaskId = None
     """By default, the checkpoint's."""
     count: int = 100
-    """How many. Each ends at its first success."""
+    """How many: the first seeds that succeed, in their order. Each ends at its first success."""
     checkpoint: Path | None = None
     """A policy to act in place of the expert. It decides the observations and the control mode."""
     output: Path | None = None
@@ -44,6 +46,9 @@ class Options(NewEpisodeOptions):
     """By default, the robot's first, such as pd_joint_delta_pos."""
     image_size: int | None = None
     """Width and height of the cameras."""
+    noise: float = 0.0
+    """Standard deviation of noise on each executed action, such as 0.1. The file's `actions` are without it, so they
+    show how to recover from small errors."""
     seed: int = 0
     """Another seed gives other episodes."""
     num_envs: int | None = None
@@ -55,6 +60,7 @@ class Options(NewEpisodeOptions):
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
     check_int("--count", options.count, 1, 10**6)
+    check_float("--noise", options.noise, 0.0)
     check_int("--seed", options.seed, 0, 2**32 - 1)
     if options.import_module is not None:
         import_tasks(options.import_module)
@@ -73,58 +79,66 @@ def main(argv: Sequence[str], prog: str) -> None:
         if options.checkpoint is not None:
             source = {"source_type": "rl", "source_desc": f"The policy {options.checkpoint}"}
         saving: dict[str, Any] = {"save_trajectory": True, "save_video": False, "save_on_reset": False}
-        with RecordEpisode(env, output.parent, trajectory_name=output.stem, **saving, **source) as recorder:
-            failures = _collect(recorder, act, actor.wrap, options.count, options.seed)
+        labels = ActionLabels(env) if options.noise else None
+        with RecordEpisode(labels or env, output.parent, trajectory_name=output.stem, **saving, **source) as recorder:
+            outcomes = _FirstOutcomes(recorder if labels is None else _Noise(recorder, options.noise, labels))
+            failures = _collect(recorder, outcomes, Player(actor.wrap(outcomes), act), options.count, options.seed)
     print(f"Wrote {options.count:,} episodes to {output}. {failures:,} more failed, and were left out.")
 
 
-class _SuccessSaver(BatchedWrapper):
-    """Saves each running episode at its first success. It lies beneath the policy's wrappers, and sees every step."""
+class _Noise(BatchedWrapper):
+    """Adds noise to each action, which depends only on the episode's seed. `labels` gets the action without it."""
 
-    def __init__(self, recorder: RecordEpisode) -> None:
-        super().__init__(recorder)
-        self._recorder = recorder
+    def __init__(self, env: gymnasium.Env, deviation: float, labels: ActionLabels) -> None:
+        super().__init__(env)
+        self._deviation = deviation
+        self._labels = labels
+        self._bounds = action_bounds(env).to(self.device)
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        result = super().reset(seed, options)
+        seeds, episodes, _ = self.base_env.episode_seeds().T
+        self._random = EpisodeRandom(seeds, episodes, _NOISE_STREAM)
+        return result
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self._labels.label = action
+        return super().step((action + self._random.normal(action.shape[1], self._deviation)).clamp(*self._bounds))
+
+
+class _FirstOutcomes(BatchedWrapper):
+    """Notes how each env's episode ends. It lies beneath the policy's wrappers, and sees every step."""
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.running = torch.ones(self.num_envs, dtype=torch.bool)
-        self.ended = torch.zeros_like(self.running)
-        """The envs that wait for a reset."""
-        self.saved = 0
-        self.failed = 0
+        self.solved = torch.zeros_like(self.running)
+        self.lengths = torch.zeros(self.num_envs, dtype=torch.int64)
+        return super().reset(seed, options)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         _, _, terminated, truncated, info = result = super().step(action)
-        ended = (terminated | truncated).cpu()
-        if ended.any():
-            solved = info["success"].cpu() & self.running
-            self._recorder.flush_trajectory(env_idxs_to_flush=solved)
-            self.saved += int(solved.sum())
-            self.failed += int((ended & self.running & ~solved).sum())
-            self.running &= ~ended
-            self.ended |= ended
+        self.lengths += self.running
+        self.solved |= self.running & info["success"].cpu()
+        self.running &= ~(terminated | truncated).cpu()
         return result
 
 
-def _collect(recorder: RecordEpisode, act: Act, wrap: Wrap, count: int, seed: int) -> int:
-    """Returns how many failed. Every episode that starts is finished, or the short ones would be favoured."""
-    seeds = (seed + i * SEED_STRIDE for i in itertools.count())
-    saver = _SuccessSaver(recorder)
-    player = Player(wrap(saver), act)
-    player.reset(seed=list(itertools.islice(seeds, saver.num_envs)))
+def _collect(recorder: RecordEpisode, outcomes: _FirstOutcomes, player: Player, count: int, seed: int) -> int:
+    """Write the first `count` seeds that succeed, in their order, however long each takes. Returns how many failed."""
+    saved = tried = 0
     with tqdm(total=count, unit=" episodes") as progress:
-        for _ in player.steps():
-            progress.update(saver.saved - progress.n)
-            if saver.saved >= count:
-                break
-            if saver.failed >= _FEWEST_TRIES + _MOST_TRIES_PER_SUCCESS * saver.saved:
-                raise UsageError(
-                    f"Only {saver.saved} of {saver.saved + saver.failed} episodes succeeded. They are in "
-                    f"{recorder.trajectory_path}."
-                )
-            if saver.ended.any():
-                starting = (~saver.running).nonzero()[: count - saver.saved - int(saver.running.sum()), 0]
-                saver.running[starting] = True
-                # The rest have nothing left to do. They are reset too, and are not recorded.
-                chosen = saver.ended.index_fill(0, starting, True).nonzero()[:, 0].tolist()
-                saver.ended.fill_(False)
-                fresh = [next(seeds) if saver.running[i] else seed for i in chosen]
-                player.reset(seed=fresh, options={"env_idx": chosen, "reuse_images": True})
-    return saver.failed
+        while saved < count:
+            if tried - saved >= _FEWEST_TRIES + _MOST_TRIES_PER_SUCCESS * saved:
+                raise UsageError(f"Only {saved} of {tried} episodes succeeded. They are in {recorder.trajectory_path}.")
+            player.reset(seed=[seed + (tried + i) * SEED_STRIDE for i in range(recorder.num_envs)])
+            for _ in player.steps():
+                solved_before = outcomes.solved.cumsum(0) - outcomes.solved.long()
+                needed = solved_before < count - saved
+                if not (outcomes.running & needed).any():
+                    break
+            kept = outcomes.solved & needed
+            recorder.flush_trajectory(lengths=outcomes.lengths * kept)
+            saved += int(kept.sum())
+            tried += int(needed.sum())
+            progress.update(saved - progress.n)
+    return tried - saved

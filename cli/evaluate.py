@@ -111,6 +111,8 @@ def _print(described: dict[str, Any], from_images: bool) -> None:
         print(f"Departures from the protocol: {'; '.join(described['departures'])}.")
     if described["simulator_state_in_training"] and from_images:
         print("This policy acts on images, but the simulator's state was used to train it.")
+    if demos := described["trained_with"].get("demos"):
+        print(f"This policy learned from demonstrations, those of {demos}.")
     if described["diverged"]:
         print(f"{described['diverged']} episodes diverged, and count as failures.")
 

@@ -9,19 +9,20 @@ import numpy as np
 import torch
 
 from manibench.data.trajectories.writer import TrajectoryWriter
-from manibench.envs import BatchedEnv, UsageError
+from manibench.envs import UsageError
 from manibench.envs.utils.tensors import leaves, tree_map
-from manibench.wrappers.base import current_observation, find_wrapper
+from manibench.wrappers.base import BatchedWrapper, find_wrapper
 from manibench.wrappers.single import CPUGymWrapper
 
 
-class EpisodeBuffer:
+class EpisodeBuffer(BatchedWrapper):
     """Holds the steps of the episodes that are under way, and nothing older."""
 
     def __init__(
         self, env: gymnasium.Env, writer: TrajectoryWriter, successes_only: bool, left_out: Collection[str]
     ) -> None:
-        self._env, self._base, self.writer = env, cast(BatchedEnv, env.unwrapped), writer
+        super().__init__(env)
+        self._base, self.writer = self.base_env, writer
         self._successes_only, self._left_out = successes_only, left_out
         self._unbatched = find_wrapper(env, CPUGymWrapper) is not None
         self._steps: deque[dict[str, Any]] = deque()
@@ -29,8 +30,10 @@ class EpisodeBuffer:
         self._first: dict[str, Any] = {}
         self._at_reset: dict[str, Any] | None = None
 
-    def note_reset(self, observation: Any) -> None:
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = super().reset(seed, options)
         self._at_reset = self._moment(observation)
+        return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step the env, and keep what happened."""
@@ -38,27 +41,28 @@ class EpisodeBuffer:
             raise UsageError("A trajectory needs an action at every step, got None.")
         if not self._lengths.all():
             self._begin()
-        observation, reward, terminated, truncated, info = result = self._env.step(action)
+        observation, reward, terminated, truncated, info = result = super().step(action)
         count, space = self._base.num_envs, cast(Any, self._base.single_action_space)
         parts = [action[name] for name in space] if isinstance(action, Mapping) else [action]
         actions = np.concatenate([_copy(part).reshape(count, -1) for part in parts], axis=1, dtype=np.float32)
         outcomes = {"terminated": terminated, "truncated": truncated, "rewards": _copy(reward).astype(np.float32)}
         outcomes |= {key: info[key] for key in ("success", "fail") if key in info}
-        step = (
-            self._moment(observation) | {"actions": actions} | {k: _copy(v).reshape(count) for k, v in outcomes.items()}
-        )
+        step = self._moment(observation) | {"actions": actions}
+        step |= {key: _copy(value).reshape(count) for key, value in outcomes.items()}
+        if "label" in info:  # What the action would have been without its noise.
+            step |= {"actions": _copy(info["label"]), "executed_actions": actions}
         self._steps.append({key: value for key, value in step.items() if key not in self._left_out})
         self._lengths += 1
         self._at_reset = None
         return result
 
-    def finish(self, envs: np.ndarray, save: bool = True) -> None:
-        """End these envs' episodes, and write those that have steps."""
-        kept = [env for env in dict.fromkeys(envs.tolist()) if save and self._lengths[env]]
-        if kept and self._successes_only:
-            kept = [env for env in kept if "success" in self._steps[-1] and self._steps[-1]["success"][env]]
-        for env in kept:
-            self._write(env)
+    def finish(self, envs: np.ndarray, save: bool = True, lengths: np.ndarray | None = None) -> None:
+        """End these envs' episodes, and write those that have steps. `lengths` [num_envs] cuts them short."""
+        held = list(self._steps)
+        for env in dict.fromkeys(envs.tolist() if save else ()):
+            steps = held[len(held) - self._lengths[env] :][: None if lengths is None else lengths[env]]
+            if steps and (not self._successes_only or ("success" in steps[-1] and steps[-1]["success"][env])):
+                self._write(env, steps)
             self._lengths[env] = 0  # At once, so that an interrupt cannot have it written again.
         self._lengths[envs] = 0
         self.writer.commit()
@@ -69,7 +73,7 @@ class EpisodeBuffer:
         """Keep the start of the episodes that have no step yet. Their state may have been set since the reset."""
         start, state, fresh = self._at_reset, tree_map(_copy, self._base.get_state_dict()), self._lengths == 0
         if start is None or not all(leaves(tree_map(np.array_equal, start["env_states"], state))):
-            start = self._moment(current_observation(self._env))
+            start = self._moment(self.get_obs())
         start["seeds"] = _copy(self._base.episode_seeds())
         self._first = self._first or start
         tree_map(lambda kept, new: kept.__setitem__(fresh, new[fresh]), self._first, start)
@@ -78,8 +82,8 @@ class EpisodeBuffer:
         batched = tree_map(lambda leaf: _copy(leaf)[None] if self._unbatched else _copy(leaf), observation)
         return {"obs": batched, "env_states": tree_map(_copy, self._base.get_state_dict())}
 
-    def _write(self, env: int) -> None:
-        steps, arrays = list(self._steps)[-self._lengths[env] :], {}
+    def _write(self, env: int, steps: list[dict[str, Any]]) -> None:
+        arrays = {}
         for key in steps[0]:
             rows = [source[key] for source in (self._first, *steps) if key in source]
             arrays[key] = tree_map(lambda *batches: np.array([batch[env] for batch in batches]), *rows)

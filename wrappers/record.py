@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import gymnasium
 import numpy as np
 import torch
+from torch import Tensor
 
 from manibench.data.video_series import VideoSeries
 from manibench.envs.utils.errors import UsageError, check_choice, check_float, check_int
-from manibench.wrappers.base import BatchedWrapper, find_wrapper
+from manibench.wrappers.base import BatchedWrapper, find_wrapper, wrappers_of
 from manibench.wrappers.render import RenderGrid
+from manibench.wrappers.temporal import ActionRepeatWrapper
 
 if TYPE_CHECKING:
     from manibench.wrappers.episode_buffer import EpisodeBuffer
@@ -89,7 +91,7 @@ class RecordEpisode(BatchedWrapper):
         self._successes_only, self._steps = successes_only, 0
         self._succeeded = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
         self._videos = self._make_videos(video_per, avoid_overwriting_video) if save_video else []
-        self._episodes = self._make_buffer(trajectory_name, source_type, source_desc) if save_trajectory else None
+        self._episodes = self._insert_buffer(trajectory_name, source_type, source_desc) if save_trajectory else None
         if save_video:
             self.output_dir.mkdir(parents=True, exist_ok=True)
 
@@ -108,10 +110,7 @@ class RecordEpisode(BatchedWrapper):
                 if whole if env is None else env in envs:
                     self._cut(video, env, save=save)
         self.flush_trajectory(env_idxs_to_flush=chosen, save=save and self.save_on_reset)
-        observation, info = super().reset(seed, options)
-        if self._episodes is not None:
-            self._episodes.note_reset(observation)
-        return observation, info
+        return super().reset(seed, options)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         filming = self.save_video and (self.save_video_trigger is None or self.save_video_trigger(self._steps))
@@ -119,7 +118,7 @@ class RecordEpisode(BatchedWrapper):
         for video, _ in recording:
             if not video.frames:
                 video.add_frame()
-        result = (self._episodes or self.env).step(action)
+        result = super().step(action)
         self._steps += 1
         if self._successes_only:
             self._succeeded[:] = torch.as_tensor(result[4].get("success", False))
@@ -138,10 +137,16 @@ class RecordEpisode(BatchedWrapper):
         ignore_empty_transition: bool = True,
         env_idxs_to_flush: Any = None,
         save: bool = True,
+        *,
+        lengths: Tensor | None = None,
     ) -> None:
-        """End the episodes of these envs (by default all). With `save=False` they are thrown away."""
+        """End the episodes of these envs (by default all), in that order. With `save=False` they are thrown away.
+
+        With `lengths` [num_envs], only that many steps of each are kept.
+        """
         if self._episodes is not None:
-            self._episodes.finish(self.base_env.indices(env_idxs_to_flush).cpu().numpy(), save)
+            envs = self.base_env.indices(env_idxs_to_flush).cpu().numpy()
+            self._episodes.finish(envs, save, None if lengths is None else lengths.cpu().numpy())
             if verbose:
                 print(f"{self._episodes.writer.count} episodes saved to {self.trajectory_path}")
 
@@ -195,7 +200,8 @@ class RecordEpisode(BatchedWrapper):
             for label, draw, i in streams
         ]
 
-    def _make_buffer(self, name: str | None, source_type: str | None, source_desc: str | None) -> "EpisodeBuffer":
+    def _insert_buffer(self, name: str | None, source_type: str | None, source_desc: str | None) -> "EpisodeBuffer":
+        """It goes beneath any `ActionRepeatWrapper`, as only a record of the task's own steps can be replayed."""
         from manibench.data.trajectories.writer import TrajectoryWriter, free_trajectory_path
         from manibench.wrappers.episode_buffer import EpisodeBuffer
 
@@ -205,4 +211,6 @@ class RecordEpisode(BatchedWrapper):
             print(f"{folder / name}.h5 or its .json exists, so this trajectory goes to {path}.", file=sys.stderr)
         writer = TrajectoryWriter(path, self.base_env, source_type=source_type, source_desc=source_desc)
         left_out = ["rewards"] * (not self.record_reward) + ["env_states"] * (not self.record_env_state)
-        return EpisodeBuffer(self.env, writer, self._successes_only, left_out)
+        *_, above = self, *(wrapper for wrapper in wrappers_of(self.env) if isinstance(wrapper, ActionRepeatWrapper))
+        above.env = buffer = EpisodeBuffer(above.env, writer, self._successes_only, left_out)
+        return buffer

@@ -53,6 +53,17 @@ class Method:
         raise NotImplementedError
 
 
+BUILT_IN: dict[str, type[Method]] = {}
+"""Our own methods by name, which checkpoints find without `--import_module`."""
+
+MethodType = typing.TypeVar("MethodType", bound=type[Method])
+
+
+def built_in(method: MethodType) -> MethodType:
+    BUILT_IN[method.__name__] = method
+    return method
+
+
 def unwrapped(env: gymnasium.Env) -> gymnasium.Env:
     return env
 

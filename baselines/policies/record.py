@@ -17,7 +17,7 @@ import torch
 from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import Agent
 from manibench.baselines.networks.tuned import GruAgent
-from manibench.baselines.policies.method import Method, Parts, parts_of
+from manibench.baselines.policies.method import BUILT_IN, Method, Parts, parts_of
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.user_modules import imported_modules
 from manibench.wrappers import ActionRepeatWrapper, FrameStack
@@ -53,6 +53,8 @@ class MethodRecord:
 
     def summary(self) -> str:
         """In a few words. It is empty for an algorithm as it comes."""
+        if self.method_class in BUILT_IN:
+            return ""
         words = [self.method_class] if self.method_class else []
         if self.network is not None and self.agent is not None:
             words.append(self.agent)
@@ -113,7 +115,7 @@ def check_wrappers(record: MethodRecord, present: list[dict[str, Any]], source: 
 
 def find_parts(record: MethodRecord) -> Parts:
     """As much of the recorded method as we have or the user has imported. The rest is left at its default."""
-    if (method := _find(record.method_class, Method)) is not None:
+    if (method := _find(record.method_class, Method) or BUILT_IN.get(record.method_class or "")) is not None:
         parts = parts_of(method, record.flags)
     else:
         parts = Parts()

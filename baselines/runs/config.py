@@ -9,7 +9,7 @@ from tyro.conf import Suppress
 
 from manibench.baselines import ranks
 from manibench.baselines.evaluation.settings import EvaluationSettings
-from manibench.baselines.settings import Positive, StepCount, Whole, check_field, field_types
+from manibench.baselines.settings import Count, Positive, StepCount, Whole, check_field, field_types
 from manibench.envs.core.modes import RENDER_MODES
 from manibench.envs.scene.camera import MAX_IMAGE_SIZE
 from manibench.envs.utils.errors import UsageError, check_choice
@@ -27,7 +27,7 @@ class TaskSettings:
     env_id: str = "PushCube-v1"
     """The task. `manibench list` shows them all."""
     obs_mode: Literal["state", "rgb"] = "state"
-    """What the policy sees. The script sets it."""
+    """What the policy sees. For PPO, the script sets it."""
     import_module: str | None = None
     """A module, or a .py file, that has your own task, agent or method."""
     control_mode: str | None = "pd_joint_delta_pos"
@@ -45,6 +45,16 @@ class TaskSettings:
     actor never does."""
     randomize: bool = False
     """Vary masses, friction, colours, lighting and camera poses. --env_kwargs randomization.mass=0.5 sets one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings:
+    """Demonstrations."""
+
+    demos: str | None = None
+    """A trajectory file to learn from, ours or ManiSkill's. It supplies the task and the control mode."""
+    num_demos: Count | None = None
+    """Use only this many of its successful episodes, the first ones."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +110,7 @@ class TrackingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSettings, TaskSettings, ABC):
+class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSettings, DemoSettings, TaskSettings, ABC):
     """Methods and checkpoints.
 
     An algorithm's config adds its own flags to these, and says how long its iterations are.
@@ -148,6 +158,10 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--evaluate needs --checkpoint, such as runs/NAME/final_ckpt.pt.")
         if self.evaluate and self.stop_at_success is not None:
             raise UsageError("--stop_at_success ends training, so it cannot go with --evaluate.")
+        if self.num_demos is not None and self.demos is None:
+            raise UsageError("--num_demos needs --demos.")
+        if self.demos is not None and self.evaluate:
+            raise UsageError("--demos is for training, so it cannot go with --evaluate.")
         if self.resume == "auto" and not self.save_model:
             raise UsageError("--resume auto carries on from checkpoints, so it cannot go with --no_save_model.")
         if self.evaluate and ranks.count() > 1:

@@ -38,6 +38,7 @@ class Reporter(contextlib.ExitStack):
         kept = run_files.rewind(folder, config, step) if config.is_resumed else []
         # A resumed run still has the settings of the preset that it began with.
         provenance = description.provenance(task, config.preset, earlier.get("preset_version", preset_version))
+        provenance["demos"] = config.demos and Path(config.demos).name
         described = description.describe(config, run.record, task, run.device) | provenance
         began_on = earlier.get("began_on_task_version") or earlier.get("task_version", task.task_version)
         described["began_on_task_version"] = None if began_on == task.task_version else began_on

@@ -23,6 +23,8 @@ def with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str,
         flags = resumed_flags(kind, flags | {"resume": str(flags["resume"])})
     if flags.get("checkpoint") is not None and flags.get("resume") in (None, "auto"):
         flags = _with_checkpoint(flags | {"checkpoint": str(flags["checkpoint"])})
+    if flags.get("demos") is not None and flags.get("resume") in (None, "auto"):
+        flags = _with_demos(flags)
     if (module := flags.get("import_module")) is not None:
         if "import_module" not in given:
             print(f"Importing {module}, the --import_module that this run began with.", file=sys.stderr)
@@ -30,6 +32,22 @@ def with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str,
         if str(module).endswith(".py"):  # So that --resume finds it from any folder.
             flags["import_module"] = str(Path(module).absolute())
     return {"env_id": kind.env_id, "given_flags": sorted(given.keys() - {"own_flags"})} | flags
+
+
+def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
+    """The file's actions fit only its own task, robot and control mode. Its time limit is not taken."""
+    from manibench.data.trajectories.reader import TrajectoryFile  # h5py takes a while to import.
+
+    with TrajectoryFile(flags["demos"]) as file:
+        recorded, path = file.env_kwargs, file.path
+    fixed = {name: recorded[name] for name in ("env_id", "control_mode") if name in recorded}
+    for name, value in fixed.items():
+        if flags.get(name, value) != value:
+            convert = f", or convert it with `manibench replay --control_mode {flags[name]} --output`"
+            advice = f"Leave out --{name}{convert if name == 'control_mode' else ''}."
+            raise UsageError(f"{path} was recorded with {name} {value!r}, not {flags[name]!r}. {advice}")
+    robots = {"robot_uids": recorded["robot_uids"]} if "robot_uids" in recorded else {}
+    return flags | fixed | {"demos": str(path.absolute()), "env_kwargs": robots | flags.get("env_kwargs", {})}
 
 
 def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +68,11 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
         fixed["image_size"] = checkpoint.spec.image_shape[0]
     for name, value in fixed.items():
         if flags.get(name, value) != value:
-            advice = "Use the other PPO script." if name == "obs_mode" else f"Leave out --{name}."
+            advice = (
+                "Use the other PPO script."
+                if name == "obs_mode" and checkpoint.method.algorithm == "ppo"
+                else f"Leave out --{name}."
+            )
             raise UsageError(f"{flags['checkpoint']} was trained with {name} {value!r}, not {flags[name]!r}. {advice}")
     env_kwargs.pop("reconfiguration_freq", None)
     return {"image_size": None} | fixed | flags | {"env_kwargs": merged(env_kwargs, flags.get("env_kwargs", {}))}

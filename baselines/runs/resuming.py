@@ -34,6 +34,8 @@ def resumed_flags(kind: type[RunConfig], flags: dict[str, Any]) -> dict[str, Any
         if damage(folder) is not None:
             return flags
     description = read_description(folder)
+    if (algorithm := read_method(folder).algorithm) != kind.algorithm:
+        raise UsageError(f"{folder} is a run of {algorithm}. Resume it with `manibench {algorithm} --resume`.")
     # A flag that is newer than the run gets the config's default, which is the earlier behaviour, and not the preset's.
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     stored = {name: description["config"].get(name, default) for name, default in defaults.items()}
@@ -128,6 +130,8 @@ def _agrees(name: str, value: Any, stored: dict[str, Any], description: dict[str
     value = json.loads(json.dumps(value, default=str))
     if name == "env_kwargs":  # A checkpoint may have added to them.
         return merged(stored[name], value) == stored[name]
+    if name == "demos":
+        return str(Path(value).absolute().with_suffix(".h5")) == stored[name]
     if name == "sim_backend":
         return value in ("auto", stored[name], description[name])
     return stored.get(name) == (value.removeprefix("manibench/") if name == "env_id" else value)

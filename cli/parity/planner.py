@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from manibench.cli.parity.check import Check
-from manibench.cli.replay.batch import load_batch
 from manibench.cli.replay.replayer import Replayer
+from manibench.data.trajectories.batch import load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError, make
 from manibench.envs.utils.cache import cache_dir, writable

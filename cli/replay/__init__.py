@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from manibench.cli.options import EnvOptions
 from manibench.cli.recording import envs_that_fit, observation_arguments
-from manibench.cli.replay.batch import load_batch
 from manibench.cli.replay.replayer import Replayer
+from manibench.data.trajectories.batch import load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
@@ -77,9 +77,9 @@ def main(argv: Sequence[str], prog: str) -> None:
         except UsageError as error:
             raise UsageError(f"Cannot replay {file.path}: {error}") from error
         if options.output is not None:
-            replayer.record(
-                stack, options.output, options.successes_only, f"A replay by {options.by} of {file.path.name}"
-            )
+            description = f"A replay by {options.by} of {file.path.name}"
+            noisy = file.read(episodes[0], "executed_actions") is not None
+            replayer.record(stack, options.output, options.successes_only, description, noisy)
         counts = Counter[str]()
         with tqdm(total=len(episodes), unit=" episodes", disable=None) as progress:
             for batch in batches:
@@ -97,7 +97,13 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: contextlib.ExitStack) -> Replayer:
-    recorded = merged(file.env_kwargs, options.task_changes())
+    obs_mode = options.obs_mode or str(file.env_kwargs.get("obs_mode", "state"))
+    draws = options.video is not None or (
+        options.output is not None and obs_mode not in ("state", "state_dict", "none")
+    )
+    recorded = merged(file.env_kwargs if draws else file.physical_env_kwargs, options.task_changes())
+    if options.output is not None:
+        recorded |= {name: file.env_kwargs[name] for name in ("obs_mode", "reward_mode") if name in file.env_kwargs}
     backend = choose_backend(recorded["env_id"], options.sim_backend, options.device, recorded.get("robot_uids"))
     on_physx, steps = backend.name.startswith("physx"), max(file.episodes[i]["elapsed_steps"] for i in episodes)
     recorded = (for_maniskill(recorded) if on_physx else recorded) | {"sim_backend": backend.name}

@@ -10,7 +10,7 @@ import gymnasium
 import torch
 from torch import Tensor
 
-from manibench.cli.replay.batch import Batch
+from manibench.data.trajectories.batch import Batch
 from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.core.states import merged_state
@@ -18,34 +18,12 @@ from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
 from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
-from manibench.wrappers.base import BatchedWrapper
+from manibench.wrappers.replaying import ActionLabels, FollowStates
 
 _SEEDS_DO_NOT_FIT = (
     "The episodes' seeds do not give their first states here. Whatever the task keeps outside its state, such as a "
     "goal or an object's model, cannot be restored."
 )
-
-
-class FollowStates(BatchedWrapper):
-    """Each step ends in `next_state`."""
-
-    next_state: dict[str, Any]
-
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        env, state = self.base_env, self.next_state
-        # ManiSkill records no contact forces, and `is_grasped` needs them. They come from taking the step here.
-        if isinstance(env, TaskEnv) and env.world.scene.contact_sensors and "contacts" not in state:
-            env.simulation.step(action.to(env.device), undo_failures=True)
-            state = state | {"contacts": env.get_state_dict()["contacts"]}
-        elif not isinstance(env, TaskEnv):
-            env.step(action)
-            env.elapsed_steps -= 1
-        env.set_state_dict(state)
-        env.elapsed_steps += 1
-        observation, info = env.get_obs(), env.evaluate()
-        terminated = info.get("success", torch.zeros_like(env.faults, dtype=torch.bool)) | info.get("fail", False)
-        reward = env.get_reward(observation, action.to(env.device), info)
-        return observation, reward, terminated, env.elapsed_steps >= env.max_episode_steps, info
 
 
 class Replayer:
@@ -55,8 +33,14 @@ class Replayer:
         self._follower = FollowStates(env) if by_states else None
         self._env: gymnasium.Env = self._follower or env
         self._recorder: RecordEpisode | None = None
+        self._labels: ActionLabels | None = None
 
-    def record(self, stack: contextlib.ExitStack, path: Path, successes_only: bool, description: str) -> None:
+    def record(
+        self, stack: contextlib.ExitStack, path: Path, successes_only: bool, description: str, noisy: bool
+    ) -> None:
+        """With `noisy`, the recording's labels differ from the actions that it executed."""
+        if noisy:
+            self._env = self._labels = ActionLabels(self._env)
         options: dict[str, Any] = {"save_video": False, "save_on_reset": False, "successes_only": successes_only}
         recorder = RecordEpisode(self._env, path.parent, True, path.stem, source_desc=description, **options)
         self._env = self._recorder = stack.enter_context(recorder)
@@ -94,6 +78,8 @@ class Replayer:
             recorded = self._fitted(batch.state(step + 1), base)
             if self._follower is not None:
                 self._follower.next_state = recorded
+            if self._labels is not None:
+                self._labels.label = batch.labels[step] if self._source is None else self._converted(batch, step, True)
             info = env.step(action if self._source is None else self._converted(batch, step))[4]
             state, success = base.get_state_dict(), info.get("success", torch.zeros_like(info["diverged"])).cpu()
             seen += [state] if videos else []
@@ -103,8 +89,8 @@ class Replayer:
             ending = batch.lengths == step + 1
             outcomes = so_far | {"success": success, "exact": ~so_far["inexact"]}
             counts.update({name: int(flags[ending].sum()) for name, flags in outcomes.items()})
-            if self._recorder is not None and ending.any():
-                self._recorder.flush_trajectory(env_idxs_to_flush=ending)
+        if self._recorder is not None:
+            self._recorder.flush_trajectory(lengths=batch.lengths)
         for index, number in enumerate(batch.ids if videos else ()):
             states = [tree_map(lambda rows, i=index: rows[[i]], each) for each in seen[: batch.lengths[index] + 1]]
             write_states(Path(videos or "", f"traj_{number}.mp4"), base, states, index)
@@ -140,12 +126,12 @@ class Replayer:
         dropped += [] if isinstance(env, TaskEnv) else ["task", "contacts", "randomization"]
         return {key: value for key, value in state.items() if key not in dropped}
 
-    def _converted(self, batch: Batch, step: int) -> Tensor:
+    def _converted(self, batch: Batch, step: int, of_label: bool = False) -> Tensor:
         """The action that gives the drives the targets that they had in the recording."""
         source, env = self._source, self._base
         assert isinstance(source, TaskEnv)
         assert isinstance(env, TaskEnv)
         source.set_state_dict(self._fitted(batch.state(step), source))
-        source.simulation.act(batch.actions[step].to(source.device))
+        source.simulation.act((batch.labels if of_label else batch.actions)[step].to(source.device))
         pairs = zip(source.simulation.controllers.values(), env.simulation.controllers.values(), strict=True)
         return torch.cat([new.action_for(old.position_targets()) for old, new in pairs], dim=1)

@@ -77,7 +77,9 @@ def _labels(pools: list[list[FinishedRun]]) -> list[str]:
 
 
 def _given(run: FinishedRun) -> dict[str, Any]:
-    named = (name for name in run.given_flags if name in run.settings and name not in ("env_id", *_ALWAYS_NAMED))
+    named = (
+        name for name in run.given_flags if name in run.settings and name not in ("env_id", "demos", *_ALWAYS_NAMED)
+    )
     return {name: run.settings[name] for name in named}
 
 
@@ -89,4 +91,6 @@ def _name(run: FinishedRun) -> str:
     words = [run.settings[name] for name in _ALWAYS_NAMED]
     if run.settings["privileged"]:
         words[0] += " with simulator state in training"
+    if run.settings["demos"]:
+        words[0] += ", from demonstrations"
     return ", ".join([run.settings["method"] or run.record.summary() or run.record.algorithm.upper(), *words])

@@ -1,8 +1,10 @@
 """Reads trajectories that we or ManiSkill wrote."""
 
 import contextlib
+import io
 import json
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,10 @@ from manibench.envs import UsageError
 from manibench.envs.utils.errors import check_int, check_mapping
 
 _NOT_OF_THE_TASK = ("num_envs", "sim_backend", "render_backend", "render_mode", "device", "num_threads")
+_ONLY_SEEN = (
+    "obs_mode", "reward_mode", "enable_shadow", "shader_dir", "sensor_configs", "human_render_camera_configs",
+    "viewer_camera_configs", "parallel_in_single_scene",
+)  # fmt: skip
 
 
 class TrajectoryFile:
@@ -34,20 +40,31 @@ class TrajectoryFile:
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(f"Cannot read {index}: {error}") from error
         with self._reading():
-            self._file = h5py.File(self.path, "r", locking=False)
+            # Given a name, HDF5 would make any other opening of this file in the process agree with ours on locking.
+            self._bytes = io.FileIO(self.path)
+            self._close_bytes = weakref.finalize(self, self._bytes.close)
+            self._file = h5py.File(self._bytes, "r")
             missing = {f"traj_{episode['episode_id']}" for episode in self.episodes} - self._file.keys()
         if missing:
             self.close()
             raise UsageError(f"{index.name} lists {min(missing)}, which {self.path} does not hold.")
 
-    def read(self, episode: int, key: str, steps: int | slice = slice(None)) -> Any:
+    def read(self, episode: int, key: str, steps: int | slice | None = None) -> Any:
         """An array or nested arrays, such as "actions", of `episodes[episode]`. None if it was not recorded."""
+        return self.read_all(episode, [key], steps)[0]
+
+    def read_all(self, episode: int, keys: list[str], steps: int | slice | None = None) -> list[Any]:
+        """As `read`, for several keys."""
         with self._reading():
-            group = self._child(self._file, f"traj_{self.episodes[episode]['episode_id']}")
-            return self._arrays(self._child(group, key), steps) if key in group else None
+            group = self._open(self._file.id, f"traj_{self.episodes[episode]['episode_id']}".encode())
+            names = (key.encode() for key in keys)
+            return [
+                self._arrays(self._open(group, name), steps) if group.links.exists(name) else None for name in names
+            ]
 
     def close(self) -> None:
         self._file.close()
+        self._close_bytes()
 
     def __enter__(self) -> "TrajectoryFile":
         return self
@@ -76,18 +93,27 @@ class TrajectoryFile:
             kwargs["control_mode"] = mode
         self.env_kwargs: dict[str, Any] = kwargs | {"env_id": str(kwargs["env_id"])}
         """`make(**env_kwargs)` builds the task."""
+        self.physical_env_kwargs = {name: value for name, value in self.env_kwargs.items() if name not in _ONLY_SEEN}
+        """Only those that decide how it moves."""
 
-    def _child(self, group: h5py.Group, key: str) -> Any:
-        if not isinstance(group.get(key, getlink=True), h5py.HardLink):
-            raise ValueError(f"{key} is a link")
-        return group[key]
+    def _open(self, group: Any, name: bytes) -> Any:
+        """Through h5py's low-level interface, which takes a fifth of the time for a small array."""
+        if group.links.get_info(name).type != h5py.h5l.TYPE_HARD:
+            raise ValueError(f"{name.decode()} is a link")
+        return h5py.h5o.open(group, name)
 
-    def _arrays(self, node: Any, steps: int | slice) -> Any:
-        if isinstance(node, h5py.Group):
-            return {key: self._arrays(self._child(node, key), steps) for key in node}
-        if node.dtype.kind not in "biuf" or node.external or node.is_virtual:
-            raise ValueError(f"{node.name} is not numbers stored in the file")
-        return np.asarray(node[steps], np.int32 if node.dtype == np.uint16 else None)
+    def _arrays(self, node: Any, steps: int | slice | None) -> Any:
+        if isinstance(node, h5py.h5g.GroupID):
+            return {name.decode(): self._arrays(self._open(node, name), steps) for name in node}
+        dtype, storage = node.dtype, node.get_create_plist()
+        if dtype.kind not in "biuf" or storage.get_external_count() or storage.get_layout() == h5py.h5d.VIRTUAL:
+            raise ValueError(f"{h5py.h5i.get_name(node).decode()} is not numbers stored in the file")
+        if steps is None:
+            array = np.empty(node.shape, dtype)
+            node.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
+        else:
+            array = h5py.Dataset(node)[steps]
+        return np.asarray(array, np.int32 if dtype == np.uint16 else None)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -1,18 +1,20 @@
 """Writes finished episodes."""
 
+import contextlib
 import importlib.metadata
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from manibench.data.trajectories.index_file import IndexFile
 from manibench.data.trajectories.staged_file import StagedFile
 from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.maniskill.arguments import for_maniskill
-from manibench.envs.utils.files import atomic_path, uninterrupted
+from manibench.envs.utils.files import uninterrupted
 
 FORMAT_VERSION = 1
 _MOST_STAGED_BYTES = 32 << 20
@@ -39,45 +41,50 @@ class TrajectoryWriter:
     def __init__(self, path: Path, env: BatchedEnv, **description: str | None) -> None:
         check_new_trajectory(path)
         self.path, self.count = path, 0
-        self._header = json.dumps(
-            _header(env) | {key: text for key, text in description.items() if text is not None}, indent=2
-        )
-        self._entries: list[str] = []
+        header = _header(env) | {key: text for key, text in description.items() if text is not None}
+        self._unlisted: list[str] = []
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._staged = StagedFile(path)
         except OSError as error:
             raise UsageError(f"Cannot create {path}: {error.strerror}.") from error
-        self._file, self._listed = h5py.File(self._staged, "w"), -1
-        self.commit()
+        # Without `track_order`, HDF5 writes all the episodes' names again at each flush.
+        self._file = h5py.File(self._staged, "w", track_order=True)
+        with self._writing():
+            self._file.flush()
+            self._staged.commit()
+            self._index = IndexFile(path.with_suffix(".json"), json.dumps(header, indent=2))
 
     def add(self, arrays: Mapping[str, Any], entry: Mapping[str, Any]) -> None:
         """One episode: nested arrays for the .h5, and its entry in the .json."""
         with uninterrupted():  # h5py calls back into Python, and cannot pass an exception on from there.
             _store(self._file, f"traj_{self.count}", arrays)
-            self._entries.append(json.dumps({"episode_id": self.count, **entry}))
+            self._unlisted.append(json.dumps({"episode_id": self.count, **entry}))
             self.count += 1
         if self._staged.staged_bytes > _MOST_STAGED_BYTES:
             self.commit()
 
     def commit(self) -> None:
-        if self._listed == self.count:
-            return
-        episodes = ",".join(f"\n    {entry}" for entry in self._entries)
-        with uninterrupted():
-            self._file.flush()
-            try:
+        if missing := self.count - len(self._index):
+            with self._writing():
+                self._file.flush()
                 self._staged.commit()
-                with atomic_path(self.path.with_suffix(".json")) as scratch:
-                    scratch.write_text(f'{self._header[:-2]},\n  "episodes": [{episodes}\n  ]\n}}\n', encoding="utf-8")
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, str(self.path)) from error
-            self._listed = self.count
+                self._index.extend(self._unlisted[-missing:])
+                self._unlisted.clear()
 
     def close(self) -> None:
         if not self._staged.closed:
-            with uninterrupted(), self._staged, self._file:
+            with self._writing(), self._staged, self._file:
                 self.commit()
+                self._index.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with uninterrupted():
+            try:
+                yield
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(self.path)) from error
 
 
 def _store(parent: h5py.Group, name: str, value: Any) -> None:

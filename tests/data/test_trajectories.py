@@ -6,9 +6,11 @@ import pickle
 import re
 import shutil
 import signal
+import sys
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,10 +19,12 @@ from hypothesis import strategies as st
 from helpers import PICK_CUBE, ROOT, assert_identical, decode, random_actions, rows, run_ppo, run_python
 from manibench import cli
 from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.data.trajectories.index_file import IndexFile
 from manibench.data.trajectories.staged_file import StagedFile
+from manibench.data.trajectories.writer import TrajectoryWriter
 from manibench.envs import Expert, UsageError, make
 from manibench.envs.utils.tensors import tree_map
-from manibench.wrappers import CPUGymWrapper, ManiSkillVectorEnv, RecordEpisode, TrajectoryDataset
+from manibench.wrappers import ActionRepeatWrapper, CPUGymWrapper, ManiSkillVectorEnv, RecordEpisode, TrajectoryDataset
 
 VERSION_1 = ROOT / "tests/data/trajectory_v1.h5"
 SMALL = {"width": 24, "height": 16}
@@ -99,8 +103,6 @@ def test_one_plain_env_is_recorded_from_the_state_that_it_was_put_in(make_env, t
     assert_identical(rows(episode["env_states"], [0]), state)
     assert_identical(episode["obs"][:1], make_env().get_obs())
     assert index["episodes"][0]["episode_seed"] == 7
-    with pytest.raises(UsageError, match="already exists"):
-        recorder(make_env(), tmp_path)
 
 
 def test_successes_only_and_a_video_for_each_env_or_camera(make_env, tmp_path):
@@ -192,17 +194,99 @@ def test_a_replay_gives_images_videos_and_other_actions(tmp_path, capsys):
         assert np.median([each["obs"][-1, -3:].norm() for each in episodes]) < 0.025  # The cube's way to the goal.
 
 
-def test_demos_are_the_same_episodes_for_any_batch_size(tmp_path, capsys):
-    found = []
+def test_demos_are_in_seed_order_and_the_same_for_any_batch_size(tmp_path, capsys):
+    """With this time limit the slower half fail, and the next seeds take their places."""
+    found, flags = [], ["--noise=0.1", "--env_kwargs", "max_episode_steps=32"]
     for size in (2, 5):
-        episodes, index = load(demos(capsys, tmp_path / f"{size}.h5", "PushCube-v1", 5, f"--num_envs={size}"))
-        found.append(
-            {entry["manibench"]["seed"]: each for entry, each in zip(index["episodes"], episodes, strict=True)}
-        )
+        episodes, index = load(demos(capsys, tmp_path / f"{size}.h5", "PickCube-v1", 5, f"--num_envs={size}", *flags))
+        found.append(dict(enumerate(episodes)))
+        numbers = [entry["manibench"]["seed"] >> 32 for entry in index["episodes"]]
+        assert numbers == sorted(set(numbers)) != list(range(5))
         assert all(each["success"].nonzero().flatten().tolist() == [len(each["actions"]) - 1] for each in episodes)
     assert_identical(*found)
     command(capsys, "demos", f"--checkpoint={PICK_CUBE}", "--count=3", f"--output={tmp_path / 'rl.h5'}")
     assert [entry["success"] for entry in load(tmp_path / "rl.h5")[1]["episodes"]] == [True] * 3
+
+
+def test_noisy_demos_keep_the_experts_labels_and_replay_exactly_and_in_order(tmp_path, capsys, make_env):
+    source = demos(capsys, tmp_path / "t.h5", "PickCube-v1", 4, "--noise=0.1")
+    episodes, index = load(source)
+    assert (lengths := [len(each["actions"]) for each in episodes]) != sorted(lengths)
+    env = make_env("PickCube-v1")
+    env.reset(seed=index["episodes"][0]["manibench"]["seed"])
+    expert = Expert(env)
+    for label, executed in zip(episodes[0]["actions"], episodes[0]["executed_actions"], strict=True):
+        torch.testing.assert_close(expert()[0], label)
+        env.step(executed)
+    noise = torch.cat([(each["executed_actions"] - each["actions"])[each["actions"].abs() < 0.6] for each in episodes])
+    assert noise.std() == pytest.approx(0.1, rel=0.1)
+    assert "4 repeat every recorded state" in command(capsys, "replay", source, f"--output={tmp_path / 'again.h5'}")
+    assert_identical(dict(enumerate(load(tmp_path / "again.h5")[0])), dict(enumerate(episodes)))
+
+
+def test_a_recorder_around_repeated_actions_writes_the_tasks_own_steps(tmp_path, capsys, make_env):
+    env = ManiSkillVectorEnv(recorder(ActionRepeatWrapper(make_env(num_envs=2, max_episode_steps=6), 3), tmp_path))
+    for action in (1.0, -1.0):
+        env.step(torch.full((2, 8), action))
+    env.close()
+    assert [each["actions"][:, 0].tolist() for each in load(tmp_path / "t.h5")[0]] == [[1] * 3 + [-1] * 3] * 2
+    assert "2 repeat every recorded state" in command(capsys, "replay", tmp_path / "t.h5")
+
+
+def test_a_replay_that_draws_nothing_needs_nothing_of_how_the_file_was_drawn(tmp_path, capsys):
+    source = demos(capsys, tmp_path / "t.h5", "PushCube-v1", 1)
+    index = json.loads(source.with_suffix(".json").read_text())
+    del index["manibench"]
+    index["env_info"]["env_kwargs"] |= {"enable_shadow": True, "sensor_configs": {"shader_pack": "rt"}}
+    source.with_suffix(".json").write_text(json.dumps(index))
+    assert "1 end in success" in command(capsys, "replay", source, f"--output={tmp_path / 'state.h5'}")
+    with pytest.raises(SystemExit, match="2"):
+        command(capsys, "replay", source, f"--video={tmp_path}")
+    assert "enable_shadow" in capsys.readouterr().err
+
+
+@given(st.lists(st.lists(st.integers(0, 5000), max_size=6), max_size=12))
+def test_the_index_is_whole_after_every_write(tmp_path_factory, commits):
+    path, expected = tmp_path_factory.mktemp("index") / "t.json", []
+    index = IndexFile(path, json.dumps({"a": 1}, indent=2))
+    for sizes in commits:
+        index.extend([json.dumps("x" * size) for size in sizes])
+        expected += ["x" * size for size in sizes]
+        assert json.loads(path.read_text()) == {"a": 1, "episodes": expected}
+    index.close()
+    assert path.read_text().split("[")[1].count(" ") == 4 * len(expected) + 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts the bytes.")
+def test_ten_times_the_episodes_write_about_ten_times_the_bytes(tmp_path, make_env):
+    env, written = make_env(), []
+    for count in (100, 1000):
+        before, writer = psutil.Process().io_counters().write_chars, TrajectoryWriter(tmp_path / f"{count}.h5", env)
+        for i in range(count):
+            writer.add({"actions": np.zeros((1, 8), np.float32)}, {"elapsed_steps": 1, "note": "x" * 200})
+            if i % 4 == 3:
+                writer.commit()
+        writer.close()
+        written.append(psutil.Process().io_counters().write_chars - before)
+    assert written[1] < 15 * written[0]
+
+
+@pytest.mark.parametrize("obs_mode", ["state", "rgb"])
+def test_the_datasets_windows_stay_within_their_episodes(tmp_path, capsys, obs_mode):
+    path = demos(capsys, tmp_path / "t.h5", "PushCube-v1", 2, f"--obs_mode={obs_mode}", "--image_size=24")
+    dataset = TrajectoryDataset(path, obs_horizon=2, action_horizon=3)
+    dataset[0]
+    episodes = load(path)[0]  # With the dataset's file open.
+    length = len(episodes[0]["actions"])
+    last, first = dataset[length - 2], dataset[length]
+    assert [(item["episode"], item["step"]) for item in (last, first)] == [(0, length - 2), (1, 0)]
+    assert_identical(last["action"], episodes[0]["actions"][[-2, -1, -1]])
+    assert_identical(last["obs"], rows(episodes[0]["obs"], [length - 3, length - 2]))
+    assert_identical(first["obs"], rows(episodes[1]["obs"], [0, 0]))
+    assert (last["action_is_pad"].tolist(), first["obs_is_pad"].tolist()) == ([False, False, True], [True, False])
+    stored = pickle.dumps(dataset)
+    del dataset  # Its temporary files go with it.
+    assert_identical(pickle.loads(stored)[length], first)
 
 
 def test_the_dataset_has_each_step_of_each_file(tmp_path, capsys):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from manibench.baselines import ranks
 from manibench.baselines.runs.config import RunConfig
-from manibench.baselines.settings import Count, Positive, Share, StepCount, Weight, Whole
+from manibench.baselines.settings import Count, Positive, Real, Share, StepCount, Weight, Whole, field_types
 from manibench.envs.utils.errors import UsageError
 
 
@@ -30,7 +30,21 @@ class EpisodeSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PpoSettings(EpisodeSettings):
+class ImitationSettings:
+    """How PPO uses --demos."""
+
+    clone_steps: Annotated[int, Whole(0)] = 3000
+    """Updates that fit the actor to the demonstrations before PPO begins."""
+    cloned_logstd: Annotated[float, Real(-10, 2)] = -1.8
+    """The log of the standard deviation with which the cloned actor explores."""
+    imitation_coef: Weight = 1.0
+    """Weight of a loss on the squared distance from the demonstrations' actions."""
+    demo_starts: Share = 0.3
+    """The share of training episodes that start from a state of the demonstrations. Evaluation never does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoSettings(ImitationSettings, EpisodeSettings):
     """PPO."""
 
     optimizer: Literal["adam", "muon"] = "adam"
@@ -93,6 +107,9 @@ class Config(PpoSettings, RunConfig):
         super().__post_init__()
         if self.sized_for is not None and self.preset != "tuned":
             raise UsageError("--sized_for applies only to --preset tuned.")
+        for name in field_types(ImitationSettings):
+            if self.demos is None and getattr(self, name) != getattr(ImitationSettings, name):
+                raise UsageError(f"--{name} needs --demos.")
         if not self.evaluate:
             self._check_sizes()
 

@@ -60,6 +60,11 @@ def _differences(config: Config, run: Run) -> list[str]:
         found.append("network and PPO settings: our own (--preset maniskill restores ManiSkill's)")
     if image_shape is not None and "sensor_configs" in env.env_kwargs:
         found.append(f"images: {image_shape[1]}x{image_shape[0]} (--image_size None restores the task's cameras)")
+    if config.demos is not None:
+        found.append(
+            f"NOT from scratch: it imitates {config.demos}, and {config.demo_starts:.0%} of training episodes start "
+            "from its states, which raises train/ success. Evaluation starts from the task's own resets"
+        )
     if config.privileged:
         found.append("NOT from pixels alone: the simulator's state trains the encoder and the critic (--no_privileged)")
     if env.env_kwargs.get("randomization"):

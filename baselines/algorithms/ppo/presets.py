@@ -9,7 +9,7 @@ from manibench.baselines.policies.method import Method
 from manibench.baselines.runs.devices import choose_devices
 from manibench.baselines.runs.flags import parse_flags
 from manibench.baselines.runs.resolving import with_stored_flags
-from manibench.envs.tasks.registry import ancestors
+from manibench.envs.tasks.registry import TASKS, ancestors
 
 PRESET_VERSIONS = {"tuned": 4, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
@@ -132,6 +132,18 @@ _TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
         "evaluations": 4,
     },
 }
+_FROM_DEMOS: dict[str, Any] = {
+    **_MUON,
+    "total_timesteps": 1_000_000,
+    "learning_rate": 3e-4,
+    "gamma": 0.95,
+    "ent_coef": 0.0,
+    "action_coef": 0.0,
+    "partial_reset": False,
+    "eval_at_train_success": None,  # Episodes that start from a demonstration's last states would set it off.
+    "evaluations": 5,
+}
+"""It takes the place of the task's own values, which are for finding a solution from scratch."""
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
 _TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
@@ -187,6 +199,10 @@ def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
     for_task = _TUNED_TASKS.get(task, {})
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         for_task = for_task | _TUNED_RANDOMISED.get(task, {})
+    if flags.get("demos") is not None:
+        for_task = _FROM_DEMOS
+        if env_id in TASKS and not TASKS[env_id].has_dense_reward():
+            flags["env_kwargs"] = {"reward_mode": "sparse"} | flags["env_kwargs"]
     for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
     values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | for_backend | on_this_machine | flags
     if "partial_reset" in flags and "partial_reset_until" not in flags:

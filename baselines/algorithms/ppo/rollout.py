@@ -53,12 +53,14 @@ class Collector:
         generator: torch.Generator | None,
         keep_images: bool = True,
         capture: Capture | None = None,
+        update_statistics: bool = True,
     ) -> None:
         """Without `keep_images`, rollouts leave out `rgb`, for an update that reads only what `prepare` made of it.
 
         Given `capture`, the agent's part of each step is replayed as a graph.
         """
         self._keep_images = keep_images
+        self._update_statistics = update_statistics
         self.env = env
         self.observation = observation
         self.memory = agent.actor_logstd.new_zeros(env.num_envs, agent.memory_size)
@@ -126,7 +128,7 @@ class Collector:
 
     def _sample_actions(self, given: Tensors) -> Tensors:
         agent = self._agent
-        prepared = agent.prepare(given["observation"], True)
+        prepared = agent.prepare(given["observation"], self._update_statistics)
         inputs, memory = with_memory(agent, prepared, given["memory"])
         prediction = agent(inputs)
         _check_prediction(prediction.mean, prediction.value, self.env.num_envs, len(self._low))

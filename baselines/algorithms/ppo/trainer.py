@@ -11,6 +11,7 @@ import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.algorithms.ppo.imitation import clone
 from manibench.baselines.algorithms.ppo.introduction import introduction, why_no_update_graph
 from manibench.baselines.algorithms.ppo.losses import ExtraLoss
 from manibench.baselines.algorithms.ppo.metrics import iteration_metrics, method_metrics
@@ -29,8 +30,10 @@ from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import MakeAgent
 from manibench.baselines.networks.layers import SeparateCriticAgent
 from manibench.baselines.networks.tuned import KeypointAgent
+from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.policies.method import Method
 from manibench.baselines.runs import devices, graphs, run_files
+from manibench.baselines.runs.demonstrations import Demonstrations, load_demonstrations
 from manibench.baselines.runs.environments import make_env
 from manibench.baselines.runs.interrupts import Interrupted
 from manibench.baselines.runs.reporting import Reporter
@@ -65,8 +68,9 @@ def train(
         leads, num_envs = ranks.index() == 0, config.num_envs // ranks.count()
         first = run.resumed[1].step // config.batch_size if run.resumed else 0
         env = stack.enter_context(make_env(config, run.backend, num_envs, config.reconfiguration_freq, run.parts.wrap))
+        demos = None if config.demos is None else _start_from_demos(config, run, env)
         folder = ranks.gather(stack.enter_context(run_files.claimed_folder(config)) if leads else Path())[0]
-        vector_env, observation = start_training_env(env, config, folder, first)
+        vector_env, observation = start_training_env(env, config, folder, first, demos)
         stack.callback(vector_env.close)
 
         agent = run.policy.agent
@@ -82,10 +86,13 @@ def train(
         capture_acting = capture if ranks.count() == 1 else None
         capture_update = None if why_no_update_graph(config, run) else capture
         state = TrainingState(
-            Collector(vector_env, agent, observation, generator, keep_images, capture_acting),
-            Learner(agent, config, generator, run.parts.extra_loss, critic_thread, capture_update),
+            Collector(
+                vector_env, agent, observation, generator, keep_images, capture_acting, update_statistics=demos is None
+            ),
+            Learner(agent, config, generator, run.parts.extra_loss, critic_thread, capture_update, demos),
             generator,
             keeps_observation=env.changes_observations,
+            demos_digest=None if demos is None else demos.digest(),
         )
         if run.resumed:
             state.restore(*run.resumed)
@@ -99,6 +106,18 @@ def train(
         if reporter:
             reporter.finish()
         return Result(folder, run.policy, ranks.gather(metrics)[0])
+
+
+def _start_from_demos(config: Config, run: Run, env: AgentInputs) -> Demonstrations:
+    """Load them, and clone them unless the weights come from a checkpoint."""
+    if run.record.wrappers or run.policy.agent.memory_size:
+        raise UsageError("--demos learns from single steps, so it takes no wrappers and no agent with memory.")
+    demos = load_demonstrations(config, env, run.device)
+    if run.resumed is None and config.checkpoint is None:
+        print(f"Cloning {len(demos.lengths):,} demonstrations, of {len(demos):,} steps in all.", flush=True)
+        clone(run.policy.agent, demos, config, torch.Generator(run.device).manual_seed(config.seed))
+        ranks.copy_from_first(run.policy.agent)
+    return demos
 
 
 def _learn(config: Config, run: Run, first: int, state: TrainingState, reporter: Reporter | None) -> dict[str, float]:
@@ -156,7 +175,7 @@ def _check_can_train(config: Config, run: Run) -> None:
     if run.eval_env.base_env.reward_mode == "none" and "reward_mode" not in config.env_kwargs:
         raise UsageError(
             f"{config.env_id} has no dense reward, in ManiSkill or here. To train on success alone, which PPO "
-            "rarely finds by chance, add --env_kwargs reward_mode=sparse."
+            "rarely finds by chance, add --env_kwargs reward_mode=sparse. --demos gives it a start."
         )
     if run.policy.agent.memory_size and config.num_minibatches > config.num_envs // ranks.count():
         raise UsageError(

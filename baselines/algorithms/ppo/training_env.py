@@ -8,9 +8,11 @@ import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo.config import Config
+from manibench.baselines.algorithms.ppo.imitation import DemonstrationStarts
 from manibench.baselines.evaluation.during_training import record_videos
 from manibench.baselines.networks.agent import AgentSpec, Inputs
 from manibench.baselines.policies.inputs import AgentInputs
+from manibench.baselines.runs.demonstrations import Demonstrations
 from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.envs.utils.memory import check_fits
 from manibench.wrappers import ManiSkillVectorEnv
@@ -22,13 +24,13 @@ _FEW_GROUPS = 5
 
 
 def start_training_env(
-    env: AgentInputs, config: Config, folder: Path | None, first_iteration: int = 0
+    env: AgentInputs, config: Config, folder: Path | None, first_iteration: int = 0, demos: Demonstrations | None = None
 ) -> tuple[ManiSkillVectorEnv, Inputs]:
     """The env with auto-reset and, if asked for, training videos; and its first observation."""
-    wrapped: gymnasium.Env = env
+    wrapped: gymnasium.Env = env if demos is None else DemonstrationStarts(env, demos, config.demo_starts)
     if folder is not None and ranks.index() == 0 and config.capture_video and (every := config.save_train_video_freq):
         wrapped = record_videos(
-            env,
+            wrapped,
             config,
             folder / "train_videos",
             save_video_trigger=lambda step: (first_iteration + step // config.num_steps) % every == 0,

@@ -10,6 +10,7 @@ from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo.rollout import Collector
 from manibench.baselines.algorithms.ppo.update import Learner
 from manibench.baselines.policies.checkpoints import Checkpoint, on_cpu
+from manibench.baselines.runs.demonstrations import check_same_demos
 from manibench.envs import UsageError
 from manibench.envs.utils.tensors import owned
 
@@ -21,6 +22,7 @@ class TrainingState:
     generator: torch.Generator
     keeps_observation: bool = False
     """Whether to save it, as a user's wrapper may not be able to give it again."""
+    demos_digest: str | None = None
 
     def snapshot(self) -> dict[str, Any]:
         """A copy, with this rank's part alone. Users' layers, such as dropout, draw from torch's global generators."""
@@ -32,13 +34,18 @@ class TrainingState:
             mine["observation"] = owned(self.collector.observation)
         if self.collector.memory.numel():
             mine["memory"] = self.collector.memory.clone()
-        return {"optimizer": owned(self.learner.optimizer.state), "ranks": {ranks.index(): mine}}
+        return {
+            "optimizer": owned(self.learner.optimizer.state),
+            "ranks": {ranks.index(): mine},
+            "demos": self.demos_digest,
+        }
 
     def restore(self, path: Path, checkpoint: Checkpoint) -> None:
         training, optimizer, device = checkpoint.training or {}, self.learner.optimizer, self.generator.device
         try:
             if len(training["ranks"]) != ranks.count():
                 raise UsageError(f"it has {len(training['ranks'])} ranks, and this run has {ranks.count()}")
+            check_same_demos(training, self.demos_digest)
             mine = training["ranks"][ranks.index()]
             if ("cuda" in (generators := mine["generators"])) != (device.type == "cuda"):
                 raise UsageError(f"it did not learn on {device.type}")

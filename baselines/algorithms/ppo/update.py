@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from manibench.baselines import ranks
 from manibench.baselines.algorithms.ppo.config import PpoSettings
+from manibench.baselines.algorithms.ppo.imitation import IMITATION_SAMPLES, imitation_loss
 from manibench.baselines.algorithms.ppo.losses import (
     ExtraLoss,
     Metrics,
@@ -30,6 +31,7 @@ from manibench.baselines.algorithms.ppo.minibatches import (
 from manibench.baselines.algorithms.ppo.rollout import Rollout
 from manibench.baselines.networks.agent import Agent
 from manibench.baselines.networks.optimizer import Optimizer, guess_hidden_layers
+from manibench.baselines.runs.demonstrations import Demonstrations
 from manibench.baselines.runs.graphs import Capture, Graphed, Tensors
 from manibench.envs.utils.tensors import leaves, owned, tree_map
 
@@ -50,14 +52,18 @@ class Learner:
         extra_loss: ExtraLoss | None = None,
         critic_thread: Executor | None = None,
         capture: Capture | None = None,
+        demos: Demonstrations | None = None,
     ) -> None:
         """Given a `critic_thread`, a `SeparateCriticAgent`'s critic learns on it. No weight changes by a bit.
 
         Given `capture`, steps are replayed as graphs. That needs an agent without memory, and no `critic_thread`.
+
+        Given `demos`, each step also imitates some of them.
         """
         self._agent = agent
         self._config = config
         self._generator = generator
+        self._demos = demos if config.imitation_coef else None
         self._parameters = list(agent.parameters())
         self.optimizer = Optimizer(agent, config.learning_rate, _muon_layers(agent, config), capture is not None)
         self.stops_early = agent.actor_logstd.device.type == "cpu"
@@ -130,6 +136,10 @@ class Learner:
         """The ranks share the moments of all an epoch's advantages at once."""
         for epoch in epochs(rollout, self._config, self._generator):
             inputs = [{"rows": selection.rows} for selection in epoch]
+            if self._demos is not None:
+                inputs = [
+                    each | {"demo_rows": self._demos.sample(IMITATION_SAMPLES, self._generator)} for each in inputs
+                ]
             if ranks.count() > 1 and self._config.norm_adv:
                 own = [torch.stack(torch.var_mean(samples.advantages[each.rows], correction=0)) for each in epoch]
                 shared = torch.stack(ranks.pool_moments(*torch.stack(own).T), dim=1)
@@ -175,12 +185,22 @@ class Learner:
         if self._config.norm_adv:
             batch = replace(batch, advantages=standardised(batch.advantages, inputs.get("moments")))
         if self._critic_thread is not None:
-            return self._gradients_side_by_side(batch, self._critic_thread)
+            return self._gradients_side_by_side(batch, self._critic_thread) | self._imitate(inputs)
         if self._samples_stay:
             self._agent.zero_grad()  # A capture that failed may have left some.
         loss, metrics = self._loss(batch)
         loss.backward()
-        return metrics
+        return metrics | self._imitate(inputs)
+
+    def _imitate(self, inputs: Tensors) -> Metrics:
+        """Add to the gradients."""
+        if self._demos is None:
+            return {}
+        rows = inputs["demo_rows"]
+        mean = self._agent.action_mean(self._demos.prepared(self._agent, rows))
+        loss = imitation_loss(mean, self._demos.actions.index_select(0, rows))
+        (self._config.imitation_coef * loss).backward()
+        return {"imitation": loss}
 
     def _gradients_side_by_side(self, batch: Minibatch, critic_thread: Executor) -> Metrics:
         agent, config = self._agent, self._config

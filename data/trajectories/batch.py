@@ -23,7 +23,9 @@ class Batch:
     lengths: Tensor
     """[num_envs], with 0 for the spare envs."""
     actions: Tensor
-    """[steps, num_envs, size]"""
+    """[steps, num_envs, size]: as they were executed."""
+    labels: Tensor
+    """The same, but without any noise that was added."""
     states: dict[str, Any]
     """Each [steps + 1, num_envs, n]."""
 
@@ -32,11 +34,12 @@ class Batch:
 
 
 def load_batch(file: TrajectoryFile, episodes: list[int], num_envs: int) -> Batch:
+    """`episodes` are places in `file.episodes`."""
     entries, spare = [file.episodes[index] for index in episodes], num_envs - len(episodes)
     longest, loaded = max(entry["elapsed_steps"] for entry in entries), []
     for index, entry in zip(episodes, entries, strict=True):
         name, steps = f"traj_{entry['episode_id']}", entry["elapsed_steps"]
-        actions, states = file.read(index, "actions"), file.read(index, "env_states")
+        actions, executed, states = file.read_all(index, ["actions", "executed_actions", "env_states"])
         if actions is None or not isinstance(states, Mapping):
             raise UsageError(f"{name} has no actions or no env_states. Record it with record_env_state=True.")
         if any(len(a) != steps for a in leaves(actions)) or any(len(rows) != steps + 1 for rows in leaves(states)):
@@ -44,8 +47,11 @@ def load_batch(file: TrajectoryFile, episodes: list[int], num_envs: int) -> Batc
         if entry.get("control_mode") != file.episodes[0].get("control_mode"):
             raise UsageError(f"{name} has another control mode than the first episode.")
         joined = np.concatenate([part.reshape(steps, -1) for part in leaves(actions)], axis=1)
+        if executed is not None and np.shape(executed) != joined.shape:
+            raise UsageError(f"{name} should have executed_actions of shape {list(joined.shape)}.")
         arrays = {
-            "actions": joined,
+            "actions": joined if executed is None else executed,
+            "labels": joined,
             "states": {key: group for key, group in states.items() if any(True for _ in leaves(group))},
         }
         loaded.append(tree_map(lambda a, n=longest - steps: np.concatenate([a, a[-1:].repeat(n, 0)]), arrays))

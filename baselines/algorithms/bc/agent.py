@@ -1,0 +1,64 @@
+"""The network, which predicts several actions at once and plays the first few before it looks again."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs
+from manibench.baselines.networks.layers import hidden_of, mlp
+from manibench.baselines.networks.tuned import Features
+from manibench.baselines.policies.method import Method, built_in
+from manibench.envs.utils.errors import UsageError, check_int
+
+_WIDTH = 256
+
+
+class ChunkAgent(Agent):
+    """Its memory is the number of actions that are left to play, and then the chunk from the present action on."""
+
+    def __init__(self, spec: AgentSpec, chunk_size: int, play: int) -> None:
+        super().__init__(spec)
+        self.chunk_size, self._play = chunk_size, play
+        self.memory_size = 1 + play * spec.action_size
+        self.features = Features(spec)
+        self.head = mlp([self.features.size, _WIDTH, _WIDTH, _WIDTH, chunk_size * spec.action_size], nn.ELU, 0.1)
+
+    def hidden_layers(self) -> list[nn.Linear]:
+        return hidden_of(self.head)
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        return self.features.prepare(inputs, update_statistics)
+
+    def chunk(self, inputs: Inputs) -> Tensor:
+        """The next actions [n, chunk_size, action_size], from prepared inputs."""
+        return self.head(self.features(inputs)).unflatten(1, (self.chunk_size, -1))
+
+    def remember(self, inputs: Inputs, memory: Tensor) -> Tensor:
+        left, actions = memory[:, :1], memory[:, 1:]
+        going_on = torch.cat([left - 1, actions.roll(-self.spec.action_size, dims=1)], dim=1)
+        fresh = torch.cat(
+            [torch.full_like(left, self._play - 1), self.chunk(inputs)[:, : self._play].flatten(1)], dim=1
+        )
+        return torch.where(left > 0, going_on, fresh)
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        return inputs["memory"][:, 1 : 1 + self.spec.action_size]
+
+    def value(self, inputs: Inputs) -> Tensor:
+        raise UsageError("A policy from `manibench bc` has no critic, so PPO cannot train it. Give PPO --demos.")
+
+
+@built_in
+@dataclass(frozen=True)
+class ActionChunks(Method):
+    """As a method, these flags are saved with the checkpoint, and every command can build the network again."""
+
+    chunk_size: int = 8
+    """The actions that the network predicts at once."""
+    play: int = 4
+    """How many of them it plays before it looks again."""
+
+    def make_agent(self, spec: AgentSpec) -> Agent:
+        check_int("--chunk_size", self.chunk_size, 1, 1000)
+        return ChunkAgent(spec, self.chunk_size, check_int("--play", self.play, 1, self.chunk_size))
