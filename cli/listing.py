@@ -19,6 +19,7 @@ from manibench.envs.maniskill.registry import known_ids
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks.registry import TASKS, check_task_id
 from manibench.envs.tasks.task import all_sensors
+from manibench.envs.utils.assets import NO_MANISKILL
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ def main(argv: Sequence[str], prog: str) -> None:
             "Tasks", [{"id": name, **_facts(name), "goal": _text(name).partition("\n")[0]} for name in sorted(TASKS)]
         )
         if options.maniskill:
-            print("\nOn physx_cpu and physx_cuda only:", ", ".join(name for name in known_ids() if name not in TASKS))
+            others = ", ".join(name for name in known_ids() if name not in TASKS)
+            print("\nOn physx_cpu and physx_cuda only:", others or NO_MANISKILL)
 
 
 def describe(env_id: str) -> str:

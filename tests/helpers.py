@@ -13,6 +13,7 @@ import torch
 from manibench.baselines import ppo, ppo_rgb
 from manibench.baselines.algorithms.ppo.minibatches import all_samples, epochs, select, with_memories
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.assets import installed_maniskill
 from manibench.envs.utils.tensors import leaves, tree_map
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +23,7 @@ WARP_DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda"
 QUICK_TASKS = ("PushCube-v1", "PegInsertionSide-v1", "PickCubeSO100-v1", "TwoRobotPickCube-v1")
 """Between them they have a wrist camera, geometry that varies, another robot, and two robots."""
 EVERY_TASK = [pytest.param(name, marks=() if name in QUICK_TASKS else pytest.mark.slow) for name in TASKS]
+NEEDS_MANISKILL = pytest.mark.skipif(not installed_maniskill(), reason="The mani-skill package is not installed.")
 TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]
 TINY += ["--eval_untrained", "--protocol_episodes=0"]
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -276,8 +276,9 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         if seed is None:
             self._episodes += mask
         else:
-            is_list = np.ndim(seed.cpu() if isinstance(seed, Tensor) else np.array(seed, dtype=object)) > 0
-            envs = (self.distinct_indices if is_list else self.indices)(env_idx).tolist()
+            is_list = isinstance(seed, Sequence) or getattr(seed, "ndim", 0) > 0
+            index = self.distinct_indices(env_idx) if is_list else self.indices(env_idx)
+            envs = list(range(self.num_envs)) if env_idx is None else index.tolist()
             seeds = torch.zeros(self.num_envs, dtype=torch.int64, device="cpu")
             seeds[envs] = seeds.new_tensor(expand_seed(seed, envs, self.num_envs))
             self._seeds.copy_(torch.where(mask, seeds.to(self.device), self._seeds))

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from helpers import run_ppo
+from helpers import NEEDS_MANISKILL, run_ppo
 from manibench.baselines import configure, load_policy, parse_args, train
 from manibench.baselines.runs.devices import choose_devices
 from manibench.envs import UsageError, backends
@@ -48,9 +48,11 @@ def placed(env_id="PushCube-v1", sim_backend="auto", cuda=True, device=None):
         ({"device": "cuda:1"}, ("mujoco_warp", "cuda:1", "cuda:1")),
         ({"cuda": False}, ("mujoco_cpu", "cpu", "cpu")),
         ({"sim_backend": "mujoco_cpu"}, ("mujoco_cpu", "cpu", "cuda:0")),
-        ({"sim_backend": "physx_cpu", "device": "cuda:1"}, ("physx_cpu", "cpu", "cuda:1")),
+        pytest.param(
+            {"sim_backend": "physx_cpu", "device": "cuda:1"}, ("physx_cpu", "cpu", "cuda:1"), marks=NEEDS_MANISKILL
+        ),
         ({"sim_backend": "mujoco_warp", "device": "cpu"}, ("mujoco_warp", "cpu", "cpu")),
-        ({"env_id": "PickSingleYCB-v1"}, ("physx_cuda", "cuda:0", "cuda:0")),
+        pytest.param({"env_id": "PickSingleYCB-v1"}, ("physx_cuda", "cuda:0", "cuda:0"), marks=NEEDS_MANISKILL),
     ],
 )
 def test_placement_on_a_working_gpu(gpus, flags, expected):
@@ -165,7 +167,7 @@ def test_configure_runs_no_self_test_and_the_command_line_follows_its_verdict(gp
         ({"sim_backend": "mujoco_warp"}, "needs an NVIDIA GPU"),
         ({"device": "tpu"}, "'cpu', 'cuda' or 'cuda:N'"),
         ({"device": "cuda", "cuda": False}, "contradicts"),
-        ({"sim_backend": "physx_cuda", "cuda": False}, "cannot run on"),
+        pytest.param({"sim_backend": "physx_cuda", "cuda": False}, "cannot run on", marks=NEEDS_MANISKILL),
         ({"cudagraphs": True}, "--cudagraphs needs"),
     ],
 )

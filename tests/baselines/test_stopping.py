@@ -44,8 +44,8 @@ def improving(monkeypatch):
     """Each evaluation scores a quarter more than the one before."""
     evaluate, calls = Evaluator.__call__, []
 
-    def score(self, policy):
-        metrics, video = evaluate(self, policy)
+    def score(self, policy, title):
+        metrics, video = evaluate(self, policy, title)
         calls.append(1)
         return metrics | {"success_once": min(1.0, 0.25 * (len(calls) - 1))}, video
 

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from helpers import NEEDS_MANISKILL
 from manibench import cli
 from manibench.cli import doctor
 
@@ -19,6 +20,7 @@ def test_a_working_machine(vulkan, capsys):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX signals.")
+@NEEDS_MANISKILL
 def test_a_crash_and_a_broken_tool_become_findings_with_fixes(tmp_path, monkeypatch, capsys):
     (tmp_path / "sapien.py").write_text("import os, signal\nos.kill(os.getpid(), signal.SIGSEGV)\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

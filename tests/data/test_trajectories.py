@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 from helpers import PICK_CUBE, ROOT, assert_identical, decode, random_actions, rows, run_ppo, run_python
 from manibench import cli
-from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.data.trajectories.index_file import IndexFile
+from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.data.trajectories.staged_file import StagedFile
 from manibench.data.trajectories.writer import TrajectoryWriter
 from manibench.envs import Expert, UsageError, make

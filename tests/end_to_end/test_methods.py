@@ -72,7 +72,7 @@ def test_own_flags_are_typed_and_reach_the_help(capsys):
     with pytest.raises(SystemExit):
         parse_args("state", ["--help"], method=Stacked)
     shown = " ".join(capsys.readouterr().out.replace("│", " ").split())
-    assert "--frames INT How many observations the policy sees at once. (default: 2)" in shown
+    assert "--frames N How many observations the policy sees at once. [2]" in shown
     assert "Parallel training envs" in shown
     with pytest.raises(SystemExit):
         parse_args("state", ["--frames=many"], method=Stacked)

@@ -73,10 +73,12 @@ def test_the_evaluation_video_shows_what_the_policy_did(make_env, tmp_path, obs_
 
     frames, _ = decode(folder / "videos/1.mp4")
     height, width = expected[0].shape[1:3]
+    if render_mode == "all":  # The sensors' one image is enlarged to the view's height, or their two to half of it.
+        expected, width = [each[:, :, :160] for each in expected], 160 + {"rgb": 144, "state": 72}[obs_mode]
     assert frames.shape == (7, grid[0] * height, grid[1] * width, 3)
     tiles = frames.reshape(7, grid[0], height, grid[1], width, 3).swapaxes(2, 3).reshape(7, -1, height, width, 3)
-    # Below the captions, and in brightness, which H.264 keeps at full resolution.
-    got, wanted = (each[:, :, 18:] @ [0.299, 0.587, 0.114] for each in (tiles, np.stack(expected)))
+    # Between the captions, and in brightness, which H.264 keeps at full resolution.
+    got, wanted = (each[:, :, 18:-18, :160] @ [0.299, 0.587, 0.114] for each in (tiles, np.stack(expected)))
     assert abs(got[-1] - got[0]).mean() > 1
     by_time = ((got[:, None] - wanted) ** 2).mean(axis=(2, 3, 4))
     by_env = ((got[:, :, None] - wanted[:, None]) ** 2).mean(axis=(0, 3, 4))

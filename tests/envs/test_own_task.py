@@ -13,6 +13,7 @@ from manibench.cli.listing import gallery_page
 from manibench.cli.parity.episodes import play_expert
 from manibench.envs import UsageError, import_tasks, make
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.assets import installed_maniskill
 
 EXAMPLE = ROOT / "examples/drawer/open_drawer.py"
 
@@ -109,7 +110,8 @@ def test_a_mistake_is_named_at_construction(tmp_path, file, old, new, message):
 def test_list_shows_every_task_and_describes_one(capsys):
     cli.main(["list", f"--import_module={EXAMPLE}", "--maniskill"])
     listed = capsys.readouterr().out
-    assert all(name in listed for name in (*TASKS, "OpenDrawer-v0", "PickSingleYCB-v1"))
+    assert all(name in listed for name in (*TASKS, "OpenDrawer-v0"))
+    assert ("PickSingleYCB-v1" if installed_maniskill() else "pip install mani-skill") in listed
     cli.main(["list", "PlugCharger-v1"])
     assert re.search(r"0\.5 mm.*Steps: 200\. Reward: sparse.*hand_camera", capsys.readouterr().out, re.S)
 

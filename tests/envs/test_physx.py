@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from helpers import (
+    NEEDS_MANISKILL,
     ROOT,
     SCRIPTS,
     TINY,
@@ -174,6 +175,7 @@ def test_state_ppo_on_a_users_own_task(vulkan, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only on Linux does VK_ICD_FILENAMES hide every Vulkan driver.")
+@NEEDS_MANISKILL
 def test_missing_vulkan_gives_the_cause_and_the_fix(monkeypatch, tmp_path):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(tmp_path / "none.json"))
     others = set(multiprocessing.active_children())
@@ -198,6 +200,7 @@ def test_maniskills_refusals_are_explained(vulkan, monkeypatch, tmp_path, env_id
         make(env_id, sim_backend="physx_cpu", **arguments)
 
 
+@NEEDS_MANISKILL
 def test_a_named_backend_is_never_replaced(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     for name in ("physx_cuda", "gpu"):

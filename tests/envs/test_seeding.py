@@ -27,8 +27,8 @@ def test_draws_follow_their_distributions_and_are_independent():
     seeds = torch.arange(200_000)
     first, second = (EpisodeRandom(seeds, torch.full_like(seeds, episode)) for episode in (0, 1))
     uniform, normal = first.uniform(2, -1, 3), first.normal(2, std=0.5)
-    assert scipy.stats.kstest(uniform.flatten(), "uniform", (-1, 4)).pvalue > 0.01
-    assert scipy.stats.kstest(normal.flatten(), "norm", (0, 0.5)).pvalue > 0.01
+    assert scipy.stats.kstest(uniform.flatten(), scipy.stats.uniform(-1, 4).cdf).pvalue > 0.01
+    assert scipy.stats.kstest(normal.flatten(), scipy.stats.norm(0, 0.5).cdf).pvalue > 0.01
     columns = torch.cat([uniform, normal, second.uniform(2), uniform.roll(1, 0)], dim=1)
     assert (columns.T.corrcoef() - torch.eye(8)).abs().max() < 0.01
 
