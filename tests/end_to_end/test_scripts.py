@@ -129,7 +129,7 @@ def test_the_reported_command_runs_without_a_warning(tmp_path, preset):
     assert "2 iterations, batch 32, minibatch 1" in process.stdout
     assert "NOT from pixels alone" not in process.stdout
     folder = tmp_path / "runs/rgb-pushcube"
-    assert decode(max(folder.glob("videos/*")))[0].shape == (51, 512, 2 * (576 if preset == "tuned" else 640), 3)
+    assert decode(max(folder.glob("videos/*")))[0].shape == (51, 512, 2048, 3)
     assert read_metrics(folder)[-1]["eval/episode_len"] == 50
     assert json.loads((folder / "config.json").read_text())["sim_backend"] == "mujoco_cpu"
 
