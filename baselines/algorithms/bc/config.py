@@ -16,8 +16,8 @@ PRESET_VERSION = 1
 UPDATES_IN_AN_ITERATION = 100
 
 _PRESET: dict[str, Any] = {
-    "total_timesteps": 2_560_000,
-    "eval_freq": 50,
+    "total_timesteps": 768_000,
+    "eval_freq": 15,
     "eval_untrained": False,
     "num_eval_envs": 256,
     "num_video_envs": 2,
