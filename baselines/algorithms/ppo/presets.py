@@ -135,7 +135,8 @@ _TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
 _FROM_DEMOS: dict[str, Any] = {
     **_MUON,
     "total_timesteps": 1_000_000,
-    "learning_rate": 3e-4,
+    "learning_rate": 1e-4,  # At three times this, the noise in its steps undoes the cloning.
+    "rollout_samples": 4096,
     "gamma": 0.95,
     "ent_coef": 0.0,
     "action_coef": 0.0,
