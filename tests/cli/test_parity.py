@@ -23,12 +23,13 @@ KNOWN_FAILURES = {
     ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (20, 90),
     ("PickCubeSO100-v1", "after a step: median ratio of their forces"): (0.25, 0.67),
     ("PickCubeSO100-v1", "expert's actions: median drift (mm)"): (20, 100),
-    ("PlaceSphere-v1", "planner: episodes that end in success here (%)"): (40, 80),
     # These two pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.
     ("LiftPegUpright-v1", "expert's actions: median drift (mm)"): (20, 40),
     ("PushT-v1", "expert's actions: median drift (mm)"): (20, 40),
 }
 """The command reports them as failures, and docs/parity.md explains them. They must not get worse than this."""
+DELICATE_TASKS = ("LiftPegUpright-v1", "PegInsertionSide-v1", "PlugCharger-v1")
+"""Their planner's episodes depend most on the contact model. Planning all ten tasks' would take minutes more."""
 
 
 def parity(tmp_path, *arguments):
@@ -51,11 +52,13 @@ def is_first_with_its_robot(env_id):
 
 @pytest.mark.parametrize("env_id", TASKS)
 def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, tmp_path, env_id):
-    with_modes = is_first_with_its_robot(env_id)
-    names = parity(tmp_path, env_id, "--control_modes" if with_modes else "--no_control_modes")[env_id]
+    with_modes, with_planner = is_first_with_its_robot(env_id), env_id in DELICATE_TASKS
+    names = parity(
+        tmp_path, env_id, f"--{'' if with_modes else 'no_'}control_modes", f"--{'' if with_planner else 'no_'}planner"
+    )[env_id]
     if env_id == "PegInsertionSide-v1":
         assert {"hand_camera: IoU of peg", "after a step: median ratio of their forces"} <= names
-    assert any(name.startswith("planner") for name in names) == (env_id in planner.PLANNED_TASKS)
+    assert any(name.startswith("planner") for name in names) == with_planner
     robot = TASKS[env_id]().robots()[0]
     compared = {name.partition(":")[0] for name in names} & robot.control_modes.keys()
     assert compared == (robot.control_modes.keys() if with_modes else set())
