@@ -1,11 +1,14 @@
-"""How much memory an env will take, in bytes, by what it is for. The rates were measured on a CPU, and rounded up."""
+"""How much memory an env will take, in bytes, by what it is for.
+
+The rates for `mujoco_cpu` and PhysX were measured. Those for `mujoco_warp` are low guesses, never checked on a GPU.
+"""
 
 from manibench.envs.core.modes import ObsMode
 from manibench.envs.native.settings import EnvSettings
 
 _CPU_ENV = 14_000
-_WARP_ENV, _WARP_CONSTRAINT_ROW, _WARP_CONTACT = 40_000, 250, 1_000
-_PHYSX_WORKER, _PHYSX_SCENE = 600e6, 40e6
+_WARP_ENV, _WARP_CONSTRAINT_ROW, _WARP_CONTACT = 40_000, 250, 2_000
+_PHYSX_WORKER, _PHYSX_SCENE = 450e6, 2e6
 
 
 def of_mujoco(settings: EnvSettings) -> dict[str, float]:
