@@ -162,8 +162,6 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--num_demos needs --demos.")
         if self.demos is not None and self.evaluate:
             raise UsageError("--demos is for training, so it cannot go with --evaluate.")
-        if self.resume == "auto" and not self.save_model:
-            raise UsageError("--resume auto carries on from checkpoints, so it cannot go with --no_save_model.")
         if self.evaluate and ranks.count() > 1:
             raise UsageError("--evaluate runs in one process. Start it without torchrun.")
 

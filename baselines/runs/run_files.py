@@ -151,12 +151,12 @@ def damage(folder: Path) -> str | None:
     if not (folder / "config.json").exists():
         return f"{folder} has no config.json."
     try:
-        read_description(folder)
+        saves = read_description(folder)["config"].get("save_model", True)
         has_trained = any(row["step"] for row in read_metrics(folder))
     except DamagedFileError as error:
         return str(error)
     checkpoints = numbered_checkpoints(folder)
-    if is_finished(folder) or not (has_trained or checkpoints):
+    if is_finished(folder) or (saves and not has_trained and not checkpoints):
         return None
     for path in reversed(checkpoints):
         with contextlib.suppress(DamagedFileError):

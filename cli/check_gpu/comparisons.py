@@ -14,6 +14,8 @@ from manibench.envs.utils.tensors import tree_map
 
 _ENVS, _STEPS, _DRAWN_ENVS = 5, 20, [0, 1]
 _LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 20.0, 1.0, 0.002
+_LOOSER_DRIFT_MM = {"PullCube-v1": 5.0}
+"""There, the CPU parts from itself by up to 3.2 mm when its joints start 1e-5 rad off."""
 _SMALL_VIEWS = {"human_render_camera_configs": {"width": 256, "height": 256}}
 
 
@@ -43,7 +45,9 @@ def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
         "objects_moved_mm": motion,
         "median_drift_mm": drift,
         "share_of_pixels_that_differ": wrong_pixels,
-        "passed": motion > _LEAST_MOTION_MM and drift < _MOST_DRIFT_MM and wrong_pixels < _MOST_WRONG_PIXELS,
+        "passed": motion > _LEAST_MOTION_MM
+        and drift < _LOOSER_DRIFT_MM.get(env_id, _MOST_DRIFT_MM)
+        and wrong_pixels < _MOST_WRONG_PIXELS,
     }
 
 

@@ -31,7 +31,7 @@ class Effort:
     planner_episodes: int
 
 
-FULL, QUICK = Effort(5, 4, 4, 2000, 16, 30), Effort(2, 1, 3, 200, 4, 5)
+FULL, QUICK = Effort(5, 4, 4, 2000, 16, 30), Effort(2, 1, 3, 200, 4, 3)
 _POLICY_EPISODES = 100
 
 

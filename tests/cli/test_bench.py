@@ -50,6 +50,7 @@ def test_the_ray_tracer_and_our_rasterizer_see_the_same_depths(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_split_finds_every_stage():
     backend = choose_backend("PushCube-v1", "mujoco_cpu", None)
     flags = {"num_envs": 256, "eval_freq": 12, "num_eval_envs": 2, "capture_video": False}
@@ -69,6 +70,7 @@ def test_on_one_thread_a_run_uses_one_core_and_on_more_it_does_not(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_sharing_gives_a_ratio_for_each_kind_of_company_and_leaves_no_process():
     before = set(psutil.Process().children())
     row = measure_sharing("PushCube-v1", choose_backend("PushCube-v1", "mujoco_cpu", None), "state", steps=2048)

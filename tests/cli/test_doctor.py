@@ -12,6 +12,7 @@ def statuses(output):
     return {name: status for status, name in re.findall(r"^(\w+) +(\w+)", output, re.MULTILINE)}
 
 
+@pytest.mark.long
 def test_a_working_machine(vulkan, capsys):
     cli.main(["doctor"])
     found = statuses(capsys.readouterr().out)

@@ -137,6 +137,12 @@ def test_resume_auto_starts_again_when_it_cannot_go_on_and_loses_nothing(tmp_pat
     assert {path.name: path.read_bytes() for path in (folder / "abandoned-1").iterdir()} == before
 
 
+def test_resume_auto_starts_a_run_again_that_saves_nothing(tmp_path):
+    flags = ("--resume=auto", "--no_save_model", "--no_capture_video", "--num_eval_steps=2")
+    (run_ppo("state", tmp_path, *flags) / "metrics.jsonl").write_text("")
+    assert read_metrics(run_ppo("state", tmp_path, *flags))[-1]["step"] == 32
+
+
 def test_a_folder_for_videos_alone_is_not_a_run(tmp_path):
     (tmp_path / "run/train_videos").mkdir(parents=True)
     assert (run_ppo("state", tmp_path, "--no_capture_video") / "final_ckpt.pt").exists()

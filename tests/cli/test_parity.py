@@ -23,8 +23,9 @@ KNOWN_FAILURES = {
     ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (20, 90),
     ("PickCubeSO100-v1", "after a step: median ratio of their forces"): (0.25, 0.67),
     ("PickCubeSO100-v1", "expert's actions: median drift (mm)"): (20, 100),
-    # These two pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.
+    # These pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.
     ("LiftPegUpright-v1", "expert's actions: median drift (mm)"): (20, 40),
+    ("RollBall-v1", "expert: points lost over 2 episodes"): (15, 50),
     ("PushT-v1", "expert's actions: median drift (mm)"): (20, 40),
 }
 """The command reports them as failures, and docs/parity.md explains them. They must not get worse than this."""

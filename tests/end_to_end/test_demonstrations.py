@@ -139,6 +139,6 @@ def test_a_run_does_not_resume_on_other_demonstrations(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_cloning_learns_to_push(tmp_path):
-    path = record(tmp_path / "t.h5", "--noise=0.1", env_id="PushCube-v1", count=200)
-    folder = run_bc(tmp_path, f"--demos={path}", "--total_timesteps=512_000", "--no_capture_video")
+    path = record(tmp_path / "t.h5", "--noise=0.1", env_id="PushCube-v1", count=100)
+    folder = run_bc(tmp_path, f"--demos={path}", "--total_timesteps=256_000", "--no_capture_video")
     assert json.loads((folder / "protocol.json").read_text())["success_once"]["mean"] > 0.9

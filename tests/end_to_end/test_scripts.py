@@ -199,7 +199,9 @@ def test_state_ppo_learns(trained_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["--randomize"]], ids=["plain", "randomised"])
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--randomize"], marks=pytest.mark.long)], ids=["plain", "randomised"]
+)
 def test_rgb_ppo_learns_from_its_images_alone(tmp_path, monkeypatch, flags):
     monkeypatch.setattr(TaskEnv, "get_state_obs", None)
     readme = ["--env_id=PushCube-v1", "--num_envs=1024", "--seed=5", "--no_capture_video", "--stop_at_success=0.92"]

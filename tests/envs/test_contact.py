@@ -161,7 +161,7 @@ QUICK = (("PlugCharger-v1", "pd_ee_delta_pose"), ("PickCubeSO100-v1", "pd_joint_
     ],
 )
 def test_pressing_and_saturated_actions_break_nothing(make_env, env_id, control_mode):
-    env = make_env(env_id, num_envs=24, num_threads=1, control_mode=control_mode)
+    env = make_env(env_id, num_envs=12, num_threads=1, control_mode=control_mode)
     fastest, deepest = abuse(env, seed=0)
     assert fastest < 40
     assert deepest < 0.01

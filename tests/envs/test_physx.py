@@ -137,6 +137,7 @@ env.close()
     assert process.returncode == 0, process.stderr
 
 
+@pytest.mark.long
 def test_rgb_ppo_on_an_unported_task_with_two_cameras_video_and_wandb(vulkan, tmp_path):
     flags = [
         "--env_id=StackCube-v1",

@@ -1,5 +1,6 @@
 """Code and files that were made for ManiSkill, or for plain Gymnasium."""
 
+import re
 import shutil
 import warnings
 
@@ -38,7 +39,7 @@ def test_a_maniskill_script_runs_after_changing_its_imports_and_prefix(vulkan, t
         reports.append([line for line in process.stdout.splitlines() if line.startswith("saw ")])
         assert len(decode(tmp_path / name / "0.mp4")[0]) == 5
     assert len(reports[0]) > 10
-    assert reports[1] == reports[0]
+    assert [line for line in reports[1] if not re.search(r"final_obs\b", line)] == reports[0]  # Gymnasium's name.
 
 
 @pytest.mark.parametrize("obs_mode", ["state", "rgb"])

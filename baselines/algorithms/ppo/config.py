@@ -108,8 +108,10 @@ class Config(PpoSettings, RunConfig):
         if self.sized_for is not None and self.preset != "tuned":
             raise UsageError("--sized_for applies only to --preset tuned.")
         for name in field_types(ImitationSettings):
-            if self.demos is None and getattr(self, name) != getattr(ImitationSettings, name):
+            if name in self.given_flags and self.demos is None:
                 raise UsageError(f"--{name} needs --demos.")
+            if name in self.given_flags and name.startswith("clone") and self.checkpoint is not None:
+                raise UsageError(f"The weights of --checkpoint take the place of cloning, so leave out --{name}.")
         if not self.evaluate:
             self._check_sizes()
 
