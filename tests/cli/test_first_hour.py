@@ -149,7 +149,7 @@ def test_a_folder_for_videos_alone_is_not_a_run(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="There, a closed pipe is another error.")
-@pytest.mark.parametrize("words", ["--help", "list"])
+@pytest.mark.parametrize("words", ["--help", pytest.param("list", marks=pytest.mark.slow)])
 def test_a_closed_pipe_is_silent(words):
     read, write = os.pipe()
     os.close(read)

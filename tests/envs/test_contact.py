@@ -163,7 +163,7 @@ QUICK = (("PlugCharger-v1", "pd_ee_delta_pose"), ("PickCubeSO100-v1", "pd_joint_
 def test_pressing_and_saturated_actions_break_nothing(make_env, env_id, control_mode):
     env = make_env(env_id, num_envs=12, num_threads=1, control_mode=control_mode)
     fastest, deepest = abuse(env, seed=0)
-    assert fastest < 40
+    assert fastest < (100 if control_mode == "pd_joint_pos" else 40)  # There, the whole arm swings like a bat.
     assert deepest < 0.01
 
 

@@ -103,6 +103,7 @@ def test_nothing_is_driven_through_the_table(make_env):
     assert min(env.step(None)[0][:, 31].min() for _ in range(10)) > 0
 
 
+@pytest.mark.slow
 def test_the_peg_is_not_driven_through_the_holes_wall(make_env):
     env = make_env("PegInsertionSide-v1", num_envs=16, control_mode="pd_ee_delta_pose")
     inserted = play_expert(env, env, seed=0).infos[-1]["success"]
