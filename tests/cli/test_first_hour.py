@@ -22,6 +22,8 @@ from manibench.cli.table import format_table
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.wrappers import RecordEpisode
 
+pytestmark = pytest.mark.slow
+
 
 def help_of(command, capsys):
     with pytest.raises(SystemExit, match="0"):
@@ -149,7 +151,7 @@ def test_a_folder_for_videos_alone_is_not_a_run(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="There, a closed pipe is another error.")
-@pytest.mark.parametrize("words", ["--help", pytest.param("list", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("words", ["--help", "list"])
 def test_a_closed_pipe_is_silent(words):
     read, write = os.pipe()
     os.close(read)

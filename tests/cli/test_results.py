@@ -11,6 +11,8 @@ from PIL import Image
 from helpers import ROOT, TINY
 from manibench import cli
 
+pytestmark = pytest.mark.slow
+
 
 def test_shards_split_a_sweep_and_finished_runs_are_skipped(tmp_path, capfd):
     def sweep(*flags):

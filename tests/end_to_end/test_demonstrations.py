@@ -126,6 +126,7 @@ def test_cloning_resumes_exactly_and_its_checkpoint_needs_no_code(demos, tmp_pat
     assert "BC, " in (tmp_path / "report/table.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_on_other_demonstrations(tmp_path, capsys):
     path = record(tmp_path / "t.h5", env_id="PushCube-v1", count=1)
     folder = run_bc(tmp_path, f"--demos={path}", "--minibatch_size=1", "--total_timesteps=100", *BRIEFLY)

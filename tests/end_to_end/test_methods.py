@@ -20,6 +20,8 @@ from manibench.envs.tasks import TASKS, register_task
 from manibench.wrappers import ActionRepeatWrapper, FrameStack
 from own_method import Stacked
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE, USER = ROOT / "examples/own_method.py", ROOT / "tests/data/user_method.py"
 Contrary, small_actions = (runpy.run_path(str(USER))[name] for name in ("Contrary", "small_actions"))
 QUICK = [*TINY, "--no_capture_video", "--no_anneal_lr", "--action_coef=0", "--num_eval_steps=1"]

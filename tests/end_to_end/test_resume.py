@@ -101,6 +101,7 @@ def test_a_signal_saves_and_the_run_ends_as_if_it_had_not_come(
     ],
     ids=["geometry and controller", "maniskill"],
 )
+@pytest.mark.slow
 def test_an_rgb_run_resumes_exactly_from_either_script(tmp_path, during_rollout, flags):
     flags = [*FLAGS, "--total_timesteps=96", "--no_capture_video", *flags]
     expected = run_ppo("rgb", tmp_path, *flags, name="whole")
