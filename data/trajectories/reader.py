@@ -97,7 +97,7 @@ class TrajectoryFile:
         """Only those that decide how it moves."""
 
     def _open(self, group: Any, name: bytes) -> Any:
-        """Through h5py's low-level interface, which takes a fifth of the time for a small array."""
+        """Through h5py's low-level interface, which builds no Python wrapper for each array."""
         if group.links.get_info(name).type != h5py.h5l.TYPE_HARD:
             raise ValueError(f"{name.decode()} is a link")
         return h5py.h5o.open(group, name)
