@@ -14,6 +14,7 @@ from manibench.baselines.networks.tuned import GruAgent
 from manibench.baselines.policies.loading import load_policy
 from manibench.baselines.policies.method import Method
 from manibench.baselines.policies.policy import Policy
+from manibench.baselines.policies.pretrained import pretrained_policies
 from manibench.baselines.runs.flags import plain_errors
 from manibench.baselines.runs.run import Result
 
@@ -36,5 +37,6 @@ __all__ = [
     "load_policy",
     "parse_args",
     "plain_errors",
+    "pretrained_policies",
     "train",
 ]

@@ -29,7 +29,7 @@ class Options(NewEpisodeOptions):
     """
 
     checkpoint: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="CHECKPOINT")]
-    """Such as runs/NAME/final_ckpt.pt."""
+    """Such as runs/NAME/final_ckpt.pt, or pretrained:PickCube-v1."""
     episodes: int = 256
     """How many."""
     seed: int = 0
@@ -113,6 +113,8 @@ def _print(described: dict[str, Any], from_images: bool) -> None:
         print("This policy acts on images, but the simulator's state was used to train it.")
     if demos := described["trained_with"].get("demos"):
         print(f"This policy learned from demonstrations, those of {demos}.")
+    if commands := described["trained_with"].get("commands"):
+        print("It was made by:", *commands, sep="\n  ")
     if described["diverged"]:
         print(f"{described['diverged']} episodes diverged, and count as failures.")
 

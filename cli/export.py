@@ -10,21 +10,25 @@ import tyro
 from manibench.baselines import load_policy
 from manibench.baselines.policies.checkpoints import check_no_wrappers, export_for_maniskill, read_checkpoint
 from manibench.baselines.policies.onnx_export import export_onnx
+from manibench.baselines.policies.pretrained import output_beside
+from manibench.data.lerobot_export import export_lerobot
 from manibench.envs import UsageError, import_tasks
 from manibench.envs.utils.files import check_writable
+
+_ENDINGS = {"maniskill": ".maniskill.pt", "onnx": ".onnx", "lerobot": ".lerobot"}
 
 
 @dataclass(frozen=True)
 class Options:
-    """Convert a checkpoint for another program."""
+    """Convert a checkpoint or a trajectory file for another program."""
 
-    checkpoint: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="CHECKPOINT")]
-    """Such as runs/NAME/final_ckpt.pt."""
-    format: Literal["maniskill", "onnx"]
+    source: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FILE")]
+    """A checkpoint, such as runs/NAME/final_ckpt.pt or pretrained:PickCube-v1. For lerobot, a trajectory's .h5 file."""
+    format: Literal["maniskill", "onnx", "lerobot"]
     """maniskill: the bare state dict of ManiSkill's PPO scripts, from a run with --preset maniskill. onnx: the whole
-    policy, from raw observations to actions in bounds."""
+    policy, from raw observations to actions in bounds. lerobot: a LeRobot dataset, from state or rgb trajectories."""
     output: Path | None = None
-    """By default, NAME.maniskill.pt or NAME.onnx beside the checkpoint."""
+    """By default, NAME.maniskill.pt, NAME.onnx or the folder NAME.lerobot, beside the file."""
     import_module: str | None = None
     """A module, or a .py file, that has your own task, agent or method."""
 
@@ -33,13 +37,16 @@ def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
     if options.import_module is not None:
         import_tasks(options.import_module)
-    ending = ".onnx" if options.format == "onnx" else ".maniskill.pt"
-    output = options.output or options.checkpoint.parent / f"{options.checkpoint.stem}{ending}"
+    source, beside = options.source, output_beside(options.source)
+    output = options.output or beside.parent / f"{beside.stem}{_ENDINGS[options.format]}"
     if options.format == "maniskill":
-        export_for_maniskill(options.checkpoint, output)
+        export_for_maniskill(source, output)
+    elif options.format == "lerobot":
+        check_writable(output / "meta")
+        print(f"Exported {export_lerobot(source, output):,} episodes.")
     else:
-        check_no_wrappers(read_checkpoint(options.checkpoint), options.checkpoint, "the ONNX graph")
-        policy = load_policy(options.checkpoint)
+        check_no_wrappers(read_checkpoint(source), source, "the ONNX graph")
+        policy = load_policy(source)
         if output.exists():
             raise UsageError(f"{output} already exists. Choose another --output.")
         check_writable(output)

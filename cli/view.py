@@ -29,7 +29,7 @@ class Options(NewEpisodeOptions):
     task: TaskId = None
     """By default, the checkpoint's."""
     checkpoint: Path | None = None
-    """Such as runs/NAME/final_ckpt.pt."""
+    """Such as runs/NAME/final_ckpt.pt, or pretrained:PickCube-v1."""
     seed: int = 0
     """Of the first episode."""
     episodes: int | None = None

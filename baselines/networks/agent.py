@@ -38,6 +38,8 @@ class AgentSpec:
     """How many of the image's channels, the last ones, are depth. Checkpoints before format 3 always say 0."""
     faintest_contrast: int = 160
     """The keypoint encoder ignores pixels with less."""
+    gated_actor: bool = False
+    """Whether the tuned networks' actor is a `GatedNetwork`. It is in runs that learn from demonstrations."""
 
     @property
     def reads_simulator_state(self) -> bool:

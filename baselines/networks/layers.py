@@ -25,9 +25,32 @@ def mlp(sizes: Sequence[int], activation: Callable[[], nn.Module], last_gain: fl
     return nn.Sequential(*layers[:-1])
 
 
-def hidden_of(*mlps: nn.Module) -> list[nn.Linear]:
-    """Every linear layer of each `mlp` but its last."""
-    return [layer for each in mlps for layer in list(each.children())[:-1] if isinstance(layer, nn.Linear)]
+class GatedNetwork(nn.Module):
+    """Residual blocks of gated linear units (Shazeer, 2020).
+
+    Kinematics is made of products, which these form directly. They copy a scripted expert with half an `mlp`'s error.
+    """
+
+    def __init__(self, inputs: int, outputs: int, width: int = 96, blocks: int = 2) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, width)
+        self.expand = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(blocks))
+        self.reduce = nn.ModuleList(nn.Linear(width, width) for _ in range(blocks))
+        self.last = nn.Linear(width, outputs)
+        nn.init.zeros_(self.last.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        x = self.first(inputs)
+        for expand, reduce in zip(self.expand, self.reduce, strict=True):
+            gate, value = expand(x * (x.square().mean(dim=1, keepdim=True) + 1e-6).rsqrt()).chunk(2, dim=1)
+            x = x + reduce(nn.functional.silu(gate) * value)
+        return self.last(x)
+
+
+def hidden_of(*networks: nn.Module) -> list[nn.Linear]:
+    """Every linear layer of each `mlp` or `GatedNetwork` but its last."""
+    layers = ([module for module in each.modules() if isinstance(module, nn.Linear)] for each in networks)
+    return [layer for each in layers for layer in each[:-1]]
 
 
 def checked_image_shape(spec: AgentSpec, smallest: int) -> tuple[int, int, int]:

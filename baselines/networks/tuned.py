@@ -10,6 +10,7 @@ from manibench.baselines.networks.agent import AgentSpec, Inputs, Prediction
 from manibench.baselines.networks.keypoints import Keypoints
 from manibench.baselines.networks.layers import (
     ActorCriticAgent,
+    GatedNetwork,
     Normalizer,
     SeparateCriticAgent,
     SharedFeaturesAgent,
@@ -26,7 +27,7 @@ class TunedStateAgent(SeparateCriticAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.normalizer = _normalizer(spec.state_size, spec)
-        self.actor_mean, self.critic = _heads(spec.state_size, spec.action_size)
+        self.actor_mean, self.critic = _heads(spec.state_size, spec)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return {"state": self.normalizer(inputs["state"], update_statistics)}
@@ -79,7 +80,7 @@ class KeypointAgent(SeparateCriticAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.features = Features(spec)
-        self.actor_mean, self.critic = _heads(self.features.size, spec.action_size)
+        self.actor_mean, self.critic = _heads(self.features.size, spec)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return self.features.prepare(inputs, update_statistics)
@@ -103,7 +104,7 @@ class GruAgent(SharedFeaturesAgent):
         self.memory_size = memory_size
         self.features = Features(spec)
         self.cell = nn.GRUCell(self.features.size, memory_size)
-        self.actor_mean, self.critic = _heads(self.features.size + memory_size, spec.action_size)
+        self.actor_mean, self.critic = _heads(self.features.size + memory_size, spec)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         return self.features.prepare(inputs, update_statistics)
@@ -148,7 +149,7 @@ class TunedRgbAgent(SharedFeaturesAgent):
         self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
         self.encoder = PatchEncoder(spec, 64)
         size = 64 + spec.state_size * spec.include_state
-        self.actor_mean, self.critic = _heads(size, spec.action_size)
+        self.actor_mean, self.critic = _heads(size, spec)
 
     def hidden_layers(self) -> list[nn.Linear]:
         return hidden_of(self.encoder.head, self.actor_mean, self.critic)
@@ -173,7 +174,7 @@ class EstimatingRgbAgent(ActorCriticAgent):
         self.privileged_normalizer = _normalizer(spec.privileged_size, spec)
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
-        self.actor_mean, self.critic = _heads(spec.privileged_size, spec.action_size)
+        self.actor_mean, self.critic = _heads(spec.privileged_size, spec)
 
     def hidden_layers(self) -> list[nn.Linear]:
         return hidden_of(self.encoder.head, self.actor_mean, self.critic)
@@ -211,7 +212,9 @@ def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistic
     return normalizer(inputs["state"], update_statistics)
 
 
-def _heads(inputs: int, action_size: int) -> tuple[nn.Module, nn.Module]:
+def _heads(inputs: int, spec: AgentSpec) -> tuple[nn.Module, nn.Module]:
     """An actor and a critic."""
     elu = functools.partial(nn.ELU, inplace=True)  # Its backward pass then needs no exponential.
-    return mlp([inputs, 128, 128, action_size], elu, 0.01), mlp([inputs, 128, 128, 1], elu, 0.1)
+    actions = spec.action_size
+    actor = GatedNetwork(inputs, actions) if spec.gated_actor else mlp([inputs, 128, 128, actions], elu, 0.01)
+    return actor, mlp([inputs, 128, 128, 1], elu, 0.1)

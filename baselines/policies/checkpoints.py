@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from manibench.baselines.networks.agent import AgentSpec
+from manibench.baselines.policies.pretrained import checkpoint_file
 from manibench.baselines.policies.record import MethodRecord, record_from_class_name
 from manibench.envs.utils.errors import DamagedFileError, UsageError
 from manibench.envs.utils.files import atomic_path
@@ -72,12 +73,13 @@ def _save(content: dict[str, Any], path: Path) -> None:
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
-    """Load onto the CPU, whatever device wrote it. No code in the file is run."""
-    if not Path(path).is_file():
-        cause = "is a folder; name a .pt file in it" if Path(path).is_dir() else "does not exist"
+    """Load a file or a `pretrained:` policy onto the CPU, whatever device wrote it. No code in the file is run."""
+    source = checkpoint_file(path)
+    if not source.is_file():
+        cause = "is a folder; name a .pt file in it" if source.is_dir() else "does not exist"
         raise UsageError(f"The checkpoint {path} {cause}.")
     try:
-        with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):
+        with source.open("rb") as file, warnings.catch_warnings(action="ignore"):
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch does not check the sums.
                 raise ValueError("wrong checksum")
             file.seek(0)

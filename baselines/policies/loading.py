@@ -41,7 +41,7 @@ def load_policy(
     method: Method | type[Method] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> Policy:
-    """Load a checkpoint from any device.
+    """Load a checkpoint from any device, or one of the `pretrained_policies`, such as "pretrained:PickCube-v1".
 
     One that has your own network or wrappers needs your code: pass it here, or first call `import_tasks` on the
     module that defines it.
@@ -121,7 +121,7 @@ def _changes_since(checkpoint: Checkpoint) -> list[str]:
 
 def as_trained(spec: AgentSpec, checkpoint: Checkpoint) -> AgentSpec:
     """`spec`, with the choices of the release that wrote the checkpoint."""
-    names = ("gripper_velocities", "variance_floor", "encoder", "depth_channels", "faintest_contrast")
+    names = ("gripper_velocities", "variance_floor", "encoder", "depth_channels", "faintest_contrast", "gated_actor")
     return replace(spec, **{name: getattr(checkpoint.spec, name) for name in names})
 
 

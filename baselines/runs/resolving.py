@@ -8,6 +8,7 @@ from manibench.baselines.policies.checkpoints import read_checkpoint
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.resuming import resumed_flags
 from manibench.baselines.settings import check_field
+from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError, import_tasks
 from manibench.envs.utils.tensors import merged
 
@@ -36,8 +37,6 @@ def with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str,
 
 def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
     """The file's actions fit only its own task, robot and control mode. Its time limit is not taken."""
-    from manibench.data.trajectories.reader import TrajectoryFile  # h5py takes a while to import.
-
     with TrajectoryFile(flags["demos"]) as file:
         recorded, path = file.env_kwargs, file.path
     fixed = {name: recorded[name] for name in ("env_id", "control_mode") if name in recorded}

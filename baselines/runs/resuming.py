@@ -134,7 +134,7 @@ def _agrees(name: str, value: Any, stored: dict[str, Any], description: dict[str
         return str(Path(value).absolute().with_suffix(".h5")) == stored[name]
     if name == "sim_backend":
         return value in ("auto", stored[name], description[name])
-    return stored.get(name) == (value.removeprefix("manibench/") if name == "env_id" else value)
+    return stored.get(name) == value
 
 
 def _stable_name(kind: type[RunConfig], flags: dict[str, Any]) -> str:

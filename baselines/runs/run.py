@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from manibench.baselines.policies.inputs import AgentInputs, action_bounds
 from manibench.baselines.policies.loading import as_trained, load_weights, with_recorded_parts
 from manibench.baselines.policies.method import Method, Parts, parts_of
 from manibench.baselines.policies.policy import Policy
+from manibench.baselines.policies.pretrained import output_beside
 from manibench.baselines.policies.record import MethodRecord, check_wrappers, record_of
 from manibench.baselines.runs import devices, run_files
 from manibench.baselines.runs.config import RunConfig
@@ -116,7 +117,7 @@ def started(config: RunConfig, given: Parts, check_memory: Callable[[AgentSpec, 
                 "unfinished episodes, and cannot be compared with others.",
                 file=sys.stderr,
             )
-        spec = env.agent_spec(config.preset, config.include_state)
+        spec = replace(env.agent_spec(config.preset, config.include_state), gated_actor=config.demos is not None)
         check_memory(spec, device)
         policy = _initial_policy(config, env, parts, device, spec if start is None else as_trained(spec, start[1]))
         record = record_of(config.algorithm, config.method, parts, policy.agent, env.env)
@@ -131,7 +132,7 @@ def started(config: RunConfig, given: Parts, check_memory: Callable[[AgentSpec, 
 
 def evaluate_checkpoint(config: RunConfig, run: Run) -> Result:
     """`--evaluate`. As ManiSkill's scripts do, it writes a video and a trajectory beside the checkpoint."""
-    folder = Path(str(config.checkpoint)).parent
+    folder = output_beside(str(config.checkpoint)).parent
     evaluator = Evaluator(run.eval_env, config, config.seed, folder / "test_videos", save_trajectory=True)
     with contextlib.closing(evaluator):
         metrics, video = evaluator(run.policy)

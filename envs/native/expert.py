@@ -44,8 +44,8 @@ class Expert:
             counter.masked_fill_(env.elapsed_steps == 0, 0)
         script = [stage if isinstance(stage, tuple) else (stage,) for stage in env.task.expert(env.world, progress)]
         controllers = env.simulation.controllers.values()
-        parts = zip(env.world.robots, controllers, zip(*script, strict=True), strict=True)
-        plans = [_Plan(env, robot, moves, controller.turns) for robot, controller, moves in parts]
+        parts = zip(env.world.robots, zip(*script, strict=True), strict=True)
+        plans = [_Plan(env, robot, moves) for robot, moves in parts]
         actions = [c.action_for(plan.drive_targets(progress.stage)) for c, plan in zip(controllers, plans, strict=True)]
         progress.steps += 1
         done = torch.stack([plan.done(progress) for plan in plans]).all(dim=0)
@@ -59,18 +59,18 @@ class Expert:
 class _Plan:
     """One robot's moves, as tables that each env's stage indexes."""
 
-    def __init__(self, env: TaskEnv, robot: RobotView, moves: Sequence[Move], turns: bool) -> None:
+    def __init__(self, env: TaskEnv, robot: RobotView, moves: Sequence[Move]) -> None:
         self._world, self._robot, self._moves = env.world, robot, moves
         self._envs, self._poses = env.indices(None), torch.stack([move.pose for move in moves])
-        if not turns:
+        if not robot.can_turn:
             self._poses[:, :, 3:] = robot.tool.q
 
     def drive_targets(self, stage: Tensor) -> Tensor:
         robot, (way, turn) = self._robot, self._remaining(stage)
         angle = poses.angle_of(turn).clamp(min=1e-9)
         longest = _LEAD_SECONDS * self._column("speed", stage)
-        share = torch.minimum(longest / way.norm(dim=1).clamp(min=1e-9), _LONGEST_TURN / angle).clamp(max=_GAIN)
-        half = (share * angle / 2)[:, None]
+        share = (longest / way.norm(dim=1).clamp(min=1e-9)).clamp(max=_GAIN)
+        half = (_GAIN * angle).clamp(max=_LONGEST_TURN)[:, None] / 2
         partial = torch.cat([half.cos(), half.sin() * torch.nn.functional.normalize(turn[:, 1:], eps=1e-12)], dim=1)
         aim = poses.join(robot.tool.p + share[:, None] * way, poses.multiply(partial, robot.tool.q))
 
@@ -82,8 +82,7 @@ class _Plan:
         solved = robot.chain.solve(arm, robot.in_root_frame(aim), nearest=True)
         step = solved.clamp(low[: robot.arm_dof], high[: robot.arm_dof]) - arm
         step *= _LONGEST_ARM_STEP / step.abs().amax(dim=1, keepdim=True).clamp(min=_LONGEST_ARM_STEP)
-        grips = [m.grip if isinstance(m.grip, Tensor) else self._world.constant(m.grip) for m in self._moves]
-        grip = torch.stack([each.expand(len(stage)) for each in grips])[stage, self._envs, None]
+        grip = self._column("grip", stage)[:, None]
         fingers = torch.lerp(low[robot.arm_dof :], high[robot.arm_dof :], torch.where(grip == CLOSED, -0.25, grip))
         return torch.cat(
             [arm + step, fingers.clamp(gripper - _LONGEST_GRIPPER_STEP, gripper + _LONGEST_GRIPPER_STEP)], 1
@@ -101,4 +100,7 @@ class _Plan:
         return goal[:, :3] - tool.p, poses.multiply(goal[:, 3:], poses.conjugate(tool.q))
 
     def _column(self, name: str, stage: Tensor) -> Tensor:
-        return self._world.constant(*(getattr(move, name) for move in self._moves))[stage]
+        """That field of each env's move."""
+        values = (getattr(move, name) for move in self._moves)
+        tensors = (value if isinstance(value, Tensor) else self._world.constant(value) for value in values)
+        return torch.stack([each.expand(len(stage)) for each in tensors])[stage, self._envs]

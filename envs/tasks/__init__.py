@@ -14,7 +14,7 @@ from manibench.envs.scene.description import Actor, Articulation, Box, Cylinder,
 from manibench.envs.scene.urdf import load_urdf
 from manibench.envs.tasks.registry import TASKS, register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, OPEN, Move, Progress
 from manibench.envs.tasks.tabletop.base import TabletopTask, base_camera, render_camera, table_and_floor
 from manibench.envs.tasks.task import Task, Terms
@@ -25,8 +25,8 @@ __all__ = [
     "CLOSED", "OPEN", "TASKS", "Actor", "Articulation", "Box", "Camera", "Cylinder", "Drive", "EpisodeRandom",
     "Gripper", "Joint", "JointControl", "Link", "Mesh", "Move", "Pose", "Progress", "Robot", "Sphere", "TabletopTask",
     "Task", "Terms", "World", "arm_control_modes", "base_camera", "distance", "load_urdf", "look_at", "moves",
-    "nearness", "poses", "register_task", "render_camera", "replace_on_success", "replace_where", "table_and_floor",
-    "with_drives", "with_grip",
+    "nearness", "poses", "reflexes", "register_task", "render_camera", "replace_on_success", "replace_where",
+    "table_and_floor", "with_drives", "with_grip",
 ]  # fmt: skip
 
 for _module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):

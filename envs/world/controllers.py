@@ -39,8 +39,7 @@ class Controller:
         """What each part of an action means, and how many numbers it has."""
         low, high = np.array([bound for part in self._parts for bound in part.bounds], np.float32).T
         self.action_space = spaces.Box(low, high, dtype=np.float32)
-        self.turns = all(isinstance(part, JointControl) or part.rotates for part in mode)
-        """Whether an action can change the tool's orientation."""
+        robot.can_turn = all(isinstance(part, JointControl) or part.rotates for part in mode)
         self.state: dict[str, Any] = {}
         """The remembered targets of a target mode, live, under ManiSkill's keys."""
         for part, control in zip(self._parts, mode, strict=True):

@@ -45,6 +45,8 @@ class RobotView(ArticulationView):
         """The tool centre point, with `p` and `pose`."""
         if robot.opposite_tip is not None:
             self.tcp = Midpoint(self.tool, self.link(robot.opposite_tip))
+        self.can_turn = True
+        """Whether the control mode lets an action turn the tool."""
         self.drives = [joint.drive for joint in self.joints if joint.drive is not None]
         first = model.actuator(link_body_name(robot.articulation, self.joints[0].name)).id
         self._ctrl = slice(first, first + len(self.joints))

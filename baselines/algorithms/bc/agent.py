@@ -6,12 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs
-from manibench.baselines.networks.layers import hidden_of, mlp
+from manibench.baselines.networks.layers import GatedNetwork, hidden_of, mlp
 from manibench.baselines.networks.tuned import Features
 from manibench.baselines.policies.method import Method, built_in
 from manibench.envs.utils.errors import UsageError, check_int
-
-_WIDTH = 256
 
 
 class ChunkAgent(Agent):
@@ -22,7 +20,9 @@ class ChunkAgent(Agent):
         self.chunk_size, self._play = chunk_size, play
         self.memory_size = 1 + play * spec.action_size
         self.features = Features(spec)
-        self.head = mlp([self.features.size, _WIDTH, _WIDTH, _WIDTH, chunk_size * spec.action_size], nn.ELU, 0.1)
+        inputs, outputs = self.features.size, chunk_size * spec.action_size
+        # The plain network is for checkpoints of the preset's first version.
+        self.head = GatedNetwork(inputs, outputs) if spec.gated_actor else mlp([inputs, 256, 256, 256, outputs], nn.ELU)
 
     def hidden_layers(self) -> list[nn.Linear]:
         return hidden_of(self.head)
@@ -56,7 +56,7 @@ class ActionChunks(Method):
 
     chunk_size: int = 8
     """The actions that the network predicts at once."""
-    play: int = 4
+    play: int = 1
     """How many of them it plays before it looks again."""
 
     def make_agent(self, spec: AgentSpec) -> Agent:

@@ -12,14 +12,14 @@ from manibench.baselines.runs.resolving import with_stored_flags
 from manibench.baselines.settings import Count, Positive
 from manibench.envs import UsageError
 
-PRESET_VERSION = 1
+PRESET_VERSION = 2
 UPDATES_IN_AN_ITERATION = 100
 
 _PRESET: dict[str, Any] = {
-    "total_timesteps": 768_000,
-    "eval_freq": 15,
+    "total_timesteps": 1_280_000,
+    "eval_freq": 25,
     "eval_untrained": False,
-    "num_eval_envs": 256,
+    "num_eval_envs": 32,
     "num_video_envs": 2,
     "torch_threads": 1,
     "wandb_group": "BC",

@@ -4,13 +4,16 @@ import contextlib
 import itertools
 import math
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from manibench.baselines.algorithms.bc.agent import ActionChunks, ChunkAgent
-from manibench.baselines.algorithms.bc.config import PRESET_VERSION, UPDATES_IN_AN_ITERATION, BcConfig
+from manibench.baselines.algorithms.bc.config import PRESET_VERSION, BcConfig
+from manibench.baselines.networks.agent import Inputs
 from manibench.baselines.networks.optimizer import Optimizer
 from manibench.baselines.runs import run_files
 from manibench.baselines.runs.demonstrations import Demonstrations, check_same_demos, load_demonstrations
@@ -19,7 +22,10 @@ from manibench.baselines.runs.reporting import Reporter
 from manibench.baselines.runs.run import Result, Run, evaluate_checkpoint, given_parts, started
 from manibench.baselines.runs.schedule import is_good_enough
 from manibench.envs import SimulationError, UsageError
-from manibench.envs.utils.tensors import owned
+from manibench.envs.utils.tensors import owned, tree_map
+
+_USES_OF_AN_IMAGE = 4
+"""Finding an image's keypoints takes longer than learning from them, so they serve in this many minibatches."""
 
 
 def train(config: BcConfig) -> Result:
@@ -58,14 +64,12 @@ class _Cloner:
         self._generator = torch.Generator(run.device).manual_seed(config.seed)
 
     def learn(self, share_done: float) -> dict[str, float]:
-        """One iteration. A chunk that passes its episode's end repeats the last action."""
-        agent, demos, losses = self._agent.train(), self._demos, []
+        """One iteration."""
+        agent, losses = self._agent.train(), []
         self._optimizer.learning_rate = self._config.learning_rate * (1 - share_done)
-        ahead = torch.arange(agent.chunk_size, device=demos.actions.device)
-        for _ in range(UPDATES_IN_AN_ITERATION):
-            rows = demos.sample(self._config.minibatch_size, self._generator)
-            labels = demos.actions[torch.minimum(rows[:, None] + ahead, demos.last_rows[rows, None])]
-            loss = torch.nn.functional.l1_loss(agent.chunk(demos.prepared(agent, rows)), labels)
+        for inputs, labels in self._minibatches():
+            # With the absolute error, the few steps at which a gripper closes are outvoted, and it never does.
+            loss = torch.nn.functional.mse_loss(agent.chunk(inputs), labels)
             loss.backward()
             self._optimizer.step(skip=loss.new_zeros(()))
             agent.zero_grad()
@@ -73,6 +77,20 @@ class _Cloner:
         if not math.isfinite(mean := torch.stack(losses).mean().item()):
             raise SimulationError("Training stopped, as the loss stopped being finite. Lower --learning_rate.")
         return {"losses/imitation": mean, "charts/learning_rate": self._optimizer.learning_rate}
+
+    def _minibatches(self) -> Iterator[tuple[Inputs, Tensor]]:
+        """Prepared inputs, and the chunks of actions that follow them. Past an episode's end its last one repeats."""
+        agent, demos, size = self._agent, self._demos, self._config.minibatch_size
+        uses = 1 if agent.spec.image_shape is None else _USES_OF_AN_IMAGE
+        rows = demos.sample(self._config.batch_size // uses, self._generator)
+        parts = (demos.prepared(agent, some) for some in rows.split(size))
+        kept = [{key: value for key, value in part.items() if key != "rgb"} for part in parts]
+        inputs = tree_map(lambda *each: torch.cat(each), *kept)
+        ahead = torch.arange(agent.chunk_size, device=rows.device)
+        labels = demos.actions[torch.minimum(rows[:, None] + ahead, demos.last_rows[rows, None])]
+        for _ in range(uses):
+            for chosen in torch.randperm(len(rows), generator=self._generator, device=rows.device).split(size):
+                yield {key: value[chosen] for key, value in inputs.items()}, labels[chosen]
 
     def snapshot(self) -> dict[str, Any]:
         return {

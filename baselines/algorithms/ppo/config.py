@@ -33,7 +33,7 @@ class EpisodeSettings:
 class ImitationSettings:
     """How PPO uses --demos."""
 
-    clone_steps: Annotated[int, Whole(0)] = 3000
+    clone_steps: Annotated[int, Whole(0)] = 5000
     """Updates that fit the actor to the demonstrations before PPO begins."""
     cloned_logstd: Annotated[float, Real(-10, 2)] = -2.3
     """The log of the standard deviation with which the cloned actor explores."""

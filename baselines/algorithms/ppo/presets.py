@@ -11,7 +11,7 @@ from manibench.baselines.runs.flags import parse_flags
 from manibench.baselines.runs.resolving import with_stored_flags
 from manibench.envs.tasks.registry import TASKS, ancestors
 
-PRESET_VERSIONS = {"tuned": 4, "maniskill": 1}
+PRESET_VERSIONS = {"tuned": 5, "maniskill": 1}
 """Raised whenever a preset's values or networks change."""
 
 _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
@@ -94,14 +94,14 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "learning_rate": 2e-3,
         "ent_coef": 0.003,
     },
-    ("LiftPegUpright-v1", "state"): {"total_timesteps": 1_800_000, "partial_reset": False},
-    ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
+    ("LiftPegUpright-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
+    ("PokeCube-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
     ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
     ("StackCube-v1", "state"): _GRASPING | {"total_timesteps": 3_000_000, "final_action_coef": 0.1},
     # Small actions find the grasp, but this slow arm needs large ones to reach a far cube in time.
     ("PickCubeSO100-v1", "state"): {
-        "total_timesteps": 3_500_000,
+        "total_timesteps": 3_000_000,
         "partial_reset": False,
         "gamma": 0.93,
         "action_coef": 0.08,
@@ -134,7 +134,7 @@ _TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
 }
 _FROM_DEMOS: dict[str, Any] = {
     **_MUON,
-    "total_timesteps": 1_000_000,
+    "total_timesteps": 200_000,
     "learning_rate": 1e-4,  # At three times this, the noise in its steps undoes the cloning.
     "rollout_samples": 4096,
     "gamma": 0.95,
@@ -142,7 +142,7 @@ _FROM_DEMOS: dict[str, Any] = {
     "action_coef": 0.0,
     "partial_reset": False,
     "eval_at_train_success": None,  # Episodes that start from a demonstration's last states would set it off.
-    "evaluations": 5,
+    "evaluations": 2,
 }
 """It takes the place of the task's own values, which are for finding a solution from scratch."""
 # Each PhysX scene on a CPU takes a fifth of a second to build.

@@ -24,8 +24,8 @@ class Move:
     """The fewest steps that the move takes."""
     patience: int = 80
     """The most steps."""
-    speed: float = 1.0
-    """Metres a second, at most."""
+    speed: float | Tensor = 1.0
+    """Metres a second, at most, for all envs or [num_envs]."""
     then: int | None = None
     """The stage that follows, if not the next."""
 

@@ -14,9 +14,12 @@ from manibench.envs.robots.panda import REST
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.camera import Camera, look_at
 from manibench.envs.scene.description import Actor, Box, Ground, Mesh, Pose, Ring, Sphere, Vec3
+from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.task import Task, Terms
+from manibench.envs.utils import poses
 from manibench.envs.utils.assets import maniskill_asset
 from manibench.envs.utils.errors import UsageError, check_choice, check_float
+from manibench.envs.world.robot import RobotView
 from manibench.envs.world.world import World
 
 TABLE_HEIGHT = 0.9196429
@@ -98,6 +101,14 @@ class TwoArmTask(TabletopTask):
 
     def observe(self, world: World, info: Terms) -> Terms:
         return {"left_arm_tcp": world.robots[0].tcp.pose, "right_arm_tcp": world.robots[1].tcp.pose}
+
+
+def leaning(arm: RobotView, point: Tensor) -> Tensor:
+    """For the experts of a `TwoArmTask`: the tool at a point, leaning towards the other arm.
+
+    Leaning lengthens the reach, and keeps the two hands apart.
+    """
+    return moves.tilted(moves.pointing_down(point, poses.yaw_of(arm.root.q)), 0.45)
 
 
 def table_and_floor(color: Vec3 | None = None) -> tuple[Actor, Actor]:

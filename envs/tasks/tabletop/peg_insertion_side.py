@@ -13,7 +13,7 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor, Box, Pose
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import TabletopTask, base_camera, peg, render_camera, table_and_floor
 from manibench.envs.tasks.task import Terms
@@ -51,7 +51,6 @@ class PegInsertionSide(TabletopTask):
     supported_robots = ("panda_wristcam",)
     graspable = ("peg",)
     variables: ClassVar = {"peg_half_sizes": 3, "box_hole_offsets": 3}
-    expert_steps = 200
     refinement = 2
     nconmax, njmax = 96, 368
 
@@ -96,8 +95,7 @@ class PegInsertionSide(TabletopTask):
         world.actor("box_with_hole").set_pose(spot, rng.yaw(3 * math.pi / 8, 5 * math.pi / 8))
 
     def evaluate(self, world: World) -> Terms:
-        head = poses.to_world(world.actor("peg").pose, world.variable("peg_half_sizes") * world.constant(1.0, 0.0, 0.0))
-        head = poses.to_local(_hole(world), head)
+        head = _head_at_hole(world)
         inside = head[:, 1:].abs().amax(dim=1) <= _hole_radius(world)
         return {"success": inside & (head[:, 0] >= -0.015), "peg_head_pos_at_hole": head}
 
@@ -124,25 +122,18 @@ class PegInsertionSide(TabletopTask):
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         robot, bar, hole = world.robot, world.actor("peg"), _hole(world)
-        length = world.variable("peg_half_sizes")[:, 0]
-        grasp = moves.pointing_down(poses.to_world(bar.pose, world.constant(-0.06, 0.0, 0.0)), poses.yaw_of(bar.q))
+        length, along = world.variable("peg_half_sizes")[:, 0], world.constant(1.0, 0.0, 0.0)
+        grasp = moves.pointing_down(poses.to_world(bar.pose, -0.06 * along), poses.yaw_of(bar.q))
 
-        def centre_at(x: Tensor) -> Tensor:
-            spot = poses.to_world(hole, x[:, None] * world.constant(1.0, 0.0, 0.0))
-            return moves.carrying(robot, bar, poses.join(spot, hole[:, 3:]))
-
-        # Aiming a little way ahead keeps the peg on the hole's axis as it goes in.
-        # It enters slowly, or the wrist would lag and swing the head against the rim.
-        x = poses.to_local(hole, bar.p)[:, 0]
-        head = poses.to_local(hole, poses.to_world(bar.pose, length[:, None] * world.constant(1.0, 0.0, 0.0)))
-        at_the_rim = torch.where(head[:, 1:].abs().amax(dim=1) < 0.0025, x + 0.006, -2 * length - 0.004)
-        ahead = torch.where(head[:, 0] > 0.003 - length, torch.minimum(x + 0.02, -length - 0.005), at_the_rim)
-        return [
-            *moves.pick(grasp),
-            Move(centre_at(-2 * length - 0.04), CLOSED, within=0.01),
-            Move(centre_at(-2 * length - 0.01), CLOSED, within=0.004, patience=25),
-            Move(centre_at(ahead), CLOSED),
-        ]
+        # The head stays short of the box by more the further it is off the hole's axis. Once in, it goes on.
+        head, centre = _head_at_hole(world), poses.to_local(hole, bar.p)
+        off_axis = torch.maximum(head[:, 1:].abs().amax(dim=1), 0.4 * centre[:, 1:].abs().amax(dim=1))
+        at_the_mouth = -length + (4 * (0.004 - off_axis)).clamp(-0.025, 0.012)
+        inside = (head[:, 0] > 0.002 - length) & (off_axis < 0.01)
+        depth = torch.where(inside, (head[:, 0] + 0.025).clamp(max=0), at_the_mouth)
+        spot = poses.to_world(hole, (depth - length)[:, None] * along)
+        insert = Move(moves.carrying(robot, bar, poses.join(spot, hole[:, 3:])), CLOSED)
+        return [reflexes.either(robot.is_grasping(bar), insert, reflexes.take(robot, grasp))]
 
 
 def _geometry(shares: Tensor) -> dict[str, Tensor]:
@@ -156,6 +147,11 @@ def _hole(world: World) -> Tensor:
     """The pose of the hole's middle. The hole runs along its x axis."""
     offset = poses.join(world.variable("box_hole_offsets"), world.constant(1.0, 0.0, 0.0, 0.0))
     return poses.compose(world.actor("box_with_hole").pose, offset)
+
+
+def _head_at_hole(world: World) -> Tensor:
+    head = poses.to_world(world.actor("peg").pose, world.variable("peg_half_sizes") * world.constant(1.0, 0.0, 0.0))
+    return poses.to_local(_hole(world), head)
 
 
 def _hole_radius(world: World) -> Tensor:

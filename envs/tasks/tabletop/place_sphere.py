@@ -9,8 +9,8 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor, Box, Pose, Sphere
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
-from manibench.envs.tasks.scripting import moves
-from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
+from manibench.envs.tasks.scripting import moves, reflexes
+from manibench.envs.tasks.scripting.script import Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import BLUE, TabletopTask, base_camera, render_camera, table_and_floor
 from manibench.envs.tasks.tabletop.stack_cube import stillness
 from manibench.envs.tasks.task import Terms
@@ -39,7 +39,6 @@ class PlaceSphere(TabletopTask):
     sensors = base_camera((0.3, 0.0, 0.2), (-0.1, 0.0, 0.0))
     render_cameras = render_camera((0.6, -0.2, 0.2), (0.0, 0.0, 0.2))
     graspable = ("sphere",)
-    expert_steps = 100
 
     def actors(self) -> tuple[Actor, ...]:
         side, up = HALF_BIN - HALF_WALL, 3 * HALF_WALL
@@ -84,10 +83,11 @@ class PlaceSphere(TabletopTask):
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         robot, ball = world.robot, world.actor("sphere")
-        grasp = moves.pointing_down(ball.p, progress.held("yaw", poses.yaw_of(robot.tool.q)))
-        lifted = moves.raised(progress.held("grasp", grasp, since=2), 0.04)
         seated = moves.carrying(robot, ball, _seat(world))
-        return [*moves.pick(grasp), Move(lifted, CLOSED, within=0.02), *moves.place(robot, seated, 0.025)]
+        grasp = moves.pointing_down(ball.p, poses.yaw_of(robot.tool.q))
+        seat = reflexes.put(robot, seated, height=0.022, within=0.003, keep_off=0.055)
+        move = reflexes.either(robot.is_grasping(ball), seat, reflexes.take(robot, grasp))
+        return [reflexes.either(reflexes.gap(robot, seated) < 0.004, Move(robot.tool.pose), move)]
 
 
 def _seat(world: World) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from manibench.envs.core.seeding import EpisodeRandom
@@ -12,7 +13,7 @@ from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.description import Actor, Box, Pose, Vec3
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import TabletopTask, render_camera, table_and_floor
 from manibench.envs.tasks.task import Terms
@@ -85,22 +86,16 @@ class PlugCharger(TabletopTask):
         spot = poses.to_world(charger.pose, world.constant(-0.025, 0.0, 0.003))
         grasp = moves.tilted(moves.pointing_down(spot, poses.yaw_of(charger.q)), 0.6)
 
-        # In ManiSkill a squeeze drags the arm aside by more than the slots' clearance. Summing the error cancels that.
-        offset = poses.to_local(goal, charger.p)
-        aside = offset.clamp(-0.001, 0.001) * world.constant(0.0, 1.0, 1.0)
-        correction = (-0.25 * progress.summed("aside", aside, since=4)).clamp(-0.004, 0.004)
-
-        def charger_at(x: Tensor | float) -> Tensor:
-            spot = poses.to_world(goal, x * world.constant(1.0, 0.0, 0.0) + correction)
-            return moves.carrying(robot, charger, poses.join(spot, goal[:, 3:]))
-
-        ahead = (offset[:, :1] + 0.004).clamp(max=0)
-        return [
-            *moves.pick(grasp, height=0.03),
-            Move(charger_at(-0.05), CLOSED, within=0.01),
-            Move(charger_at(-0.02), CLOSED, until=offset[:, 1:].norm(dim=1) < 0.0002, wait=10, patience=40),
-            Move(charger_at(ahead), CLOSED),
-        ]
+        # The prongs stay short of the socket by more the further they are off its slots. Once in, they go on.
+        along = world.constant(1.0, 0.0, 0.0)
+        tips = poses.to_local(goal, poses.to_world(charger.pose, 2 * PRONG[0] * along))
+        off_slots = tips[:, 1:].abs().amax(dim=1)
+        at_the_face = (3 * (0.0012 - off_slots)).clamp(-0.025, 0.002)
+        depth = torch.where((tips[:, 0] > 0.001) & (off_slots < 0.003), tips[:, 0] + 0.006, at_the_face)
+        spot = poses.to_world(goal, (depth - 2 * PRONG[0]).clamp(max=0)[:, None] * along)
+        plug = Move(moves.carrying(robot, charger, poses.join(spot, goal[:, 3:])), CLOSED)
+        holding = (robot.openness < 0.5) & (reflexes.gap(robot, grasp) < 0.03)
+        return [reflexes.either(holding, plug, reflexes.take(robot, grasp, height=0.03))]
 
 
 def _block(half_size: Vec3, x: float, y: float = 0.0, z: float = 0.0) -> Box:

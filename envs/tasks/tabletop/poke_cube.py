@@ -10,7 +10,7 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import (
     BLUE,
@@ -53,7 +53,7 @@ class PokeCube(TabletopTask):
     max_reward = 10.0
     render_cameras = render_camera(target=(0.2, 0.2, 0.35))
     graspable = ("peg",)
-    expert_steps = 100
+    expert_steps = 70
 
     def actors(self) -> tuple[Actor, ...]:
         stick = peg(PEG_HALF_LENGTH, PEG_HALF_WIDTH, BLUE, BLUE)
@@ -107,16 +107,13 @@ class PokeCube(TabletopTask):
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         robot, stick, goal = world.robot, world.actor("peg"), world.actor("goal_region").p
         grasp = moves.pointing_down(stick.p - world.constant(0.03, 0.0, 0.0), poses.yaw_of(stick.q))
-
-        def head_before_goal(gap: float) -> Tensor:
-            centre = goal + world.constant(-PEG_HALF_LENGTH - gap, 0.0, PEG_HALF_WIDTH + 0.002)
-            return moves.carrying(robot, stick, poses.join(centre, world.constant(1.0, 0.0, 0.0, 0.0)))
-
-        return [
-            *moves.pick(grasp),
-            Move(head_before_goal(0.17), CLOSED, within=0.008),
-            Move(head_before_goal(0.04), CLOSED, speed=0.25),
-        ]
+        # The peg's head stays short of the cube until it is in line with it.
+        off_line = (stick.p - goal)[:, 1].abs()
+        head_short_by = 0.055 + (8 * (off_line - 0.012)).clamp(0, 0.09)
+        centre = goal + world.constant(-PEG_HALF_LENGTH, 0.0, PEG_HALF_WIDTH + 0.002)
+        centre = centre - head_short_by[:, None] * world.constant(1.0, 0.0, 0.0)
+        poke = Move(moves.carrying(robot, stick, poses.join(centre, world.constant(1.0, 0.0, 0.0, 0.0))), CLOSED)
+        return [reflexes.either(robot.is_grasping(stick), poke, reflexes.take(robot, grasp))]
 
 
 def _head(world: World) -> Tensor:

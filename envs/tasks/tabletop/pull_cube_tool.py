@@ -10,7 +10,7 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor, Box, Pose
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import BLUE, RED, TabletopTask, base_camera, cube, table_and_floor
 from manibench.envs.tasks.task import Terms
@@ -40,7 +40,7 @@ class PullCubeTool(TabletopTask):
     max_reward = 5.0
     sensors = base_camera((0.3, 0.0, 0.5))
     graspable = ("l_shape_tool",)
-    expert_steps = 200
+    expert_steps = 130
 
     def actors(self) -> tuple[Actor, ...]:
         handle = Box((0.1, HALF_WIDTH, HALF_WIDTH), pose=Pose((0.1, 0.0, 0.0)), color=RED, metallic=1.0, density=500.0)
@@ -83,21 +83,25 @@ class PullCubeTool(TabletopTask):
         }
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
-        """It leans forwards, which lengthens its reach, and pulls straight towards its base."""
-        robot, tool = world.robot, world.actor("l_shape_tool")
-        handle = poses.to_world(tool.pose, world.constant(0.09, 0.0, 0.012))
-        grasp = progress.held("grasp", moves.tilted(moves.pointing_down(handle, poses.yaw_of(tool.q)), 0.4), since=1)
-        centre = progress.held("cube", world.actor("cube").p, since=4)
-        outwards = centre - robot.root.p
-        frame = poses.join(centre, poses.from_yaw(poses.arctan(outwards[:, 1], outwards[:, 0])))
+        """It leans away from its base, which lengthens its reach, and pulls straight towards it."""
+        robot, tool, centre = world.robot, world.actor("l_shape_tool"), world.actor("cube").p
 
-        def tool_at(x: float, z: float) -> Tensor:
-            return moves.carrying(robot, tool, poses.compose(frame, world.constant(x, -0.062, z, 1.0, 0.0, 0.0, 0.0)))
+        def bearing(point: Tensor) -> Tensor:
+            way = point - robot.root.p
+            return poses.arctan(way[:, 1], way[:, 0])
 
-        return [
-            *moves.pick(grasp),
-            Move(moves.raised(grasp, 0.07), CLOSED, within=0.02),
-            Move(tool_at(-0.115, 0.06), CLOSED, within=0.01),
-            Move(tool_at(-0.115, 0.008), CLOSED, patience=20),
-            Move(tool_at(-0.47, 0.008), CLOSED, speed=0.3),
-        ]
+        handle = poses.to_world(tool.pose, world.constant(0.1, 0.0, 0.008))
+        grasp = moves.tilted(moves.pointing_down(handle, bearing(handle)), 0.5)
+        frame = poses.join(centre, poses.from_yaw(bearing(centre)))
+
+        def tool_at(x: float) -> Tensor:
+            return moves.carrying(
+                robot, tool, poses.compose(frame, world.constant(x, -0.062, 0.008, 1.0, 0.0, 0.0, 0.0))
+            )
+
+        in_hook = poses.to_local(tool.pose, centre)
+        off_centre = (in_hook - world.constant(0.1125, 0.065, 0.0)).abs()
+        caught = (off_centre < world.constant(0.0325, 0.03, 0.025)).all(dim=1)
+        reach = Move(reflexes.funnel(robot, tool_at(-0.11), height=0.052, margin=0.012, keep_off=0.16), CLOSED)
+        use = reflexes.either(caught, Move(tool_at(-0.2), CLOSED), reach)
+        return [reflexes.either(robot.is_grasping(tool), use, reflexes.take(robot, grasp))]

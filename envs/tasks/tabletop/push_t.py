@@ -13,11 +13,11 @@ from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.description import Actor, Box, Pose, Ring
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import reflexes
+from manibench.envs.tasks.scripting.planar_pushing import Outline, push_to
 from manibench.envs.tasks.scripting.script import Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import FACING_UP, TARGET_RED, TabletopTask, render_camera, table_and_floor
 from manibench.envs.tasks.task import Terms
-from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 
 GOAL, GOAL_YAW = (-0.156, -0.1), 5 * math.pi / 3
@@ -33,15 +33,10 @@ _T_CELLS = [
 _COLUMNS, _ROWS = zip(*_T_CELLS, strict=True)
 _IN_T = tuple(np.isin(np.arange(_CELLS**2), [x * _CELLS + y for x, y in _T_CELLS]).tolist())
 
-_PUSHES = (
-    *((x, -0.0625, 0.0, 1.0) for x in (-0.085, -0.045, 0.0, 0.045, 0.085)),
-    *((side * x, -0.0125, 0.0, -1.0) for side in (-1, 1) for x in (0.055, 0.085)),
-    *((side * 0.1, -0.0375, -side, 0.0) for side in (-1, 1)),
-    *((side * 0.025, y, -side, 0.0) for side in (-1, 1) for y in (0.015, 0.06, 0.12)),
-    (0.0, 0.1375, 0.0, -1.0),
+_RIGHT_HALF = (0.1, -0.0625), (0.1, -0.0125), (0.025, -0.0125), (0.025, 0.1375)
+_OUTLINE = Outline(
+    (*_RIGHT_HALF, *((-x, y) for x, y in reversed(_RIGHT_HALF))), height=0.04, centre_of_mass=(0.0, 0.005), lever=0.08
 )
-"""Where the expert may push: a point on the T's outline, and the inward normal."""
-_GYRATION = 0.08
 
 
 @register_task("PushT-v1")
@@ -62,7 +57,7 @@ class PushT(TabletopTask):
     max_reward = 3.0
     render_cameras = render_camera((0.3, 0.0, 0.6), (-0.1, 0.0, 0.1))
     supported_robots = ("panda_stick",)
-    expert_steps = 600
+    expert_steps = 150
 
     robot_uids: str | Sequence[str] = "panda_stick"
 
@@ -100,42 +95,8 @@ class PushT(TabletopTask):
         return replace_on_success(terms, info["success"], self.max_reward)
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
-        """Again and again: make the push whose slide and turn best match what is left to do, while it helps."""
-        tool, block = world.robot.tool, world.actor("Tee")
-        x, y, along_x, along_y = world.constant(*(n for push in _PUSHES for n in push)).view(-1, 4).T
-        effects = torch.nn.functional.normalize(
-            torch.stack([along_x, along_y, (x * along_y - y * along_x) / _GYRATION], 1)
-        )
-        left = poses.compose(poses.invert(block.pose), world.actor("goal_Tee").pose)
-        error = torch.stack([left[:, 0], left[:, 1], _GYRATION * poses.yaw_of(left[:, 3:])], dim=1)
-        gains = (error[:, None] * effects).sum(dim=2)
-        chosen = progress.held("push", gains.argmax(dim=1))
-        gain, solved = gains.gather(1, chosen[:, None])[:, 0], self.evaluate(world)["success"]
-        yaw = progress.held("yaw", poses.yaw_of(tool.q))
-
-        def rod_at(depth: Tensor | float, height: float) -> Tensor:
-            local = [x[chosen] + depth * along_x[chosen], y[chosen] + depth * along_y[chosen], torch.zeros_like(gain)]
-            spot = poses.to_world(block.pose, torch.stack(local, dim=1)) * world.constant(1.0, 1.0, 0.0)
-            return moves.pointing_down(moves.raised(spot, height), yaw)
-
-        clear = tool.p[:, 2] > 0.046
-        spent = solved | (gain < 0.0005 + 0.25 * error.norm(dim=1))
-        return [
-            Move(
-                moves.pointing_down(moves.raised(tool.p, 0.06 - tool.p[:, 2]), yaw),
-                until=clear & ~solved,
-                patience=10**6,
-            ),
-            Move(rod_at(-0.02, 0.055), within=0.008),
-            Move(rod_at(-0.016, 0.008), within=0.008, patience=12),
-            Move(
-                rod_at(0.5 * gain.clamp(0, 0.04) + 0.0006 * progress.steps.float() - 0.005, 0.018),
-                until=spent,
-                patience=40,
-                speed=0.25,
-            ),
-            Move(rod_at(-0.02, 0.025), within=0.008, patience=3, then=0),
-        ]
+        push = push_to(world, world.actor("Tee"), world.actor("goal_Tee").pose, _OUTLINE)
+        return [reflexes.either(self.evaluate(world)["success"], Move(world.robot.tool.pose), push)]
 
 
 def _tee() -> Actor:

@@ -11,8 +11,8 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
-from manibench.envs.tasks.scripting import moves
-from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
+from manibench.envs.tasks.scripting import moves, reflexes
+from manibench.envs.tasks.scripting.script import Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import GREEN, RED, TabletopTask, cube, scatter, table_and_floor
 from manibench.envs.tasks.task import Terms
 from manibench.envs.world.bodies import ActorView
@@ -37,7 +37,7 @@ class StackCube(TabletopTask):
     max_episode_steps = 50
     max_reward = 8.0
     graspable = ("cubeA",)
-    expert_steps = 120
+    expert_steps = 70
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
 
@@ -83,10 +83,15 @@ class StackCube(TabletopTask):
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         robot, top, bottom = world.robot, world.actor("cubeA"), world.actor("cubeB")
-        grasp = moves.pointing_down(top.p, progress.held("yaw", moves.grasp_yaw(robot, top, bottom)))
-        lifted = moves.raised(progress.held("grasp", grasp, since=2), SIZE + 0.015)
-        stacked = moves.carrying(robot, top, moves.raised(bottom.p, SIZE + 0.001))
-        return [*moves.pick(grasp, 0.8), Move(lifted, CLOSED, within=0.015), *moves.place(robot, stacked, 0.015)]
+        grasp = reflexes.clear_grasp(robot, top, bottom)
+        stacked = moves.carrying(robot, top, moves.raised(bottom.p, SIZE))
+        stack = reflexes.put(robot, stacked, height=0.018, within=0.008, keep_off=0.075)
+        move = reflexes.either(robot.is_grasping(top), stack, reflexes.take(robot, grasp))
+        return [
+            reflexes.either(
+                is_stacked(top, bottom) & (reflexes.gap(robot, stacked) < 0.015), Move(robot.tool.pose), move
+            )
+        ]
 
 
 def is_stacked(top: ActorView, bottom: ActorView) -> Tensor:

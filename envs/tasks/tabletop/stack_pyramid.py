@@ -9,12 +9,11 @@ import torch
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
 from manibench.envs.tasks.registry import register_task
-from manibench.envs.tasks.scripting import moves
-from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
+from manibench.envs.tasks.scripting import moves, reflexes
+from manibench.envs.tasks.scripting.script import Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import GREEN, RED, TabletopTask, base_camera, cube, scatter, table_and_floor
 from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
-from manibench.envs.world.bodies import ActorView
 from manibench.envs.world.world import World
 
 SIZE = 0.04
@@ -68,26 +67,19 @@ class StackPyramid(TabletopTask):
         )
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
-        """The red cube goes to the side of the green one that is farthest from the blue."""
+        """The red cube goes in front of the green one or behind it, away from the blue, which then goes on top."""
         robot, (red, green, blue) = world.robot, map(world.actor, _CUBES)
-        away = green.p - blue.p
-        side = progress.held("side", moves.nearest_yaw(poses.yaw_of(green.q), poses.arctan(away[:, 1], away[:, 0])))
-        beside = green.p + poses.rotate(poses.from_yaw(side), world.constant(SIZE + 0.004, 0.0, 0.001))
-        turn = progress.held("turn", moves.nearest_yaw(side, poses.yaw_of(robot.tool.q), math.pi), since=3)
-        next_to = moves.pointing_down(robot.tool.p + beside - red.p, turn)
-        on_top = moves.carrying(robot, blue, moves.raised((red.p + green.p) / 2, SIZE + 0.001))
+        heading = poses.rotate(poses.from_yaw(poses.yaw_of(robot.tool.q)), world.constant(1.0, 0.0, 0.0))
+        from_blue = green.p - blue.p
+        preferred = torch.where(from_blue.norm(dim=1, keepdim=True) < 0.12, from_blue, red.p - green.p)
+        side = torch.where((preferred * heading).sum(dim=1, keepdim=True) > 0, heading, -heading)
+        beside = moves.carrying(robot, red, green.p + 0.052 * side)
+        take_red = reflexes.take(robot, reflexes.clear_grasp(robot, red, green, blue), height=0.06)
+        first = reflexes.either(robot.is_grasping(red), reflexes.put(robot, beside, 0.055, within=0.008), take_red)
 
-        def fetch(body: ActorView, first_stage: int, *others: ActorView) -> list[Move]:
-            yaw = progress.held(f"{body.name} yaw", moves.grasp_yaw(robot, body, *others), first_stage)
-            grasp = moves.pointing_down(body.p, yaw)
-            lifted = moves.raised(progress.held(body.name, grasp, first_stage + 2), SIZE + 0.02)
-            return [*moves.pick(grasp, 0.8), Move(lifted, CLOSED, within=0.015)]
-
-        clear = moves.raised(progress.held("released", robot.tool.pose, since=7), 0.06)
-        return [
-            *fetch(red, 0, green, blue),
-            *moves.place(robot, next_to, SIZE + 0.015, 0.8),
-            Move(clear, 0.8, within=0.015),
-            *fetch(blue, 8, red, green),
-            *moves.place(robot, on_top, 0.015),
-        ]
+        on_top = moves.carrying(robot, blue, moves.raised((red.p + green.p) / 2, SIZE))
+        take_blue = reflexes.take(robot, reflexes.clear_grasp(robot, blue, red, green), height=0.06)
+        second = reflexes.either(robot.is_grasping(blue), reflexes.put(robot, on_top, 0.02, within=0.006), take_blue)
+        second = reflexes.either(reflexes.gap(robot, on_top) < 0.01, Move(robot.tool.pose), second)
+        has_base = ((red.p - green.p).norm(dim=1) < 0.06) & (red.p[:, 2] < 0.028)
+        return [reflexes.either(has_base, second, first)]

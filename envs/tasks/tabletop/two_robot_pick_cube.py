@@ -1,6 +1,5 @@
 """TwoRobotPickCube-v1."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +11,7 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import (
     RED,
@@ -20,11 +19,11 @@ from manibench.envs.tasks.tabletop.base import (
     base_camera,
     cube,
     goal_site,
+    leaning,
     render_camera,
     table_and_floor,
 )
 from manibench.envs.tasks.task import Terms
-from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 
 GOAL_RADIUS = 0.025
@@ -51,7 +50,6 @@ class TwoRobotPickCube(TwoArmTask):
     render_cameras = render_camera((1.4, 0.8, 0.75), (0.0, 0.1, 0.1))
     graspable = ("cube",)
     variables: ClassVar = {"left_init_qpos": 9}
-    expert_steps = 220
 
     def actors(self) -> tuple[Actor, ...]:
         return *table_and_floor(), cube("cube", RED), goal_site(GOAL_RADIUS)
@@ -98,19 +96,17 @@ class TwoRobotPickCube(TwoArmTask):
         return replace_on_success(terms, info["success"], self.max_reward)
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
+        """The left arm slides the cube to the middle and draws back. The right one waits nearby, and then takes it."""
         (left, right), held = world.robots, world.actor("cube")
-        left_home, right_home = (progress.held(arm.name, arm.tool.pose) for arm in (left, right))
-        first, second = (moves.pointing_down(held.p, moves.grasp_yaw(arm, held)) for arm in (left, right))
-        middle = left.tool.p - held.p + world.constant(0.0, 0.0, 0.021)
-        bring = [
-            *moves.pick(first),
-            *moves.place(left, moves.pointing_down(middle, poses.yaw_of(left_home[:, 3:])), 0.01),
-        ]
-        take = [*moves.pick(second), Move(moves.carrying(right, held, world.actor("goal_site").p), CLOSED)]
-        left_waits, right_waits = (Move(home, within=math.inf) for home in (left_home, right_home))
-        return [
-            *((move, right_waits) for move in bring),
-            (Move(moves.raised(progress.held("released", left.tool.pose, since=6), 0.06), within=0.02), right_waits),
-            (Move(left_home, within=0.08), right_waits),
-            *((left_waits, move) for move in take),
-        ]
+        middle = left.tool.p - held.p + world.constant(0.0, 0.015, 0.022)
+        bring = reflexes.either(
+            left.is_grasping(held), Move(leaning(left, middle), CLOSED), reflexes.take(left, leaning(left, held.p))
+        )
+        withdraw = reflexes.leave(left, leaning(left, world.constant(0.0, -0.22, 0.13)))
+        carry = Move(moves.carrying(right, held, world.actor("goal_site").p), CLOSED)
+        carry = reflexes.either(right.is_grasping(held), carry, reflexes.take(right, leaning(right, held.p)))
+        wait = Move(leaning(right, world.constant(0.0, 0.09, 0.07)))
+
+        delivered = held.p[:, 1] > torch.where(left.is_grasping(held), -0.015, -0.035)
+        is_clear = left.tool.p[:, 1] < held.p[:, 1] - 0.02
+        return [(reflexes.either(delivered, withdraw, bring), reflexes.either(delivered & is_clear, carry, wait))]

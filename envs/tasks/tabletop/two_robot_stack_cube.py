@@ -1,6 +1,5 @@
 """TwoRobotStackCube-v1."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import (
     BLUE,
@@ -18,13 +17,13 @@ from manibench.envs.tasks.tabletop.base import (
     GREEN,
     TwoArmTask,
     cube,
+    leaning,
     render_camera,
     table_and_floor,
     target,
 )
 from manibench.envs.tasks.tabletop.stack_cube import SIZE, is_stacked
 from manibench.envs.tasks.task import Terms
-from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 
 GOAL_RADIUS = 0.06
@@ -49,7 +48,6 @@ class TwoRobotStackCube(TwoArmTask):
     max_reward = 10.0
     render_cameras = render_camera((0.6, 0.2, 0.4), (-0.1, 0.0, 0.1))
     graspable = ("cubeA", "cubeB")
-    expert_steps = 220
 
     def actors(self) -> tuple[Actor, ...]:
         return *table_and_floor(), cube("cubeA", BLUE), cube("cubeB", GREEN), target("goal_region", GOAL_RADIUS)
@@ -98,22 +96,25 @@ class TwoRobotStackCube(TwoArmTask):
         return replace_on_success(terms, info["success"], self.max_reward)
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
-        """The right arm leans forwards, or the target would be out of its reach."""
+        """The left arm holds its cube aside until the right one has delivered the other and drawn back."""
         (left, right), top, bottom = world.robots, world.actor("cubeA"), world.actor("cubeB")
-        left_home, right_home = (progress.held(arm.name, arm.tool.pose) for arm in (left, right))
-        top_grasp = moves.pointing_down(top.p, moves.grasp_yaw(left, top))
-        bottom_grasp = moves.tilted(moves.pointing_down(bottom.p, moves.grasp_yaw(right, bottom)), 0.45)
-        spot = right.tool.p - bottom.p + world.actor("goal_region").p + world.constant(0.0, 0.03, SIZE / 2)
-        delivery = moves.tilted(moves.pointing_down(spot, poses.yaw_of(right_home[:, 3:])), 0.45)
-        left_waits = Move(left_home - world.constant(0.0, 0.15, 0.05, 0.0, 0.0, 0.0, 0.0), CLOSED, within=math.inf)
-        stacked = moves.carrying(left, top, moves.raised(bottom.p, SIZE + 0.001))
-        return [
-            *zip(moves.pick(top_grasp), moves.pick(bottom_grasp), strict=True),
-            *((left_waits, move) for move in moves.place(right, delivery, 0.01)),
-            (left_waits, Move(moves.raised(progress.held("released", right.tool.pose, since=6), 0.06), within=0.025)),
-            (left_waits, Move(right_home, within=0.12)),
-            *((move, Move(right_home, within=math.inf)) for move in moves.place(left, stacked, 0.02)),
-        ]
+        spot = right.tool.p - bottom.p + world.actor("goal_region").p + world.constant(0.0, 0.02, SIZE / 2)
+        deliver = Move(leaning(right, spot), CLOSED)
+        deliver = reflexes.either(right.is_grasping(bottom), deliver, reflexes.take(right, leaning(right, bottom.p)))
+        withdraw = reflexes.leave(right, leaning(right, world.constant(0.0, 0.15, 0.12)))
+        delivered = _distance_to_goal(world) < GOAL_RADIUS - torch.where(right.is_grasping(bottom), 0.012, 0.002)
+
+        stacked = moves.carrying(left, top, moves.raised(bottom.p, SIZE))
+        stack = reflexes.put(left, stacked, height=0.018, within=0.008, keep_off=0.075)
+        wait = Move(moves.carrying(left, top, world.actor("goal_region").p + world.constant(0.0, -0.05, 0.075)), CLOSED)
+        is_clear = delivered & (right.tool.p[:, 1] > bottom.p[:, 1] + 0.03)
+        move = reflexes.either(
+            left.is_grasping(top), reflexes.either(is_clear, stack, wait), reflexes.take(left, leaning(left, top.p))
+        )
+        move = reflexes.either(
+            is_stacked(top, bottom) & (reflexes.gap(left, stacked) < 0.015), Move(left.tool.pose), move
+        )
+        return [(move, reflexes.either(delivered, withdraw, deliver))]
 
 
 def _distance_to_goal(world: World) -> Tensor:
