@@ -1,11 +1,8 @@
 """`make`: from an id and ManiSkill's keyword arguments to a batched env."""
 
-import dataclasses
 import sys
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from manibench.envs import footprint
@@ -20,9 +17,11 @@ from manibench.envs.native.checks import check_task
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.native.settings import MEANINGLESS_ARGUMENTS, TASK_ARGUMENTS, resolve
 from manibench.envs.tasks import TASKS
+from manibench.envs.tasks.fields import built_in_parameters, is_built_in
 from manibench.envs.utils.errors import check_choice, check_int
 from manibench.envs.utils.machine import usable_cores
 from manibench.envs.utils.memory import check_fits
+from manibench.envs.utils.plain import plain
 
 MAX_ENVS = 2**20
 ARGUMENTS_OF_MAKE = ("num_envs", "render_mode", "sim_backend", "device", "num_threads", *TASK_ARGUMENTS)
@@ -71,9 +70,11 @@ def make(
         task, settings = resolve(TASKS[env_id], arguments, backend, num_envs, num_threads, render_mode)
         advice = "Lower num_envs, or the cameras' width and height in sensor_configs."
         check_fits(footprint.of_mujoco(settings), backend.device, advice)
-        if not type(task).__module__.startswith("manibench."):
+        parameters = built_in_parameters(type(task))
+        if not is_built_in(type(task)) or arguments.keys() & parameters.keys():
             check_task(task, settings)
-        env, defining = TaskEnv(task, settings), plain(task) | defining
+        env = TaskEnv(task, settings)
+        defining = {name: value for name, value in plain(task).items() if name not in parameters} | defining
     modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
     env.env_kwargs = {"env_id": env_id, **defining, **modes}
     return env
@@ -98,16 +99,3 @@ def _make_maniskill(
     except BaseException:
         host.close()
         raise
-
-
-def plain(value: Any) -> Any:
-    """A copy made of dicts, lists and scalars, which a checkpoint or a JSON file can hold."""
-    if hasattr(value, "p") and hasattr(value, "q"):
-        return np.concatenate([np.ravel(plain(value.p)), np.ravel(plain(value.q))]).tolist()
-    if dataclasses.is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value

@@ -6,6 +6,8 @@ The rates for `mujoco_cpu` and PhysX were measured. Those for `mujoco_warp` are 
 from manibench.envs.core.modes import ObsMode
 from manibench.envs.native.settings import EnvSettings
 
+_PIXEL_BYTES = {"rgb": 3, "depth": 2, "segmentation": 2, "position": 18, "albedo": 12}
+"""With the working memory of those that are worked out from others."""
 _CPU_ENV = 14_000
 _WARP_ENV, _WARP_CONSTRAINT_ROW, _WARP_CONTACT = 40_000, 250, 2_000
 _PHYSX_WORKER, _PHYSX_SCENE = 450e6, 2e6
@@ -18,7 +20,7 @@ def of_mujoco(settings: EnvSettings) -> dict[str, float]:
     else:
         each = _WARP_ENV + settings.njmax * _WARP_CONSTRAINT_ROW + settings.nconmax * _WARP_CONTACT
         simulator = settings.num_envs * each
-    per_pixel = sum(3 if kind == "rgb" else 2 for kind in ObsMode.parse(settings.obs_mode).images)
+    per_pixel = sum(_PIXEL_BYTES[kind] for kind in ObsMode.parse(settings.obs_mode).images)
     per_pixel += {"sensor_data": 24, "pointcloud": 48}.get(settings.obs_mode, 0)
     pixels = settings.num_envs * sum(camera.width * camera.height for camera in settings.sensors)
     return {f"simulating {settings.num_envs:,} envs": simulator, "two observations": 2 * per_pixel * pixels}

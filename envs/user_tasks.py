@@ -10,7 +10,7 @@ def import_tasks(module: str | os.PathLike[str]) -> None:
     """Import a module of yours, by its name or its .py file, here and in every PhysX worker process.
 
     The tasks that it registers can then be made. Checkpoints that were trained with its agents or methods can be
-    loaded.
+    loaded. After you edit the file, call this again; the modules that it imports are not read again.
     """
     import_user_module(module)
     register_known_ids()

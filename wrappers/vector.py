@@ -12,9 +12,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from manibench.envs import BatchedEnv, UsageError, make
 from manibench.envs.core.absent import AbsentAttributes
-from manibench.envs.factory import ARGUMENTS_OF_MAKE, plain
+from manibench.envs.factory import ARGUMENTS_OF_MAKE
 from manibench.envs.native.settings import MEANINGLESS_ARGUMENTS
 from manibench.envs.utils.errors import check_choice
+from manibench.envs.utils.plain import plain
 from manibench.envs.utils.tensors import owned, tree_map
 from manibench.wrappers.base import current_observation, wrappers_of
 from manibench.wrappers.divergence import flag_divergence, save_dumps

@@ -84,7 +84,7 @@ def protocol_arguments(policy: Act, env_id: str | None, given: dict[str, Any]) -
     backend = choose_backend(env_id, given.get("sim_backend", "auto"), given.get("device"), robots)
     own["env_id"] = env_id
     if backend.name.startswith("physx"):
-        varies = env_id not in TASKS or any(actor.resizable for actor in TASKS[env_id]().actors())
+        varies = env_id not in TASKS or TASKS[env_id].reconfigures()
         own = for_maniskill(own) | {"reconfiguration_freq": int(varies)}  # A seed must decide the geometry too.
     return merged(own, given) | {"sim_backend": backend.name, "device": backend.device}
 

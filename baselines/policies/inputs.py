@@ -11,7 +11,7 @@ from torch import Tensor
 from manibench.baselines.networks.agent import AgentSpec, Inputs
 from manibench.envs import BatchedEnv
 from manibench.envs.native.env import TaskEnv
-from manibench.envs.utils.tensors import flatten, leaves
+from manibench.envs.utils.tensors import flatten
 from manibench.wrappers import ActionRepeatWrapper
 from manibench.wrappers.base import BatchedObservationWrapper, wrappers_of
 from manibench.wrappers.flatten import flatten_rgbd
@@ -92,13 +92,14 @@ def _frames_as_channels(images: Tensor) -> Tensor:
 
 
 def _gripper_velocities(env: BatchedEnv) -> tuple[int, ...]:
-    """An observation begins with each robot's joint positions, velocities, and remembered targets."""
+    """Their columns in a flat observation, which begins with what each robot observes of itself."""
     if not isinstance(env, TaskEnv):
         return ()
     columns: list[int] = []
     start = 0
-    for robot, controller in zip(env.world.robots, env.simulation.controllers.values(), strict=True):
-        dof = len(robot.joints)
-        columns += range(start + dof + robot.arm_dof, start + 2 * dof)
-        start += 2 * dof + sum(target.shape[1] for target in leaves(controller.state))
+    for robot, agent in zip(env.world.robots, env.simulation.observe_robots(), strict=True):
+        for name, value in agent.items():
+            if name == "qvel" and (gripper := robot.description.gripper):
+                columns += [start + number for number in robot.joint_numbers(gripper.joints)]
+            start += flatten({name: value}).shape[1]
     return tuple(columns)

@@ -89,5 +89,5 @@ def _visual_model(scene: Scene, camera: Camera) -> mujoco.MjModel:
         geom.contype, geom.conaffinity, geom.rgba = 0, 0, np.append(part.color, 1)
     rotation = camera.parameters()["cam2world_gl"][:3, :3]
     turn = Pose.from_matrix(camera.pose.p, rotation).q
-    spec.worldbody.add_camera(pos=camera.pose.p, quat=turn, fovy=math.degrees(camera.fov))
+    spec.worldbody.add_camera(pos=camera.pose.p, quat=turn, fovy=math.degrees(camera.vertical_fov))
     return spec.compile()

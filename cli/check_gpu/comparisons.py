@@ -68,7 +68,7 @@ def compare_pictures(env_id: str, path: Path) -> dict[str, Any]:
     with make(**arguments, render_mode="all", sim_backend="mujoco_cpu", num_threads=1) as env:
         ours = cast(TaskEnv, env)
         with Reference(ours, **arguments) as theirs:
-            theirs.reset(seed=0, options={"reconfigure": bool(ours.world.scene.resizable)})
+            theirs.reset(seed=0, options={"reconfigure": ours.task.reconfigures()})
             ours.set_state_dict(theirs.get_state_dict())
             pictures = [each.render()[0].cpu() for each in (ours, theirs)]
     Image.fromarray(torch.cat(pictures).numpy()).save(path)

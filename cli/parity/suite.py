@@ -41,7 +41,7 @@ class Suite:
         self._task = TASKS[env_id]()
 
     def run(self, video: Path | None = None) -> list[Check]:
-        effort, varies = self._effort, any(actor.resizable for actor in self._task.actors())
+        effort, varies = self._effort, self._task.reconfigures()
         with self._pair(effort.envs) as (ours, theirs):
             there = [play_expert(theirs, ours, seed=seed) for seed in range(effort.expert_rounds)]
             here = [play_expert(ours, ours, start=episodes.states[0]) for episodes in there]
@@ -104,6 +104,6 @@ class Suite:
         ) as env:
             ours = cast(TaskEnv, env)
             with Reference(ours, **arguments) as theirs:
-                if ours.world.scene.resizable:
+                if ours.task.reconfigures():
                     theirs.reset(seed=0, options={"reconfigure": True})
                 yield ours, theirs

@@ -109,7 +109,7 @@ class Replayer:
             ]
             if not all(then is not None and torch.allclose(now, then, atol=1e-4) for now, then in pairs):
                 print(_SEEDS_DO_NOT_FIT, file=sys.stderr)
-        elif any(actor.resizable for actor in task().actors()):
+        elif task.reconfigures():
             if not self._from_maniskill:
                 raise UsageError("PhysX cannot build the sizes that its objects had. Replay it on a MuJoCo backend.")
             task().variables_in_maniskill(start, batch.seeds)

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from manibench.envs.utils.errors import check_choice
+from manibench.envs.utils.errors import UsageError, check_choice
 
-IMAGE_KINDS = ("rgb", "depth", "segmentation")
+DRAWN_KINDS = ("rgb", "depth", "segmentation")
+IMAGE_KINDS = (*DRAWN_KINDS, "position", "albedo")
 REWARD_MODES = ("normalized_dense", "dense", "sparse", "none")
 RENDER_MODES = ("rgb_array", "sensors", "all")
 """Those that give images. `make` also takes "human"."""
 
-_WHOLE_MODES = {"none": (), "rgbd": ("rgb", "depth"), "sensor_data": IMAGE_KINDS, "pointcloud": IMAGE_KINDS}
+_WHOLE_MODES = {"none": (), "rgbd": ("rgb", "depth"), "sensor_data": DRAWN_KINDS, "pointcloud": DRAWN_KINDS}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class ObsMode:
         parts = _WHOLE_MODES.get(name) if isinstance(name, str) else None
         if parts is None:
             parts = tuple(str(name).split("+"))
+            if "normal" in parts:
+                raise UsageError(
+                    "The MuJoCo backends draw no `normal` image, as they keep no normal for each pixel. Use "
+                    "`position`, or sim_backend 'physx_cpu' with sensor_configs shader_pack 'default'."
+                )
             for part in parts:
                 check_choice(
                     "obs_mode", part, ("state", "state_dict", *IMAGE_KINDS, *(_WHOLE_MODES if len(parts) == 1 else ()))

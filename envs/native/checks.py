@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -14,13 +14,27 @@ from manibench.envs.core.backend import Backend
 from manibench.envs.native.settings import EnvSettings
 from manibench.envs.native.simulation import Simulation
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
-from manibench.envs.scene.description import Actor, Articulation, Box, Cylinder, Mesh, Pose, Shape, Sphere
+from manibench.envs.scene.description import (
+    Actor,
+    Articulation,
+    Box,
+    Capsule,
+    Cylinder,
+    Mesh,
+    MeshCollision,
+    Pose,
+    Shape,
+    Sphere,
+)
+from manibench.envs.scene.hulls import widest_gap
 from manibench.envs.tasks.task import Task, assemble
-from manibench.envs.utils.errors import UsageError, check_choice, check_float
+from manibench.envs.utils.errors import UsageError, check_choice, check_float, say_once
 
 _ENVS = 17
 """A size that nothing else has, so that a wrong axis cannot pass for the batch's."""
 _DEEPEST_OVERLAP = 0.003
+_WIDEST_GAP = 0.01
+"""Metres between an object's mesh and the hulls that it collides as."""
 
 
 def check_task(task: Task, settings: EnvSettings) -> None:
@@ -48,16 +62,18 @@ def _check_scene(task: Task, control_mode: str) -> None:
             raise UsageError(f"the shapes of {name} must be a tuple, such as (Box(...),).")
         for shape in body.shapes:
             _check_shape(name, shape)
+        if body.resizable and not all(isinstance(shape, Box | Capsule) for shape in body.shapes):
+            raise UsageError(f"{name} is resizable, so its shapes must be boxes or capsules.")
     for actor in scene.actors:
         _check_actor(actor)
 
 
 def _check_articulation(articulation: Articulation, is_robot: bool) -> None:
     names = [link.name for link in articulation.links]
-    if not articulation.joints or articulation.links[0].parent or articulation.links[0].joint:
-        raise UsageError(
-            f"{articulation.name} needs a first link with no parent and no joint, then at least one joint."
-        )
+    if not names or articulation.links[0].parent or articulation.links[0].joint:
+        raise UsageError(f"{articulation.name} needs a first link with no parent and no joint.")
+    if is_robot and not articulation.driven:
+        raise UsageError(f"no joint of the robot {articulation.name} has a drive. Use `with_drives`.")
     path = names[:1]
     for link in articulation.links[1:]:
         if check_choice(f"parent of {link.name}", link.parent, names) not in path:
@@ -65,21 +81,24 @@ def _check_articulation(articulation: Articulation, is_robot: bool) -> None:
         path = [*path[: path.index(str(link.parent)) + 1], link.name]
     for joint in articulation.joints:
         check_choice(f"kind of {joint.name}", joint.kind, ("revolute", "prismatic"))
-        if is_robot and joint.drive is None:
-            raise UsageError(f"the robot's joint {joint.name} has no drive. Use `with_drives`.")
+        if joint.mimics is not None:
+            check_choice(f"joint for {joint.name} to mimic", joint.mimics, (each.name for each in articulation.joints))
 
 
 def _check_shape(body: str, shape: Shape) -> None:
-    if isinstance(shape, Mesh) and not Path(shape.path).is_file():
-        raise UsageError(f"the mesh file of {body}, {shape.path}, does not exist.")
+    if isinstance(shape, Mesh):
+        check_choice(f"collision of {body}'s mesh", shape.collision, get_args(MeshCollision))
+        if not Path(shape.path).is_file():
+            raise UsageError(f"the mesh file of {body}, {shape.path}, does not exist.")
     sizes: dict[type, tuple[str, ...]] = {
         Box: ("half_size",), Mesh: ("scale",), Sphere: ("radius",), Cylinder: ("radius", "half_length"),
+        Capsule: ("radius", "half_length"),
     }  # fmt: skip
     for name in sizes.get(type(shape), ()):
         value, count = getattr(shape, name), 3 if name in ("half_size", "scale") else 1
         if np.size(value) != count:
             raise UsageError(f"the {name} of {body} must have {count} numbers, got {value!r}.")
-        for number in np.ravel(value).tolist():
+        for number in np.ravel(np.abs(value) if name == "scale" else value).tolist():  # A negative scale mirrors.
             check_float(f"the {name} of {body}", number, 0, math.inf, open_=True)
 
 
@@ -88,11 +107,17 @@ def _check_actor(actor: Actor) -> None:
     solid = [shape for shape in actor.shapes if shape.collides]
     if actor.kind == "dynamic" and not solid:
         raise UsageError(f"{actor.name} is dynamic, so it needs a shape that collides. A marker is kind='kinematic'.")
-    if actor.resizable:
-        if actor.kind == "fixed" or not all(isinstance(s, Box) and s.pose.q == Pose().q for s in actor.shapes):
-            raise UsageError(f"{actor.name} is resizable, so it must not be fixed, and its shapes are unrotated boxes.")
-        if actor.kind == "dynamic" and (len(solid) > 1 or any(solid[0].pose.p)):
-            raise UsageError(f"{actor.name} is resizable and dynamic, so one box collides, centred on its origin.")
+    if actor.resizable and actor.kind == "fixed":
+        raise UsageError(f"{actor.name} is resizable, so it must not be fixed.")
+    is_one_box = len(solid) == 1 and isinstance(solid[0], Box) and solid[0].pose == Pose()
+    if actor.resizable and actor.kind == "dynamic" and not is_one_box:
+        raise UsageError(f"{actor.name} is resizable and dynamic, so one box collides, centred on its origin.")
+    for mesh in (shape for shape in solid if isinstance(shape, Mesh) and shape.collision == "parts"):
+        if (gap := widest_gap(mesh)) > _WIDEST_GAP:
+            say_once(
+                f"{actor.name} collides as convex hulls that are up to {1000 * gap:.0f} mm from {mesh.path}, so a "
+                'hollow in it is closed. Give the Mesh collision="decompose", or to keep this, collision="hull".'
+            )
 
 
 def _check_overlaps(simulation: Simulation) -> None:
@@ -103,9 +128,12 @@ def _check_overlaps(simulation: Simulation) -> None:
         overlaps.update({pair for pair, depth in physics.overlaps(env) if depth > _DEEPEST_OVERLAP})
     for (first, second), count in overlaps.most_common(1):
         if count > _ENVS // 3:
+            advice = "A body's position is its centre, and the table's top is at z = 0."
+            if first.rpartition("/")[0] == second.rpartition("/")[0] != "":
+                advice = "Start from other joint positions, or add the two links to its `ignored_collisions`."
             raise UsageError(
                 f"{first} and {second} overlap by more than {1000 * _DEEPEST_OVERLAP:g} mm in {count} of {_ENVS} "
-                "resets. A body's position is its centre, and the table's top is at z = 0."
+                f"resets. {advice}"
             )
 
 

@@ -14,7 +14,7 @@ from manibench.envs.core.seeding import Seed
 from manibench.envs.native.settings import EnvSettings
 from manibench.envs.native.simulation import Simulation, StateDict
 from manibench.envs.rendering.points import as_point_cloud, as_raw_textures
-from manibench.envs.rendering.rig import CameraImages, CameraRig
+from manibench.envs.rendering.rig import OF_EACH_CAMERA, CameraImages, CameraRig
 from manibench.envs.tasks.task import Task, Terms
 from manibench.envs.utils.errors import UsageError, check_choice, check_mapping
 from manibench.envs.utils.machine import check_not_forked, one_torch_thread
@@ -111,6 +111,7 @@ class TaskEnv(BatchedEnv):
         if self.device.type == "cpu" and not self.recovers:
             self.check_faults()
         self.elapsed_steps += 1
+        simulation.finish_step(self._seeds, self._episodes, self.elapsed_steps)
 
         info = self.get_info()
         reward, terms = self._reward(action, info)
@@ -165,7 +166,7 @@ class TaskEnv(BatchedEnv):
     def _has_reconfigured(self, mask: Tensor, every: int, is_seeded: bool) -> bool:
         """Whether the reset of the envs in `mask` drew any of their geometry again."""
         if every == 0:
-            return is_seeded and bool(self.world.scene.resizable)
+            return is_seeded and self.task.reconfigures()
         return every == 1 or bool((mask & (self._episodes % every == 0)).any())
 
     def _simulator_snapshot(self) -> dict[str, Any]:
@@ -182,7 +183,7 @@ class TaskEnv(BatchedEnv):
     def _capture(self, env_idx: Tensor, names: Collection[str]) -> CameraImages:
         poses, kinds = self.world.physics.body_poses[env_idx], self._obs_mode.images or ("rgb", "depth")
         looks = {name: rows[env_idx] for name, rows in self.simulation.looks.items()}
-        unshifted = {name: rows for name, rows in looks.items() if name != "shifts"}
+        unshifted = {name: rows for name, rows in looks.items() if name not in OF_EACH_CAMERA}
         return self._viewers.draw(poses, unshifted, ("rgb",), names) | self._sensors.draw(poses, looks, kinds, names)
 
     def _reward(self, action: Tensor | None, info: Terms) -> tuple[Tensor, Terms]:
@@ -192,20 +193,19 @@ class TaskEnv(BatchedEnv):
             return info["success"].float() - (info["fail"].float() if "fail" in info else 0), {}
         terms = self.task.reward_terms(self.world, action, info)
         if self.reward_mode == "normalized_dense":
-            terms = {name: term / self.task.max_reward for name, term in terms.items()}
+            lowest, span = self.task.min_reward, self.task.max_reward - self.task.min_reward
+            terms = {name: term / span for name, term in terms.items()}
+            if lowest:
+                terms["offset"] = torch.full((self.num_envs,), -lowest / span, dtype=torch.float32, device=self.device)
         first, *others = terms.values()
         return sum(others, first) if others else first.clone(), terms
 
     def _measure(self, info: Terms, *, ground_truth: bool) -> dict[str, Any]:
         """Everything in an observation but the images, as views."""
-        simulation, extra = self.simulation, self.task.observe(self.world, info)
+        extra = self.task.observe(self.world, info)
         if ground_truth:
             extra = extra | self.task.observe_state(self.world, info)
-        agents = [
-            {"qpos": robot.qpos, "qvel": robot.qvel} | ({"controller": controller.state} if controller.state else {})
-            for robot, controller in zip(self.world.robots, simulation.controllers.values(), strict=True)
-        ]
-        return {"agent": simulation.by_robot(agents), "extra": extra}
+        return {"agent": self.simulation.by_robot(self.simulation.observe_robots()), "extra": extra}
 
     def _observe(self, info: Terms, changed: Tensor | None = None) -> Any:
         mode = self._obs_mode

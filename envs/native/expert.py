@@ -62,6 +62,9 @@ class _Plan:
     def __init__(self, env: TaskEnv, robot: RobotView, moves: Sequence[Move]) -> None:
         self._world, self._robot, self._moves = env.world, robot, moves
         self._envs, self._poses = env.indices(None), torch.stack([move.pose for move in moves])
+        gripper = robot.description.gripper
+        self._arm = env.world.columns(robot.joint_numbers(robot.chain.joint_names))
+        self._gripper = env.world.columns(robot.joint_numbers(gripper.joints if gripper else ()))
         if not robot.can_turn:
             self._poses[:, :, 3:] = robot.tool.q
 
@@ -74,19 +77,19 @@ class _Plan:
         partial = torch.cat([half.cos(), half.sin() * torch.nn.functional.normalize(turn[:, 1:], eps=1e-12)], dim=1)
         aim = poses.join(robot.tool.p + share[:, None] * way, poses.multiply(partial, robot.tool.q))
 
-        arm, gripper = robot.qpos.tensor_split([robot.arm_dof], dim=1)
-        low, high = (
-            self._world.constant(*(j.limits[end] if j.limits else (-1e9, 1e9)[end] for j in robot.joints))
-            for end in (0, 1)
-        )
+        def limits(end: int) -> Tensor:
+            return self._world.constant(*(j.limits[end] if j.limits else (-1e9, 1e9)[end] for j in robot.joints))
+
+        targets, low, high = robot.qpos.clone(), limits(0), limits(1)
+        arm, gripper = targets[:, self._arm], targets[:, self._gripper]
         solved = robot.chain.solve(arm, robot.in_root_frame(aim), nearest=True)
-        step = solved.clamp(low[: robot.arm_dof], high[: robot.arm_dof]) - arm
+        step = solved.clamp(low[self._arm], high[self._arm]) - arm
         step *= _LONGEST_ARM_STEP / step.abs().amax(dim=1, keepdim=True).clamp(min=_LONGEST_ARM_STEP)
         grip = self._column("grip", stage)[:, None]
-        fingers = torch.lerp(low[robot.arm_dof :], high[robot.arm_dof :], torch.where(grip == CLOSED, -0.25, grip))
-        return torch.cat(
-            [arm + step, fingers.clamp(gripper - _LONGEST_GRIPPER_STEP, gripper + _LONGEST_GRIPPER_STEP)], 1
-        )
+        fingers = torch.lerp(low[self._gripper], high[self._gripper], torch.where(grip == CLOSED, -0.25, grip))
+        targets[:, self._arm] = arm + step
+        targets[:, self._gripper] = fingers.clamp(gripper - _LONGEST_GRIPPER_STEP, gripper + _LONGEST_GRIPPER_STEP)
+        return targets
 
     def done(self, progress: Progress) -> Tensor:
         way, turn = self._remaining(progress.stage)

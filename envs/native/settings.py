@@ -1,6 +1,5 @@
 """Checks the arguments of `make` for one of our tasks, and fills in the task's defaults."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from manibench.envs.core.backend import Backend
 from manibench.envs.core.modes import REWARD_MODES, ObsMode
 from manibench.envs.physics.model import ARENA_MB
 from manibench.envs.scene.camera import Camera, configure_cameras
+from manibench.envs.tasks.fields import build_task, check_no_maniskill_names, field_defaults
 from manibench.envs.tasks.task import Task, all_sensors
 from manibench.envs.utils.errors import UsageError, check_choice, check_int, check_mapping
 from manibench.envs.world.randomization import check_randomization
@@ -74,21 +74,21 @@ def resolve(
     render_mode: str | None,
 ) -> tuple[Task, EnvSettings]:
     """`arguments` holds the arguments that were given and are not None."""
-    own = [field.name for field in dataclasses.fields(task_type)]
+    check_no_maniskill_names(task_type, arguments)
     for name, value in arguments.items():
-        check_choice("argument", name, (*own, *TASK_ARGUMENTS))
+        check_choice("argument", name, (*field_defaults(task_type), *TASK_ARGUMENTS))
         if name in _ONLY_FALSE and value:
             raise UsageError(f"{name}={value!r} is not supported on the MuJoCo backends.")
     missing = [name for name in ("max_episode_steps", "sensors", "render_cameras") if not hasattr(task_type, name)]
     if missing := [*missing, *sorted(task_type.__abstractmethods__)]:
         raise UsageError(f"The task {task_type.__name__} must define {', '.join(missing)}.")
-    task = task_type(**{name: arguments[name] for name in own if name in arguments})
+    task = build_task(task_type, arguments)
     obs_mode = arguments.get("obs_mode", "state")
     ObsMode.parse(obs_mode)
-    control_modes = list(task.robots()[0].control_modes)
+    control_modes = _control_modes(task)
     sim_config = check_mapping("sim_config", arguments.get("sim_config", {}))
     sim_freq, control_freq = _frequencies(sim_config)
-    views, varies = "human_render_camera_configs", any(actor.resizable for actor in task.actors())
+    views, reconfigures = "human_render_camera_configs", int(task.reconfigures())
     return task, EnvSettings(
         backend=backend,
         nconmax=check_int("sim_config nconmax", sim_config.get("nconmax", task.nconmax), 1, 10_000),
@@ -107,9 +107,19 @@ def resolve(
         physics_freq=sim_freq * task.refinement,
         control_freq=control_freq,
         max_episode_steps=check_int("max_episode_steps", arguments.get("max_episode_steps", task.max_episode_steps)),
-        reconfiguration_freq=check_int("reconfiguration_freq", arguments.get("reconfiguration_freq", int(varies)), 0),
+        reconfiguration_freq=check_int("reconfiguration_freq", arguments.get("reconfiguration_freq", reconfigures), 0),
         randomization=check_randomization(arguments.get("randomization", False)),
     )
+
+
+def _control_modes(task: Task) -> list[str]:
+    """Those that all its robots have."""
+    robots = task.robots()
+    modes = [mode for mode in robots[0].control_modes if all(mode in robot.control_modes for robot in robots)]
+    if not modes:
+        each = {robot.uid: list(robot.control_modes) for robot in robots}
+        raise UsageError(f"The robots of {type(task).__name__} need a name in common in their control_modes: {each}.")
+    return modes
 
 
 def _reward_mode(task: Task, given: Any) -> str:

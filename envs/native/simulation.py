@@ -11,6 +11,7 @@ from torch import Tensor
 
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.core.states import merged_state
+from manibench.envs.native.appearance import with_appearance
 from manibench.envs.native.settings import EnvSettings
 from manibench.envs.physics.base import RECOVERABLE, Physics
 from manibench.envs.physics.model import build_spec
@@ -27,6 +28,8 @@ from manibench.envs.world.world import World
 StateDict = dict[str, Any]
 
 _RESET_STREAM, _GEOMETRY_STREAM = 0, 1
+_EPISODES_BETWEEN_STEPS = 2**32
+"""Each step draws as if it were an episode of its own, this many further on."""
 _PHYSICS_STATE = ("qpos", "qvel", "ctrl", "warmstart", "mocap_pos", "mocap_quat", "contact_forces")
 
 
@@ -34,7 +37,7 @@ class Simulation:
     """All of an env that changes as it steps, without its cameras, clocks and rewards."""
 
     def __init__(self, task: Task, settings: EnvSettings) -> None:
-        self._task, self._amounts, self._num_cameras = task, settings.randomization, len(settings.sensors)
+        self._task, self._amounts, self._sensors = task, settings.randomization, settings.sensors
         scene, robots = assemble(task, settings.control_mode)
         try:
             spec = build_spec(scene, 1 / settings.physics_freq, settings.arena_mb)
@@ -53,9 +56,12 @@ class Simulation:
         self.action_space: spaces.Space = spaces.Dict(boxes) if len(boxes) > 1 else next(iter(boxes.values()))
         self._parameters = Parameters(scene, self.physics)
         zeros = torch.zeros(world.num_envs, dtype=torch.int64, device=world.device)
+        self._everyone = torch.ones_like(zeros, dtype=torch.bool)
+        self._resizable = scene.resizable
+        self._box_size = 10 if scene.turns_shapes else 6
         self._random = _random_type(settings)
         streams = functools.partial(self._random, zeros, zeros)
-        self._randomized = randomization.draw(self._amounts, scene, self._num_cameras, streams)
+        self._randomized = randomization.draw(self._amounts, scene, len(self._sensors), streams)
         self.looks: dict[str, Tensor] = {}
         """What cameras need beside the poses. See `CameraRig.draw`."""
 
@@ -63,13 +69,15 @@ class Simulation:
         """Start the envs in `mask` on an episode. Geometry is drawn in the first, and then at this interval, if any."""
         world, streams = self.world, functools.partial(self._random, seeds, episodes)
         self.physics.clear(mask)
-        if world.scene.resizable:
+        world.poses_are_stale = True
+        if self._task.reconfigures():
             due = (episodes % reconfigure_every if reconfigure_every else episodes) == 0
             with world.editing(mask & due):
                 self._task.reconfigure(world, streams(_GEOMETRY_STREAM))
         with world.editing(mask):
-            drawn = randomization.draw(self._amounts, world.scene, self._num_cameras, streams)
+            drawn = randomization.draw(self._amounts, world.scene, len(self._sensors), streams)
             tree_map(world.write, self._randomized, drawn)
+            world.poses_are_stale = True
             self._task.reset(world, streams(_RESET_STREAM))
             self._settle(mask)
 
@@ -88,12 +96,28 @@ class Simulation:
         for target, before in remembered_targets:
             torch.where((physics.faults & RECOVERABLE)[:, None] != 0, before, target, out=target)
 
+    def finish_step(self, seeds: Tensor, episodes: Tensor, steps: Tensor) -> None:
+        """Run the task's `after_step`. `steps` counts each episode's steps, with this one."""
+        if type(self._task).after_step is Task.after_step:
+            return
+        with self.world.editing(self._everyone):
+            self._task.after_step(self.world, self._random(seeds, episodes + steps.long() * _EPISODES_BETWEEN_STEPS))
+            self.world.catch_up()
+
     def act(self, action: Tensor) -> None:
         """`action` is [num_envs, size], with the robots' parts side by side."""
         start = 0
         for controller in self.controllers.values():
             controller.apply(action[:, start : start + controller.size])
             start += controller.size
+
+    def observe_robots(self) -> list[dict[str, Any]]:
+        """Each robot's `obs["agent"]`, as views."""
+        agents = []
+        for robot, controller in zip(self.world.robots, self.controllers.values(), strict=True):
+            remembered = {"controller": controller.state} if controller.state else {}
+            agents.append(self._task.observe_robot(robot, {"qpos": robot.qpos, "qvel": robot.qvel, **remembered}))
+        return agents
 
     def by_robot(self, values: list[Any]) -> Any:
         """As ManiSkill has them: the value of the only robot, or a dict of several robots' values."""
@@ -135,13 +159,21 @@ class Simulation:
 
     def refresh(self, mask: Tensor) -> None:
         """Bring the model, the looks and the poses in line with the state of the envs in `mask`."""
-        resizable = self.world.scene.resizable
-        boxes = self._task.boxes(self.world) if resizable else {}
-        self.looks = randomization.looks(self._randomized)
-        if resizable:
-            self.looks["boxes"] = torch.cat([_checked_boxes(boxes, a.name, len(a.shapes)) for a in resizable], dim=1)
-        self._parameters.apply(mask, boxes, self._randomized)
+        world, task = self.world, self._task
+        boxes = task.boxes(world) if self._resizable else {}
+        frictions = task.frictions(world)
+        self.looks = with_appearance(
+            randomization.looks(self._randomized), task.appearance(world), world, self._sensors
+        )
+        for name, body in self._resizable.items():
+            _check_given("boxes", boxes, name, (len(body.shapes), self._box_size))
+        for name in (actor.name for actor in world.scene.actors if actor.friction_varies):
+            _check_given("frictions", frictions, name, ())
+        if self._resizable:
+            self.looks["boxes"] = torch.cat([boxes[name] for name in self._resizable], dim=1)
+        self._parameters.apply(mask, boxes, frictions, self._randomized)
         self.physics.update_poses(mask)
+        world.poses_are_stale = False
 
     def _settle(self, mask: Tensor) -> None:
         self.refresh(mask)
@@ -185,10 +217,10 @@ def _random_type(settings: EnvSettings) -> type[EpisodeRandom]:
     return FusedEpisodeRandom
 
 
-def _checked_boxes(boxes: Mapping[str, Tensor], name: str, count: int) -> Tensor:
-    if name not in boxes or boxes[name].shape[1:] != (count, 6):
-        raise UsageError(f"The task's `boxes` must give {name!r} a tensor of shape [num_envs, {count}, 6].")
-    return boxes[name]
+def _check_given(method: str, given: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> None:
+    if name not in given or given[name].shape[1:] != shape:
+        sizes = ", ".join(["num_envs", *map(str, shape)])
+        raise UsageError(f"The task's `{method}` must give {name!r} a tensor of shape [{sizes}].")
 
 
 def _same_pose(first: Tensor, second: Tensor) -> bool:

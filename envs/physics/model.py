@@ -1,7 +1,7 @@
 """Builds the MuJoCo model of a scene, set up to move the way PhysX moves it. docs/physics.md has the measurements."""
 
 import math
-from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -17,19 +17,23 @@ from manibench.envs.scene.description import (
     Actor,
     Articulation,
     Box,
+    Capsule,
     Cylinder,
     Drive,
     Ground,
+    Inertial,
     Joint,
-    Link,
     Mesh,
     Scene,
     Shape,
     Sphere,
 )
-from manibench.envs.scene.meshes import convex_hull
+from manibench.envs.scene.hulls import convex_hulls
+from manibench.envs.scene.inertia import WEIGHTLESS
 
 GRAVITY = 9.81
+PASSIVE = Drive(0.0, 0.0)
+"""What a robot's joint without a drive has in its place."""
 
 # Robots feel no gravity. Compensating it costs a Jacobian for each body, and links outnumber objects, so the world
 # gets a negligible upward gravity and the objects "compensate" it by the factor that gives them their weight.
@@ -37,6 +41,10 @@ _GRAVITY_SCALE = 2.0**-30
 
 _HULL_VERTICES, _MOST_HULL_VERTICES = 64, 256
 """PhysX cuts a hull down to about the first number of vertices. We do so for hulls over the second."""
+
+_TIE_IMPEDANCE = 0.9999
+_LOCKED_RANGE = 1e-9
+"""MuJoCo takes a range of no width for no limits."""
 
 ANGULAR_DAMPING, FASTEST_SPIN = 0.05, 100.0
 """PhysX slows a free body's spin by this share each second, and limits it to this many rad/s. The backends do so after
@@ -79,10 +87,11 @@ def build_spec(scene: Scene, timestep: float, arena_mb: int = ARENA_MB) -> mujoc
     spec.default.geom.solimp = CONTACT_IMPEDANCE
     spec.default.joint.solref_limit = (2 * timestep, 1.0)
     spec.default.joint.solimp_limit = CONTACT_IMPEDANCE
-    for articulation in scene.articulations:
-        _add_articulation(spec, articulation)
-    for actor in scene.actors:
-        _add_actor(spec, actor)
+    for member in scene.members:
+        if isinstance(member, Actor):
+            _add_actor(spec, member)
+        else:
+            _add_articulation(spec, member)
     for first, second in scene.contact_sensors:
         body = mujoco.mjtObj.mjOBJ_BODY
         sensor = spec.add_sensor(
@@ -102,80 +111,126 @@ def _add_actor(spec: mujoco.MjSpec, actor: Actor) -> None:
     if actor.kind == "dynamic":
         body.add_freejoint()
         body.gravcomp = 1 + actor.gravity_scale / _GRAVITY_SCALE
-    _add_shapes(spec, body, actor.shapes)
+    _add_shapes(spec, body, actor.shapes, friction_varies=actor.friction_varies)
 
 
 def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
     bodies: dict[str | None, mujoco.MjsBody] = {None: spec.worldbody}
+    weightless = _weightless_links(articulation)
     for link in articulation.links:
         pose = link.pose if link.parent else articulation.pose
         name = link_body_name(articulation, link.name)
         body = bodies[link.name] = bodies[link.parent].add_body(name=name, pos=pose.p, quat=pose.q)
-        _set_inertia(body, link)
+        _set_inertia(body, WEIGHTLESS if link.name in weightless else link.inertial)
         _add_shapes(spec, body, link.shapes, robot=articulation if articulation.driven else None)
         body.mocap = link.parent is None and articulation.kind == "kinematic"
         if not articulation.driven:
             body.gravcomp = 1 + 1 / _GRAVITY_SCALE
         if link.joint is not None:
             _add_joint(spec, body, articulation, link.joint)
-    # MuJoCo skips collisions between a child and its parent, except where the parent is fixed to the world.
-    root = articulation.links[0].name
-    on_root = [(root, link.name) for link in articulation.links if link.parent == root]
-    for first, second in sorted({tuple(sorted(pair)) for pair in (*articulation.ignored_collisions, *on_root)}):
+    for joint in articulation.joints if articulation.driven else ():  # So that `ctrl` has the columns of `qpos`.
+        _add_drive(spec, spec.joint(link_body_name(articulation, joint.name)), joint.drive or PASSIVE)
+    for first, second in sorted({tuple(sorted(pair)) for pair in _pairs_that_never_collide(articulation)}):
         spec.add_exclude(bodyname1=bodies[first].name, bodyname2=bodies[second].name)
+    for pin in articulation.pins:
+        names = {"name1": bodies[pin.first].name, "name2": bodies[pin.second].name}
+        loop = spec.add_equality(type=mujoco.mjtEq.mjEQ_CONNECT, objtype=mujoco.mjtObj.mjOBJ_BODY, **names)
+        loop.data[:3] = pin.anchor
+        _stiffen(spec, loop)
 
 
-def _set_inertia(body: mujoco.MjsBody, link: Link) -> None:
-    if link.inertial is None:
+def _carriers(articulation: Articulation) -> dict[str | None, str | None]:
+    """For each link, the nearest link at or above it that has a joint. One that is welded to the root has None."""
+    carriers: dict[str | None, str | None] = {None: None}
+    for link in articulation.links:
+        carriers[link.name] = link.name if link.joint else carriers[link.parent]
+    return carriers
+
+
+def _weightless_links(articulation: Articulation) -> set[str]:
+    """Those that move, and have no mass of their own or welded to them. MuJoCo cannot simulate that."""
+    carriers = _carriers(articulation)
+    heavy = (link for link in articulation.links if link.inertial or any(shape.collides for shape in link.shapes))
+    return {link.name for link in articulation.links if link.joint} - {carriers[link.name] for link in heavy}
+
+
+def _pairs_that_never_collide(articulation: Articulation) -> list[tuple[str, str]]:
+    """MuJoCo skips collisions between a child and its parent, except where the parent is fixed to the world."""
+    carriers = _carriers(articulation)
+    on_the_base = [
+        (link.parent, link.name) for link in articulation.links if link.parent and carriers[link.parent] is None
+    ]
+    return [*articulation.ignored_collisions, *on_the_base]
+
+
+def _set_inertia(body: mujoco.MjsBody, inertial: Inertial | None) -> None:
+    if inertial is None:
         return
-    rotation = link.inertial.pose.matrix()[:3, :3]
-    inertia = rotation @ np.array(link.inertial.inertia) @ rotation.T
+    rotation = inertial.pose.matrix()[:3, :3]
+    inertia = rotation @ np.array(inertial.inertia) @ rotation.T
     body.explicitinertial = True
-    body.mass, body.ipos = link.inertial.mass, link.inertial.pose.p
+    body.mass, body.ipos = inertial.mass, inertial.pose.p
     body.fullinertia = inertia[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
 
 
 def _add_shapes(
-    spec: mujoco.MjSpec, body: mujoco.MjsBody, shapes: tuple[Shape, ...], robot: Articulation | None = None
+    spec: mujoco.MjSpec,
+    body: mujoco.MjsBody,
+    shapes: tuple[Shape, ...],
+    robot: Articulation | None = None,
+    friction_varies: bool = False,
 ) -> None:
     for index, shape in enumerate(shapes):
-        if not shape.collides:
-            continue
-        geom = body.add_geom(
-            name=geom_name(body.name, index), pos=shape.pose.p, quat=shape.pose.q, density=shape.density
-        )
-        set_surface(geom, shape, robot)
-        if isinstance(shape, Box):
-            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_BOX, shape.half_size
-        elif isinstance(shape, Sphere):
-            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_SPHERE, (shape.radius, 0.0, 0.0)
-        elif isinstance(shape, Cylinder):
-            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_CYLINDER, (shape.radius, shape.half_length, 0.0)
-        elif isinstance(shape, Ground):
-            geom.type, geom.size = mujoco.mjtGeom.mjGEOM_PLANE, (0.0, 0.0, 1.0)
-        elif isinstance(shape, Mesh):
-            hull = convex_hull(Path(shape.path)) * shape.scale
-            mesh = spec.add_mesh(name=geom.name, uservert=hull.ravel())
-            mesh.maxhullvert = _HULL_VERTICES if len(hull) > _MOST_HULL_VERTICES else -1
-            geom.type, geom.meshname = mujoco.mjtGeom.mjGEOM_MESH, mesh.name
-        else:
-            raise TypeError(f"{type(shape).__name__} has no collision geometry.")
+        for part, form in enumerate(_forms(spec, shape) if shape.collides else ()):
+            name = geom_name(body.name, index, part)
+            geom = body.add_geom(name=name, pos=shape.pose.p, quat=shape.pose.q, density=shape.density, **form)
+            set_surface(geom, shape, robot, friction_varies)
+
+
+def _forms(spec: mujoco.MjSpec, shape: Shape) -> list[dict[str, Any]]:
+    """The type and size of each geom that a shape becomes."""
+    if isinstance(shape, Box):
+        return [{"type": mujoco.mjtGeom.mjGEOM_BOX, "size": shape.half_size}]
+    if isinstance(shape, Sphere):
+        return [{"type": mujoco.mjtGeom.mjGEOM_SPHERE, "size": (shape.radius, 0.0, 0.0)}]
+    if isinstance(shape, Cylinder):
+        return [{"type": mujoco.mjtGeom.mjGEOM_CYLINDER, "size": (shape.radius, shape.half_length, 0.0)}]
+    if isinstance(shape, Capsule):
+        return [{"type": mujoco.mjtGeom.mjGEOM_CAPSULE, "size": (shape.radius, shape.half_length, 0.0)}]
+    if isinstance(shape, Ground):
+        return [{"type": mujoco.mjtGeom.mjGEOM_PLANE, "size": (0.0, 0.0, 1.0)}]
+    if isinstance(shape, Mesh):
+        return [{"type": mujoco.mjtGeom.mjGEOM_MESH, "meshname": _add_hull(spec, h)} for h in convex_hulls(shape)]
+    raise TypeError(f"{type(shape).__name__} has no collision geometry.")
+
+
+def _add_hull(spec: mujoco.MjSpec, vertices: np.ndarray) -> str:
+    mesh = spec.add_mesh(name=f"hull {len(spec.meshes)}", uservert=vertices.ravel())
+    mesh.maxhullvert = _HULL_VERTICES if len(vertices) > _MOST_HULL_VERTICES else -1
+    return mesh.name
 
 
 def _add_joint(spec: mujoco.MjSpec, body: mujoco.MjsBody, articulation: Articulation, joint: Joint) -> None:
     kind = mujoco.mjtJoint.mjJNT_HINGE if joint.kind == "revolute" else mujoco.mjtJoint.mjJNT_SLIDE
     added = body.add_joint(name=link_body_name(articulation, joint.name), type=kind, axis=joint.axis)
+    added.armature = joint.armature
     if joint.limits is not None:
-        added.range = joint.limits
+        low, high = joint.limits
+        added.range = (low, max(high, low + _LOCKED_RANGE))
     if joint.mimics is not None:
         leader = link_body_name(articulation, joint.mimics)
         tie = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=added.name, name2=leader)
-        tie.data[:2] = (0.0, 1.0)
-    if joint.drive is not None:
-        _add_drive(spec, added, joint.drive)
-    else:
+        tie.data[:2] = (joint.offset, joint.multiplier)
+        if not joint.loose_tie:
+            _stiffen(spec, tie)
+    if joint.drive is None:
         added.damping[0], added.frictionloss = joint.damping, joint.friction
-        added.armature = spec.option.timestep * joint.damping  # Which makes the damping implicit.
+        added.armature += spec.option.timestep * joint.damping  # Which makes the damping implicit.
+
+
+def _stiffen(spec: mujoco.MjSpec, equality: mujoco.MjsEquality) -> None:
+    equality.solref = (2 * spec.option.timestep, 1.0)
+    equality.solimp[:2] = _TIE_IMPEDANCE
 
 
 def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive) -> None:
@@ -187,7 +242,7 @@ def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive) -> Non
     """
     h = spec.option.timestep
     stiffness, damping = drive.stiffness, step_damping(drive, h)
-    joint.armature = h * damping + h * h * stiffness
+    joint.armature += h * damping + h * h * stiffness
     actuator = spec.add_actuator(name=joint.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     actuator.biastype = mujoco.mjtBias.mjBIAS_AFFINE
     actuator.gainprm[0] = stiffness or damping

@@ -4,6 +4,8 @@ MuJoCo takes a contact's parameters from one of its two geoms. Where fingers mus
 of the scene does, the body gets copies of its geoms that only fingers touch.
 """
 
+from typing import Any
+
 import mujoco
 
 from manibench.envs.scene.description import DEFAULT_FRICTION, Actor, Articulation, Box, Scene, Shape, Sphere
@@ -35,21 +37,25 @@ _CUSHION_STIFFNESS = 0.72
 _ORDINARY, _FINGER = 1, 2
 
 
-def geom_name(body: str, index: int) -> str:
-    """The model's name for the body's shape number `index`."""
-    return f"{body}/{index}"
+def geom_name(body: str, index: int, part: int = 0) -> str:
+    """The model's name for the body's shape number `index`, or for a later one of that mesh's hulls."""
+    return f"{body}/{index}#{part}" if part else f"{body}/{index}"
 
 
 def geoms_of_shape(model: mujoco.MjModel, body: str, index: int) -> list[int]:
-    """The ids of a shape's geom, and of its copies."""
+    """The ids of a shape's geoms, and of their copies."""
     return [geom for geom in range(model.ngeom) if model.geom(geom).name.partition("#")[0] == geom_name(body, index)]
 
 
-def set_surface(geom: mujoco.MjsGeom, shape: Shape, robot: Articulation | None) -> None:
+def against_usual_surface(friction: Any) -> Any:
+    """PhysX averages the two surfaces' friction. Here an unusual surface takes priority, averaged with the usual."""
+    return (friction + DEFAULT_FRICTION) / 2
+
+
+def set_surface(geom: mujoco.MjsGeom, shape: Shape, robot: Articulation | None, friction_varies: bool) -> None:
     """`robot` is the driven articulation that the shape is on, if any."""
-    # PhysX averages the two surfaces' friction. An unusual surface takes priority, averaged with the usual one.
-    _set_friction(geom, (shape.friction + DEFAULT_FRICTION) / 2, shape.patch_radius)
-    geom.priority = int(shape.friction != DEFAULT_FRICTION)
+    _set_friction(geom, against_usual_surface(shape.friction), shape.patch_radius)
+    geom.priority = int(friction_varies or shape.friction != DEFAULT_FRICTION)
     if robot is not None:
         _soften_onset(geom, robot.contact_depth)
     elif geom.priority:  # It also decides how a link's touch begins.
@@ -74,7 +80,8 @@ def add_surfaces_for_fingers(spec: mujoco.MjSpec, scene: Scene, model: mujoco.Mj
             if shape.collides and _is_fixed_box(actor, shape, depth):
                 _cushion(spec, spec.geom(geom_name(actor.name, index)), friction, depth)
             elif shape.collides and _can_pivot_in_a_grip(actor, shape, model):
-                _weaken_grip(spec, spec.geom(geom_name(actor.name, index)), friction, depth)
+                for geom in geoms_of_shape(model, actor.name, index):
+                    _weaken_grip(spec, spec.geom(model.geom(geom).name), friction, depth)
 
 
 def _grips(shape: Shape) -> bool:

@@ -7,13 +7,12 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from manibench.envs.rendering.parts import Part, shape_parts
+from manibench.envs.rendering.parts import GAMMA, Part, shape_parts, unit_part
 from manibench.envs.scene.camera import Camera
-from manibench.envs.scene.description import Actor, Box, Mesh, Scene
+from manibench.envs.scene.description import Actor, Mesh, Scene
 
 LANES = 8
 """As in lanes.h."""
-_GAMMA = 2.2
 _CLOSE_UP = 4
 """How much finer a mounted camera's neighbours are."""
 
@@ -31,19 +30,22 @@ def _edge_length_for(focal_length: float) -> float:
 
 def scene_parts(scene: Scene, camera: Camera, unchanging: bool) -> tuple[list[Part], list[Part]]:
     """The parts that an `unchanging` view can draw once for all, and the parts that it cannot."""
-    fixed = [link.parent is None and each.kind == "fixed" for each in scene.articulations for link in each.links]
-    fixed += [actor.kind == "fixed" and not actor.resizable for actor in scene.actors]
+    fixed = []
+    for member in scene.members:
+        bodies = (member,) if isinstance(member, Actor) else member.links
+        fixed += [member.kind == "fixed" and body is bodies[0] and not body.resizable for body in bodies]
     static: list[Part] = []
     moving: list[Part] = []
     boxes, close = 0, _neighbours(scene, camera.mount)
     edge_length = _edge_length_for(camera.focal_length) / (2 if camera.close_up else 1)
     for index, (name, body) in enumerate(zip(scene.body_names, scene.bodies, strict=True)):
         for shape in body.shapes:
-            box = -1
-            if isinstance(body, Actor) and body.resizable:
-                shape = Box((1.0, 1.0, 1.0), color=shape.color, metallic=shape.metallic, visible=shape.visible)
+            box, edges = -1, edge_length / (_CLOSE_UP if name in close else 1)
+            if body.resizable:
                 box, boxes = boxes, boxes + 1
-            parts = shape_parts(shape, edge_length / (_CLOSE_UP if name in close else 1)) if shape.visible else []
+            if not shape.visible:
+                continue
+            parts = [unit_part(shape, edges)] if body.resizable else shape_parts(shape, edges)
             if camera.close_up and isinstance(shape, Mesh) and not fixed[index]:
                 parts += [replace(p, faces=p.faces[:, ::-1], normals=-p.normals, inside=True) for p in parts]
             if not unchanging and camera.mount is None and edge_length:
@@ -103,7 +105,7 @@ def pack(parts: list[Part]) -> dict[str, np.ndarray]:
         "part_box": np.array([part.box for part in parts], np.int32),
         "part_sphere": _join((_bounding_sphere(part) for part in parts), np.float32, 4),
         "part_body": np.array([part.body for part in parts], np.int32),
-        "part_color": _join((255 * part.color ** (1 / _GAMMA) for part in parts), np.float32, 3),
+        "part_color": _join((255 * part.color ** (1 / GAMMA) for part in parts), np.float32, 3),
         "part_metallic": np.array([part.metallic for part in parts], np.float32),
         "part_texture": _join(textures, np.int32, 2),
         "part_relief": np.array(reliefs, np.int32),
@@ -137,7 +139,7 @@ def _in_display_gamma(texture: np.ndarray) -> Image.Image:
     """ManiSkill decodes a texture as sRGB, but encodes its picture with a plain power, which lifts dark colours."""
     srgb = np.arange(256) / 255
     linear = np.where(srgb < 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
-    return Image.fromarray(texture).point(np.rint(255 * linear ** (1 / _GAMMA)).astype(int).tolist() * 3)
+    return Image.fromarray(texture).point(np.rint(255 * linear ** (1 / GAMMA)).astype(int).tolist() * 3)
 
 
 def _mipmaps(image: Image.Image, count: int) -> Iterator[np.ndarray]:

@@ -8,8 +8,10 @@ from torch import Tensor
 
 def as_picture(kind: str, image: Tensor) -> Tensor:
     """uint8 [n, height, width, 3] for people to look at: depth in grey up to each env's farthest, ids in colours."""
-    if kind == "rgb":
+    if kind in ("rgb", "albedo"):
         return image
+    if kind == "position":
+        return as_picture("depth", -image[..., 2:])
     if kind == "depth":
         farthest = image.amax(dim=(1, 2), keepdim=True).clamp(min=1)
         return (image.float() / farthest * 255).clamp(min=0).to(torch.uint8).repeat(1, 1, 1, 3)

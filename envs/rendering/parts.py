@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from manibench.envs.scene.description import Box, Cylinder, Ground, Mesh, Ring, Shape, Sphere
+from manibench.envs.scene.description import Box, Capsule, Cylinder, Ground, Mesh, Ring, Shape, Sphere
 from manibench.envs.scene.meshes import visual_parts
 from manibench.envs.utils.cache import cached_arrays
+
+AMBIENT_LIGHT, GAMMA = 0.3, 2.2
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,7 @@ def shape_parts(shape: Shape, edge_length: float) -> list[Part]:
 
 def _unplaced(shape: Shape, edge_length: float) -> list[Part]:
     if isinstance(shape, Mesh):
-        edge_length /= shape.detail * max(shape.scale)
-        parts = [Part(**arrays) for arrays in visual_parts(Path(shape.path), edge_length)]  # type: ignore[arg-type]
-        if shape.painted or not shape.relief:
-            parts = [replace(part, relief=None) for part in parts]
-        if shape.painted:
-            parts = [replace(part, color=np.array(shape.color), uvs=None, texture=None) for part in parts]
-        return [replace(p, vertices=p.vertices * shape.scale, normals=p.normals / shape.scale) for p in parts]
+        return [_mesh_part(shape, part) for part in _file_parts(shape, edge_length)]
     if isinstance(shape, Box):
         return [_box(shape)]
     if isinstance(shape, Sphere):
@@ -63,11 +59,38 @@ def _unplaced(shape: Shape, edge_length: float) -> list[Part]:
     if isinstance(shape, Cylinder):
         outline = np.array([(0, -1), (1, -1), (1, -1), (1, 1), (1, 1), (0, 1)]) * (shape.radius, shape.half_length)
         return [_lathe(shape, outline, np.repeat([(0, -1), (1, 0), (0, 1)], 2, axis=0), edge_length)]
+    if isinstance(shape, Capsule):
+        quarter = np.linspace(0, np.pi / 2, 5 if edge_length else 13)
+        latitudes = np.r_[quarter - np.pi / 2, quarter]
+        normals = np.c_[np.cos(latitudes), np.sin(latitudes)]
+        centres = np.repeat([(0, -shape.half_length), (0, shape.half_length)], len(quarter), axis=0)
+        return [_lathe(shape, centres + shape.radius * normals, normals, edge_length)]
     if isinstance(shape, Ring):
         return [_ring(shape, edge_length)]
     if isinstance(shape, Ground):
         return [_ground(shape)]
     raise TypeError(f"{type(shape).__name__} cannot be drawn.")
+
+
+def unit_part(shape: Shape, edge_length: float) -> Part:
+    """A resizable shape, fitted to the box from -1 to 1, which each env then stretches. Its normals stay the same."""
+    (part,) = _unplaced(Box((1.0, 1.0, 1.0), color=shape.color) if isinstance(shape, Box) else shape, edge_length)
+    return replace(part, vertices=part.vertices / part.vertices.max(axis=0), metallic=shape.metallic)
+
+
+def _file_parts(mesh: Mesh, edge_length: float) -> list[Part]:
+    edge_length /= mesh.detail * max(map(abs, mesh.scale))
+    return [Part(**arrays) for arrays in visual_parts(Path(mesh.path), edge_length)]  # type: ignore[arg-type]
+
+
+def _mesh_part(mesh: Mesh, part: Part) -> Part:
+    if mesh.painted or tuple(mesh.color) != Shape.color:
+        part = replace(part, color=np.array(mesh.color), uvs=None, texture=None, relief=None)
+    if not mesh.relief:
+        part = replace(part, relief=None)
+    if np.prod(mesh.scale) < 0:  # A mirror reverses the way that corners run.
+        part = replace(part, faces=part.faces[:, ::-1])
+    return replace(part, vertices=part.vertices * mesh.scale, normals=part.normals / mesh.scale)
 
 
 def _lathe(shape: Shape, outline: np.ndarray, normals: np.ndarray, edge_length: float) -> Part:
@@ -122,4 +145,4 @@ def _read_texture(path: Path) -> np.ndarray:
         with Image.open(path) as image:
             return {"texture": np.asarray(image.convert("RGB"))}
 
-    return cached_arrays(path, "texture 1", decode)["texture"]
+    return cached_arrays(path, "texture 2", decode)["texture"]

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from manibench.envs.rendering.green_screen import Backgrounds
+from manibench.envs.rendering.parts import AMBIENT_LIGHT, GAMMA
+from manibench.envs.rendering.points import CameraImages, pixel_positions
 from manibench.envs.scene.camera import Camera, moving_parameters
 from manibench.envs.scene.description import Scene
 from manibench.envs.utils.errors import check_choice
@@ -18,9 +21,10 @@ if TYPE_CHECKING:
 LIGHTING_VERSION = 2
 """Raised whenever the same scene gives other colours."""
 
-CameraImages = dict[str, dict[str, Tensor]]
-"""Camera name, then kind of image, then [num_envs, height, width, channels]."""
+
 Looks = Mapping[str, Tensor]
+OF_EACH_CAMERA = ("shifts", "zooms")
+"""The looks that have an entry for each of the rig's cameras."""
 
 
 class CameraRig:
@@ -32,7 +36,8 @@ class CameraRig:
         """With `num_threads=None`, the images are drawn the GPU's way."""
         self.cameras = {camera.name: camera for camera in cameras}
         self._scene, self._device, self._antialias, self._num_threads = scene, device, antialias, num_threads
-        self._rasterizers: dict[str, Rasterizer | ParallelRasterizer] = {}
+        self._rasterizers: dict[tuple[str, bool], Rasterizer | ParallelRasterizer] = {}
+        self._backgrounds = Backgrounds(scene, cameras, device)
         self._parameters = {
             name: {key: torch.from_numpy(m).to(device, torch.float32) for key, m in camera.parameters().items()}
             for name, camera in self.cameras.items()
@@ -52,6 +57,8 @@ class CameraRig:
             parameters[name] = {key: matrix.repeat(len(poses), 1, 1) for key, matrix in matrices.items()}
             if (pose := self._moving_pose(name, poses, looks)) is not None:
                 parameters[name] |= moving_parameters(pose)
+            if "zooms" in looks:
+                parameters[name]["intrinsic_cv"][:, :2, :2] *= self._of_camera(name, looks["zooms"])[:, None, None]
         return parameters
 
     def draw(
@@ -66,25 +73,56 @@ class CameraRig:
         """Images of the envs whose `body_poses` are given, from the cameras in `names` (by default all).
 
         `looks` has the same keys in every call, each with a row for each env:
-            boxes: [envs, boxes, 6], the centre and half sizes of each shape of the resizable actors.
+            boxes: [envs, boxes, 6 or 10], the resizable bodies' `Task.boxes`.
             tints: [envs, bodies, 3], added to each body's sRGB colour.
-            lights: [envs, 5], added to the slanting light's direction, and the relative changes in the ambient and in
-                the distant lights.
+            lights: [envs, 5 or 8], added to the slanting light's direction; the relative changes in the ambient and in
+                the distant lights; and then what is added to the ambient light's red, green and blue.
             shifts: [envs, cameras, 7], a pose in each camera's own frame.
+            zooms: [envs, cameras], the factor on each camera's focal length.
         """
         images = {}
         for name in (name for name in self.cameras if names is None or name in names):
-            frame = {key: value for key, value in looks.items() if key != "shifts"} | {"poses": poses}
-            if (pose := self._moving_pose(name, poses, looks)) is not None:
-                frame["cameras"] = pose
-            images[name] = self._rasterizer(name, frame).draw(
-                frame, kinds, changed, previous[name] if previous else None
-            )
+            frame = self._frame(name, poses, looks)
+            has_background = "rgb" in kinds and name in self._backgrounds
+            needs = {"depth": "position" in kinds, "segmentation": has_background}
+            drawn = [kind for kind in ("rgb", "depth", "segmentation") if kind in kinds or needs.get(kind)]
+            reusable = previous[name] if previous and previous[name].keys() >= set(drawn) else None
+            found = self._rasterizer(name, frame).draw(frame, drawn, changed, reusable) if drawn else {}
+            if has_background:
+                found["rgb"] = self._backgrounds.behind(name, found["rgb"], found["segmentation"])
+            if "position" in kinds:
+                intrinsics = self.parameters(poses, looks)[name]["intrinsic_cv"]
+                found["position"] = pixel_positions(found["depth"], intrinsics).to(torch.int16)
+            if "albedo" in kinds:
+                found["albedo"] = self._albedo(name, frame)
+            images[name] = {kind: found[kind] for kind in kinds}
         return images
 
     def close(self) -> None:
         while self._rasterizers:
             self._rasterizers.popitem()[1].close()
+
+    def _frame(self, name: str, poses: Tensor, looks: Looks) -> dict[str, Tensor]:
+        """The tensors of a `stages.Frame`."""
+        frame = {key: value for key, value in looks.items() if key not in OF_EACH_CAMERA} | {"poses": poses}
+        if (pose := self._moving_pose(name, poses, looks)) is not None:
+            frame["cameras"] = pose
+        if "zooms" in looks:
+            pose = frame.get("cameras", self._poses[name].expand(len(poses), 7))
+            frame["cameras"] = torch.cat([pose, self._of_camera(name, looks["zooms"])[:, None]], dim=1)
+        return frame
+
+    def _albedo(self, name: str, frame: dict[str, Tensor]) -> Tensor:
+        """The surfaces' own colours, in linear RGB: a second picture, under a full ambient light and no other."""
+        lights = frame["poses"].new_zeros(len(frame["poses"]), 5)
+        lights[:, 3], lights[:, 4] = 1 / AMBIENT_LIGHT - 1, -1
+        frame = frame | {"lights": lights}
+        shown = self._rasterizer(name, frame).draw(frame, ("rgb",), None, None)["rgb"]
+        shades = torch.arange(256, dtype=torch.float32, device=self._device) / 255
+        return (255 * shades**GAMMA).round().to(torch.uint8)[shown.int()]
+
+    def _of_camera(self, name: str, rows: Tensor) -> Tensor:
+        return rows[:, list(self.cameras).index(name)]
 
     def _moving_pose(self, name: str, poses: Tensor, looks: Looks) -> Tensor | None:
         """The camera's pose [envs, 7] in the world, unless it is the same in every env."""
@@ -92,18 +130,19 @@ class CameraRig:
         if name in self._mounts:
             pose = compose(poses[:, self._mounts[name]], pose)
         if "shifts" in looks:
-            pose = compose(pose, looks["shifts"][:, list(self.cameras).index(name)])
+            pose = compose(pose, self._of_camera(name, looks["shifts"]))
         return pose if pose.ndim == 2 else None
 
     def _rasterizer(self, name: str, frame: Looks) -> "Rasterizer | ParallelRasterizer":
-        if name not in self._rasterizers:
+        unchanging = frame.keys() <= {"poses", "boxes"}
+        if (name, unchanging) not in self._rasterizers:
             from manibench.envs.rendering.cpu.backdrop import PreparedCamera
             from manibench.envs.rendering.cpu.rasterizer import Rasterizer
             from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
 
-            unchanging, threads = frame.keys() <= {"poses", "boxes"}, self._num_threads
+            threads = self._num_threads
             prepared = PreparedCamera(self._scene, self.cameras[name], frame["poses"][:1], self._antialias, unchanging)
-            self._rasterizers[name] = (
+            self._rasterizers[name, unchanging] = (
                 Rasterizer(prepared, threads) if threads else ParallelRasterizer(prepared, self._device)
             )
-        return self._rasterizers[name]
+        return self._rasterizers[name, unchanging]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from manibench.envs.rendering.parts import shape_parts
 from manibench.envs.scene.camera import Camera
-from manibench.envs.scene.description import Actor, Ground, Scene
+from manibench.envs.scene.description import Capsule, Ground, Scene
 from manibench.envs.utils.errors import UsageError
 
 _EDGE_LENGTH = 0.004
@@ -48,8 +48,7 @@ class Viewer:
         with self._window.lock():
             self._data.mocap_pos, self._data.mocap_quat = np.split(poses[1:].cpu().numpy(), [3], axis=1)
             if self._boxes:
-                centres, sizes = np.split(looks["boxes"].cpu().numpy(), 2, axis=1)
-                self._model.geom_pos[self._boxes], self._model.geom_size[self._boxes] = centres, sizes
+                self._resize(looks["boxes"].cpu().numpy())
             mujoco.mj_forward(self._model, self._data)
         self._window.sync()
 
@@ -57,6 +56,14 @@ class Viewer:
         self._window.close()
         for thread in self._threads:  # If Python exits while the window's thread is still drawing, it crashes.
             thread.join(10)
+
+    def _resize(self, boxes: np.ndarray) -> None:
+        model, geoms, sizes = self._model, self._boxes, boxes[:, 3:6].copy()
+        capsules = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_CAPSULE
+        sizes[capsules, 1] = sizes[capsules, 2] - sizes[capsules, 0]
+        model.geom_pos[geoms], model.geom_size[geoms] = boxes[:, :3], sizes
+        if boxes.shape[1] > 6:
+            model.geom_quat[geoms] = boxes[:, 6:]
 
 
 def check_display() -> None:
@@ -79,11 +86,11 @@ def _display_model(scene: Scene) -> tuple[mujoco.MjModel, list[int]]:
     for name, source in zip(scene.body_names, scene.bodies, strict=True):
         body = spec.worldbody.add_body(name=name, mocap=True)
         for shape in source.shapes:
-            if isinstance(source, Actor) and source.resizable:
-                # Off its body's origin, or MuJoCo would ignore a later change of its position.
-                box = body.add_geom(
-                    name=f"box {len(boxes)}", type=mujoco.mjtGeom.mjGEOM_BOX, size=(1, 1, 1), pos=(1, 0, 0)
-                )
+            if source.resizable:
+                kind = mujoco.mjtGeom.mjGEOM_CAPSULE if isinstance(shape, Capsule) else mujoco.mjtGeom.mjGEOM_BOX
+                # Off its body's frame, or MuJoCo would ignore a later change of its pose.
+                box = body.add_geom(name=f"box {len(boxes)}", type=kind, size=(1, 1, 1), pos=(1, 0, 0))
+                box.quat = (0, 1, 0, 0) if scene.turns_shapes else (1, 0, 0, 0)
                 box.rgba = (*np.power(shape.color, 1 / 2.2), float(shape.visible))
                 boxes.append(box.name)
             elif isinstance(shape, Ground):

@@ -15,7 +15,7 @@ class JointControl:
     delta: bool = False
     """The target is relative to where the joint is now."""
     shared: bool = False
-    """One number drives all the joints."""
+    """One number drives all the joints. One that mimics another gets it with its multiplier and offset."""
     from_target: bool = False
     """A delta is relative to the previous target."""
     sets: Literal["position", "velocity", "both"] = "position"

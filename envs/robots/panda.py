@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from manibench.envs.robots.control_modes import JointControl, arm_control_modes
-from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives, with_grip
+from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives, with_grip, with_joints
 from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Articulation, Drive, Pose
 from manibench.envs.scene.urdf import load_urdf
@@ -43,7 +43,8 @@ def panda_stick() -> Robot:
 
 
 def _arm(name: str, file: str) -> Articulation:
-    urdf = load_urdf(name, maniskill_asset(f"assets/robots/panda/{file}"))
+    urdf = load_urdf(name, maniskill_asset(f"assets/robots/panda/{file}"), collision="hull", quiet=True)
+    urdf = with_joints(urdf, {joint.name: replace(joint, loose_tie=True) for joint in urdf.joints if joint.mimics})
     shares = {joint.name: _GAIN_SHARES[joint.name] for joint in urdf.joints}
     return with_drives(urdf, {name: Drive(s * _STIFFNESS, s * _DAMPING, _FORCE_LIMIT) for name, s in shares.items()})
 

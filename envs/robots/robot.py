@@ -1,12 +1,12 @@
 """What describes a robot."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from manibench.envs.robots.control_modes import ControlMode, JointControl
 from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Articulation, Drive, Joint, Link, Mesh, Pose, Vec3
-from manibench.envs.utils.errors import check_choice
+from manibench.envs.utils.errors import UsageError, check_choice
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Gripper:
     """Two fingers, which give a robot `is_grasping`."""
 
     joints: tuple[str, ...]
-    """The robot's last joints."""
+    """Those that open it as they increase, and any that mimic them."""
     fingers: tuple[str, str]
     """The two links that hold an object."""
     opening_axis: Vec3 = (0.0, 1.0, 0.0)
@@ -28,11 +28,11 @@ class Robot:
     """A robot's description: its links and drives, its tool, and what its actions mean."""
 
     articulation: Articulation
-    """With a drive on every joint: see `with_drives`."""
-    tcp_link: str
-    """The link at the tool centre point."""
-    control_modes: Mapping[str, ControlMode]
-    """The first is the default."""
+    """With drives: see `with_drives`. A joint without one is passive."""
+    tcp_link: str | None = None
+    """The link at the tool centre point. A hand needs none."""
+    control_modes: Mapping[str, ControlMode] = field(default_factory=dict)
+    """The first is the default. Each names every driven joint once, in any order."""
     gripper: Gripper | None = None
     cameras: tuple[Camera, ...] = ()
     """Each `mount` is the name of a link."""
@@ -49,7 +49,9 @@ class Robot:
 
     def resting_at(self, qpos: Sequence[float]) -> "Robot":
         """With these joint positions as the ones that episodes start around."""
-        pairs = zip(self.articulation.joints, qpos, strict=True)
+        if len(qpos) != len(joints := self.articulation.joints):
+            raise UsageError(f"resting_at needs a position for each of {[j.name for j in joints]}, got {len(qpos)}.")
+        pairs = zip(joints, qpos, strict=True)
         return self._with_joints({joint.name: replace(joint, rest=rest) for joint, rest in pairs})
 
     def under(self, control_mode: str) -> "Robot":
@@ -60,15 +62,15 @@ class Robot:
         return self._with_joints({j.name: replace(j, drive=replace(j.drive, stiffness=0.0)) for j in freed if j.drive})
 
     def _with_joints(self, joints: Mapping[str, Joint]) -> "Robot":
-        return replace(self, articulation=_with_joints(self.articulation, joints))
+        return replace(self, articulation=with_joints(self.articulation, joints))
 
 
 def with_drives(articulation: Articulation, drives: Drive | Mapping[str, Drive]) -> Articulation:
-    """Give every joint the same drive, or each named joint its own."""
+    """Give every joint the same drive, or each named joint its own, which leaves the others passive."""
     joints = {joint.name: joint for joint in articulation.joints}
     chosen = dict.fromkeys(joints, drives) if isinstance(drives, Drive) else drives
     driven = {name: replace(joints[check_choice("joint", name, joints)], drive=d) for name, d in chosen.items()}
-    return _with_joints(articulation, driven)
+    return with_joints(articulation, driven)
 
 
 def with_grip(articulation: Articulation, links: Sequence[str], friction: float, patch_radius: float) -> Articulation:
@@ -92,6 +94,7 @@ def with_detail(articulation: Articulation, links: Sequence[str], detail: float)
     )
 
 
-def _with_joints(articulation: Articulation, joints: Mapping[str, Joint]) -> Articulation:
+def with_joints(articulation: Articulation, joints: Mapping[str, Joint]) -> Articulation:
+    """Put these joints in place of those of the same names."""
     links = (replace(link, joint=link.joint and joints.get(link.joint.name, link.joint)) for link in articulation.links)
     return replace(articulation, links=tuple(links))

@@ -17,7 +17,7 @@ _GAIN_SHARES = (0.1, 0.1, 0.1, 0.03, 0.02, 0.05)
 
 @functools.cache
 def so100() -> Robot:
-    urdf = load_urdf("so100", maniskill_asset("assets/robots/so100/so100.urdf"))
+    urdf = load_urdf("so100", maniskill_asset("assets/robots/so100/so100.urdf"), collision="hull", quiet=True)
     urdf = replace(with_detail(urdf, [link.name for link in urdf.links], 2.5), contact_depth=0.0002)
     joints = tuple(joint.name for joint in urdf.joints)
     shares = zip(joints, _GAIN_SHARES, strict=True)

@@ -14,6 +14,7 @@ import numpy as np
 
 Vec3 = tuple[float, float, float]
 Quat = tuple[float, float, float, float]
+MeshCollision = Literal["parts", "hull", "decompose"]
 
 DEFAULT_FRICTION = 0.3
 
@@ -91,17 +92,28 @@ class Cylinder(Shape):
 
 
 @dataclass(frozen=True)
+class Capsule(Shape):
+    """A cylinder along z with a half ball on each end. `half_length` is the cylinder's alone."""
+
+    radius: float
+    half_length: float
+
+
+@dataclass(frozen=True)
 class Mesh(Shape):
-    """A mesh file. It collides as its convex hull."""
+    """A mesh file, drawn in its own colours and textures unless it is given a `color`. A negative scale mirrors it."""
 
     path: Path | str
     scale: Vec3 = (1.0, 1.0, 1.0)
     painted: bool = False
-    """Draw it in `color`, and not in the file's own colours and textures."""
+    """Draw it in `color` even if that is the default white."""
     detail: float = 1.0
     """Small cameras draw it with triangles a few pixels across. Raise this for a thin or intricate one."""
     relief: bool = False
     """Light it as a metal, by the normal and roughness maps in its file. Each triangle is taken to be flat."""
+    collision: MeshCollision = "parts"
+    """It collides as convex hulls: one for each separate solid in the file ("parts"), one in all ("hull"), or those
+    into which CoACD cuts it ("decompose", which needs the `decompose` extra)."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +148,9 @@ class Actor:
     hidden: bool = False
     """Videos show it, but sensors do not."""
     resizable: bool = False
-    """Its shapes, which are all unrotated boxes, differ between envs as `Task.boxes` says."""
+    """Its shapes, which are boxes or capsules, differ between envs as `Task.boxes` says."""
+    friction_varies: bool = False
+    """Its friction differs between envs as `Task.frictions` says."""
 
     def invisible(self) -> "Actor":
         return replace(self, shapes=tuple(replace(shape, visible=False) for shape in self.shapes))
@@ -166,13 +180,20 @@ class Joint:
     axis: Vec3
     limits: tuple[float, float] | None = None
     mimics: str | None = None
-    """The joint whose position this one is tied to."""
+    """The joint whose position this one is tied to: it is `multiplier` times that, plus `offset`."""
     drive: Drive | None = None
+    """Without one the joint is passive."""
     rest: float = 0.0
     """The position that episodes start around."""
     damping: float = 0.0
     friction: float = 0.0
     """A force or torque that resists motion at any speed. A drive replaces both this and `damping`, as in SAPIEN."""
+    multiplier: float = 1.0
+    offset: float = 0.0
+    loose_tie: bool = False
+    """Let the tie to `mimics` give way by millimetres under load."""
+    armature: float = 0.0
+    """The inertia of its motor's rotor, in kg m^2, or kg for a sliding joint."""
 
 
 @dataclass(frozen=True)
@@ -194,6 +215,17 @@ class Link:
     inertial: Inertial | None = None
     """By default it comes from the shapes' density."""
     shapes: tuple[Shape, ...] = ()
+    resizable: bool = False
+    """As for an `Actor`, but a link's mass stays that of the shapes given here."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A ball joint that closes a loop between two links, at `anchor` in the first one's frame."""
+
+    first: str
+    second: str
+    anchor: Vec3
 
 
 @dataclass(frozen=True)
@@ -202,17 +234,27 @@ class Articulation:
 
     name: str
     links: tuple[Link, ...]
-    """Parents before children, in ManiSkill's order, which sets the order of joints and segmentation ids."""
+    """Branch by branch, each parent before its children. It is the order of the segmentation ids."""
     pose: Pose = Pose()
     ignored_collisions: tuple[tuple[str, str], ...] = ()
     kind: Literal["fixed", "kinematic"] = "fixed"
     """The task can place a kinematic one's root at each reset."""
     contact_depth: float = 0.002
     """How far a robot's links sink into a thing before the contact is fully stiff. A slow arm can have less."""
+    breadth_first: bool = False
+    """Order the joints by their depth in the tree, as SAPIEN does, and not as `links` has them."""
+    pins: tuple[Pin, ...] = ()
+    after: str | None = None
+    """The actor that its segmentation ids follow. By default they come before all actors'."""
 
     @property
     def joints(self) -> tuple[Joint, ...]:
-        return tuple(link.joint for link in self.links if link.joint is not None)
+        """In the order of the columns of `qpos`."""
+        depths: dict[str | None, int] = {}
+        for link in self.links:
+            depths[link.name] = depths.get(link.parent, 0) + 1
+        links = sorted(self.links, key=lambda link: depths[link.name]) if self.breadth_first else self.links
+        return tuple(link.joint for link in links if link.joint is not None)
 
     @property
     def driven(self) -> bool:
@@ -227,18 +269,32 @@ class Scene:
     """Pairs of bodies, each an actor's name or ROBOT/LINK, whose contact force is measured."""
 
     @property
+    def members(self) -> list[Articulation | Actor]:
+        """In the order in which ManiSkill builds them."""
+        members: list[Articulation | Actor] = [each for each in self.articulations if each.after is None]
+        for actor in self.actors:
+            members += [actor, *(each for each in self.articulations if each.after == actor.name)]
+        return members
+
+    @property
     def bodies(self) -> tuple[Link | Actor, ...]:
         """Every link and actor. A body's segmentation id is its position here, counted from 1."""
-        return (*(link for articulation in self.articulations for link in articulation.links), *self.actors)
+        return tuple(body for each in self.members for body in ((each,) if isinstance(each, Actor) else each.links))
 
     @property
     def body_names(self) -> list[str]:
         """Of `bodies`: ARTICULATION/LINK, or an actor's name."""
-        links = [
-            f"{articulation.name}/{link.name}" for articulation in self.articulations for link in articulation.links
-        ]
-        return links + [actor.name for actor in self.actors]
+        names = []
+        for each in self.members:
+            names += [each.name] if isinstance(each, Actor) else [f"{each.name}/{link.name}" for link in each.links]
+        return names
 
     @property
-    def resizable(self) -> tuple[Actor, ...]:
-        return tuple(actor for actor in self.actors if actor.resizable)
+    def resizable(self) -> dict[str, Link | Actor]:
+        """The bodies whose shapes differ between envs, by their `body_names`."""
+        return {name: body for name, body in zip(self.body_names, self.bodies, strict=True) if body.resizable}
+
+    @property
+    def turns_shapes(self) -> bool:
+        """Whether `Task.boxes` gives rotations too, as it must once a resizable shape is rotated."""
+        return any(shape.pose.q != Pose().q for body in self.resizable.values() for shape in body.shapes)

@@ -1,31 +1,20 @@
-"""Mesh files as plain arrays. Everything is cached on disk, so that a warm start does not even import trimesh."""
+"""Mesh files as plain arrays to draw."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from manibench.envs.utils.cache import cached_arrays
-from manibench.envs.utils.errors import UsageError
+from manibench.envs.scene.mesh_files import Neighbours, read_meshes
+from manibench.envs.utils.cache import OTHER_FILES, cached_arrays
 
 _FEWEST_FACES = 32
 """Small parts, such as fingertips, vanish if they are decimated further."""
 _CREASE = np.radians(45)
 """Faces that meet at a sharper angle keep their own normals."""
-
-
-def convex_hull(path: Path) -> np.ndarray:
-    """The vertices [n, 3] of the file's convex hull."""
-
-    def compute() -> dict[str, np.ndarray]:
-        import trimesh
-
-        with _reading(path):
-            return {"vertices": np.asarray(trimesh.load_mesh(path).convex_hull.vertices)}
-
-    return cached_arrays(path, "hull 1", compute)["vertices"]
+_MOST_COLOURS = 32
+"""A part has one colour, so a mesh with a colour for each vertex or face is cut into at most this many."""
 
 
 def visual_parts(path: Path, edge_length: float) -> list[dict[str, np.ndarray]]:
@@ -35,44 +24,71 @@ def visual_parts(path: Path, edge_length: float) -> list[dict[str, np.ndarray]]:
     With normal and roughness maps as well, it has them as `relief`.
     """
 
-    def compute() -> dict[str, np.ndarray]:
-        import trimesh
-
-        with _reading(path):
-            meshes = [mesh for mesh in trimesh.load_scene(path).dump() if len(getattr(mesh, "faces", ()))]
-        if not meshes:
-            raise UsageError(f"The mesh file {path} holds no triangles.")
-        parts = [_visual_part(mesh, edge_length) for mesh in meshes]
-        return {f"{index}/{key}": value for index, part in enumerate(parts) for key, value in part.items()}
+    def compute() -> dict[str, Any]:
+        neighbours = Neighbours(path.parent)
+        parts = [part for mesh in read_meshes(path, neighbours) for part in _parts_of(mesh, edge_length)]
+        arrays = {f"{index}/{key}": value for index, part in enumerate(parts) for key, value in part.items()}
+        return arrays | {OTHER_FILES: neighbours.asked}
 
     parts: dict[str, dict[str, np.ndarray]] = {}
-    for name, value in cached_arrays(path, f"visual 4 {edge_length}", compute).items():
+    for name, value in cached_arrays(path, f"visual 5 {edge_length}", compute).items():
         index, key = name.split("/")
         parts.setdefault(index, {})[key] = value
     return list(parts.values())
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Each of trimesh's loaders fails in its own way.
-        cause = str(error).partition("\n")[0]
-        raise UsageError(f"The mesh file {path} is not a solid in a format that trimesh reads: {cause}") from error
-
-
-def _visual_part(mesh: Any, edge_length: float) -> dict[str, np.ndarray]:
+def _parts_of(mesh: Any, edge_length: float) -> list[dict[str, np.ndarray]]:
     material: Any = getattr(mesh.visual, "material", None)
-    part = {"color": np.full(3, 0.8) if material is None else material.main_color[:3] / 255}
-    if (image := getattr(material, "baseColorTexture", None)) is not None:
-        part = {"color": np.ones(3), "uvs": np.asarray(mesh.visual.uv), "texture": np.asarray(image.convert("RGB"))}
-        if material.normalTexture is not None and material.metallicRoughnessTexture is not None:
-            part["relief"] = _relief(material.normalTexture, material.metallicRoughnessTexture)
-    elif edge_length > 0:
+    image = getattr(material, "baseColorTexture", None) or getattr(material, "image", None)
+    if image is not None and mesh.visual.uv is not None and (hasattr(material, "baseColorTexture") or _is_file(image)):
+        return [_textured_part(mesh, material, image)]
+    if (colors := _face_colors(mesh)) is not None:
+        palette = Image.fromarray(colors[None]).quantize(_MOST_COLOURS).convert("RGB")
+        shades, shade_of_face = np.unique(np.asarray(palette)[0], axis=0, return_inverse=True)
+        pieces = mesh.submesh([np.flatnonzero(shade_of_face == index) for index in range(len(shades))], repair=False)
+        # Decimating the pieces one by one would open cracks between them.
+        edge_length = edge_length if len(shades) == 1 else 0.0
+        return [_plain_part(piece, shade / 255, edge_length) for piece, shade in zip(pieces, shades, strict=True)]
+    if material is None:
+        return [_plain_part(mesh, np.full(3, 0.8), edge_length, has_normals=False)]
+    return [_plain_part(mesh, material.main_color[:3] / 255, edge_length)]
+
+
+def _is_file(image: Any) -> bool:
+    """trimesh gives an .obj that has texture coordinates, but no texture, a grey one of its own."""
+    return image.format is not None or "file_path" in image.info
+
+
+def _face_colors(mesh: Any) -> np.ndarray | None:
+    """Bytes [faces, 3], if the file has a colour for each vertex or face."""
+    if mesh.visual.kind in ("vertex", "face"):
+        return np.array(mesh.visual.face_colors[:, :3])
+    if (colors := getattr(mesh.visual, "vertex_attributes", {}).get("color")) is None:  # glTF's, beside a material.
+        return None
+    full = np.iinfo(colors.dtype).max if colors.dtype.kind == "u" else 1.0
+    return np.rint(colors[mesh.faces, :3].mean(axis=1) / full * mesh.visual.material.main_color[:3]).astype(np.uint8)
+
+
+def _textured_part(mesh: Any, material: Any, image: Any) -> dict[str, np.ndarray]:
+    texture = np.asarray(image.convert("RGB"))
+    if (factor := getattr(material, "baseColorFactor", None)) is not None:
+        texture = np.rint(texture * (factor[:3] / 255) ** (1 / 2.2)).astype(np.uint8)
+    part = {"color": np.ones(3), "uvs": np.asarray(mesh.visual.uv), "texture": texture}
+    if getattr(material, "normalTexture", None) is not None and material.metallicRoughnessTexture is not None:
+        part["relief"] = _relief(material.normalTexture, material.metallicRoughnessTexture)
+    return part | _triangles(mesh)
+
+
+def _plain_part(mesh: Any, color: np.ndarray, edge_length: float, has_normals: bool = True) -> dict[str, np.ndarray]:
+    if edge_length > 0:
         mesh = _decimate(mesh, edge_length)
-    if material is None and len(mesh.faces) <= _FEWEST_FACES:
+    if not has_normals and len(mesh.faces) <= _FEWEST_FACES:
         mesh.unmerge_vertices()  # Few faces are facets, not a curve.
-    return part | {
+    return {"color": color} | _triangles(mesh)
+
+
+def _triangles(mesh: Any) -> dict[str, np.ndarray]:
+    return {
         "vertices": np.asarray(mesh.vertices, np.float32),
         "normals": np.asarray(mesh.vertex_normals, np.float32),
         "faces": np.asarray(mesh.faces, np.int32),

@@ -7,26 +7,46 @@ import importlib
 import pkgutil
 
 from manibench.envs.core.seeding import EpisodeRandom
+from manibench.envs.robots import ROBOTS
 from manibench.envs.robots.control_modes import JointControl, arm_control_modes
-from manibench.envs.robots.robot import Gripper, Robot, with_drives, with_grip
-from manibench.envs.scene.camera import Camera, look_at
-from manibench.envs.scene.description import Actor, Articulation, Box, Cylinder, Drive, Joint, Link, Mesh, Pose, Sphere
+from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives, with_grip
+from manibench.envs.scene.camera import Camera, GreenScreen, look_at
+from manibench.envs.scene.description import (
+    Actor,
+    Articulation,
+    Box,
+    Capsule,
+    Cylinder,
+    Drive,
+    Joint,
+    Link,
+    Mesh,
+    Pin,
+    Pose,
+    Sphere,
+)
+from manibench.envs.scene.mjcf import load_mjcf
 from manibench.envs.scene.urdf import load_urdf
+from manibench.envs.tasks.fields import like
 from manibench.envs.tasks.registry import TASKS, register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
 from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, OPEN, Move, Progress
-from manibench.envs.tasks.tabletop.base import TabletopTask, base_camera, render_camera, table_and_floor
-from manibench.envs.tasks.task import Task, Terms
+from manibench.envs.tasks.tabletop.base import TabletopTask, base_camera, floor, render_camera, table_and_floor
+from manibench.envs.tasks.task import Appearance, Task, Terms
 from manibench.envs.utils import poses
+from manibench.envs.utils.assets import maniskill_asset
+from manibench.envs.utils.errors import UsageError
+from manibench.envs.world.robot import RobotView
 from manibench.envs.world.world import World
 
 __all__ = [
-    "CLOSED", "OPEN", "TASKS", "Actor", "Articulation", "Box", "Camera", "Cylinder", "Drive", "EpisodeRandom",
-    "Gripper", "Joint", "JointControl", "Link", "Mesh", "Move", "Pose", "Progress", "Robot", "Sphere", "TabletopTask",
-    "Task", "Terms", "World", "arm_control_modes", "base_camera", "distance", "load_urdf", "look_at", "moves",
-    "nearness", "poses", "reflexes", "register_task", "render_camera", "replace_on_success", "replace_where",
-    "table_and_floor", "with_drives", "with_grip",
+    "CLOSED", "OPEN", "ROBOTS", "TASKS", "Actor", "Appearance", "Articulation", "Box", "Camera", "Capsule", "Cylinder",
+    "Drive", "EpisodeRandom", "GreenScreen", "Gripper", "Joint", "JointControl", "Link", "Mesh", "Move", "Pin", "Pose",
+    "Progress", "Robot", "RobotView", "Sphere", "TabletopTask", "Task", "Terms", "UsageError", "World",
+    "arm_control_modes", "base_camera", "distance", "floor", "like", "load_mjcf", "load_urdf", "look_at",
+    "maniskill_asset", "moves", "nearness", "poses", "reflexes", "register_task", "render_camera",
+    "replace_on_success", "replace_where", "table_and_floor", "with_detail", "with_drives", "with_grip",
 ]  # fmt: skip
 
 for _module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):

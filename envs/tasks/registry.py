@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from manibench.envs.core.gym_ids import register_with_gymnasium
+from manibench.envs.tasks.fields import check_no_maniskill_names, honour_overrides, is_built_in
 from manibench.envs.tasks.task import Task
 from manibench.envs.utils.errors import UsageError, check_choice
 
@@ -17,8 +18,10 @@ def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
     """Make a task available to `make(env_id)` and to `gymnasium.make("manibench/" + env_id)`."""
 
     def register(task: TaskType) -> TaskType:
-        if env_id in TASKS and TASKS[env_id].__module__.startswith("manibench."):
+        if env_id in TASKS and is_built_in(TASKS[env_id]):
             raise UsageError(f"{env_id} is one of manibench's own tasks. Give {task.__name__} another id.")
+        check_no_maniskill_names(task, vars(task))
+        honour_overrides(task)
         register_with_gymnasium(env_id)
         TASKS[env_id] = task
         return task

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,9 +14,22 @@ from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Actor, Articulation, Scene
 from manibench.envs.tasks.scripting.script import Progress, Stage
 from manibench.envs.utils.errors import check_choice
+from manibench.envs.world.robot import RobotView
 from manibench.envs.world.world import World
 
 Terms = dict[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Appearance:
+    """What cameras see differently in each env, beside sizes. `Task.appearance` gives it."""
+
+    colors: Mapping[str, Tensor] = field(default_factory=dict)
+    """Linear RGB [num_envs, 3] for bodies, by their names, whose visible shapes all have one `color`."""
+    ambient_light: Tensor | None = None
+    """RGB [num_envs, 3]. It is usually 0.3."""
+    fovs: Mapping[str, Tensor] = field(default_factory=dict)
+    """Radians [num_envs] to add to sensors' fields of view, by their names."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +40,8 @@ class Task(ABC):
     """Raised whenever results on the task stop being comparable."""
     max_episode_steps: ClassVar[int]
     max_reward: ClassVar[float] = 1.0
-    """What `normalized_dense` divides by."""
+    min_reward: ClassVar[float] = 0.0
+    """`normalized_dense` maps this to 0, and `max_reward` to 1."""
     sensors: ClassVar[tuple[Camera, ...]]
     """The robots' own cameras follow these."""
     render_cameras: ClassVar[tuple[Camera, ...]]
@@ -39,6 +53,8 @@ class Task(ABC):
     """The names and sizes of what each env remembers beside its bodies. It is saved with the state."""
     expert_steps: ClassVar[int | None] = None
     """The time limit that `expert` needs, if that is longer than the task's."""
+    maniskill_names: ClassVar[Mapping[str, str]] = {}
+    """For attributes of ManiSkill's task, the fields that stand for them. Setting one is an error that says so."""
     refinement: ClassVar[int] = 1
     """MuJoCo's steps in each of `sim_freq`'s. It finds contacts only once shapes overlap, so a tight fit needs more."""
     nconmax: ClassVar[int] = 48
@@ -58,16 +74,37 @@ class Task(ABC):
         """Jointed objects, such as a drawer."""
         return ()
 
+    def cameras(self) -> tuple[Camera, ...]:
+        """`sensors`. Override this where they depend on the task's fields."""
+        return self.sensors
+
     def reconfigure(self, world: World, rng: EpisodeRandom) -> None:  # noqa: B027
-        """Draw the variables that `boxes` reads. It comes before `reset`, as often as `reconfiguration_freq` says."""
+        """Draw the variables that `boxes`, `frictions` and `appearance` read.
+
+        It comes before `reset`, as often as `reconfiguration_freq` says.
+        """
 
     def boxes(self, world: World) -> dict[str, Tensor]:
-        """For each resizable actor, [num_envs, shapes, 6]: each box's centre, then its half sizes."""
+        """For each resizable body, [num_envs, shapes, 6]: the centre, then the half sizes, of the box round each shape.
+
+        If any resizable shape has a rotated `pose`, each box ends with a wxyz quaternion, which makes 10 numbers.
+        """
         return {}
+
+    def frictions(self, world: World) -> dict[str, Tensor]:
+        """For each actor whose `friction_varies`, [num_envs]."""
+        return {}
+
+    def appearance(self, world: World) -> Appearance:
+        """Like `boxes` and `frictions`, it is read after a reset and after a state is set."""
+        return Appearance()
 
     @abstractmethod
     def reset(self, world: World, rng: EpisodeRandom) -> None:
-        """Place the robots and the objects. Velocities start at zero. Poses read here are the last episode's."""
+        """Place the robots and the objects. Velocities start at zero. A pose that is read here is the new one."""
+
+    def after_step(self, world: World, rng: EpisodeRandom) -> None:  # noqa: B027
+        """Set variables or move bodies, in all envs, after each step's physics and before `evaluate`."""
 
     @abstractmethod
     def evaluate(self, world: World) -> Terms:
@@ -80,6 +117,10 @@ class Task(ABC):
     @abstractmethod
     def observe_state(self, world: World, info: Terms) -> Terms:
         """The rest of `obs["extra"]`: ground truth that a policy with cameras does not get."""
+
+    def observe_robot(self, robot: RobotView, usual: dict[str, Any]) -> dict[str, Any]:
+        """A robot's `obs["agent"]`. The usual one has `qpos`, `qvel` and, under a target mode, `controller`."""
+        return usual
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
         """Named parts [num_envs] whose sum is the dense reward. A task without one leaves this out."""
@@ -101,6 +142,10 @@ class Task(ABC):
     def has_expert(cls) -> bool:
         return cls.expert is not Task.expert
 
+    @classmethod
+    def reconfigures(cls) -> bool:
+        return cls.reconfigure is not Task.reconfigure
+
 
 def named_robots(task: Task) -> list[Robot]:
     """The task's robots, with ManiSkill's numbered names if there are several, and with their cameras' full names."""
@@ -115,7 +160,7 @@ def named_robots(task: Task) -> list[Robot]:
 
 
 def all_sensors(task: Task) -> tuple[Camera, ...]:
-    return (*task.sensors, *(camera for robot in named_robots(task) for camera in robot.cameras))
+    return (*task.cameras(), *(camera for robot in named_robots(task) for camera in robot.cameras))
 
 
 def assemble(task: Task, control_mode: str) -> tuple[Scene, list[Robot]]:

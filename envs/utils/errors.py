@@ -1,6 +1,7 @@
 """The errors that users can act on, and the checks that raise them."""
 
 import difflib
+import functools
 import math
 import numbers
 import sys
@@ -22,6 +23,12 @@ class DamagedFileError(UsageError):
 
 class SimulationError(RuntimeError):
     """The simulator failed: a state diverged, or a worker process died."""
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """For a warning about a task's description, which is built many times in one run."""
+    print(message, file=sys.stderr)
 
 
 def check_choice(what: str, value: object, choices: Iterable[str], advice: str = "") -> str:

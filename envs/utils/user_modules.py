@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import linecache
 import os
 import sys
 from pathlib import Path
@@ -14,19 +15,34 @@ FILE_PREFIX = "manibench_user_"
 
 imported_modules: dict[str, ModuleType] = {}
 """In order, by their names or their files' absolute paths."""
+_sources: dict[str, bytes] = {}
+"""What each imported file held then."""
 
 
 def import_user_module(module: str | os.PathLike[str]) -> None:
-    """Import a module by its name or its .py file, once."""
+    """Import a module by its name or its .py file: once, and again whenever its file has been edited."""
     name = os.fspath(module)
-    if not name.endswith(".py"):
-        imported_modules[name] = _import_by_name(name)
-        return
-    path = Path(name).absolute()
-    if not path.is_file():
+    is_file = name.endswith(".py")
+    if is_file and not Path(name).is_file():
         raise UsageError(f"The module file {name} does not exist.")
-    if str(path) not in imported_modules:
-        imported_modules[str(path)] = _import_file(path)
+    key = str(Path(name).absolute()) if is_file else name
+    if key not in imported_modules:
+        imported_modules[key] = _import_file(Path(key)) if is_file else _import_by_name(name)
+        _sources[key] = _source(imported_modules[key])
+    elif (source := _source(imported_modules[key])) != _sources[key]:
+        _run(source, imported_modules[key])
+        _sources[key] = source
+
+
+def _source(module: ModuleType) -> bytes:
+    file = getattr(module, "__file__", None)
+    return Path(file).read_bytes() if file and file.endswith(".py") else b""
+
+
+def _run(source: bytes, module: ModuleType) -> None:
+    """Not through Python's bytecode cache, which misses an edit of the same length within the same second."""
+    linecache.checkcache(module.__file__)
+    exec(compile(source, str(module.__file__), "exec"), vars(module))
 
 
 def _import_by_name(name: str) -> ModuleType:
@@ -44,8 +60,7 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{FILE_PREFIX}{len(imported_modules)}_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
-    assert spec.loader is not None
     sys.path.append(str(path.parent))  # So that it can import its neighbours.
     sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+    _run(path.read_bytes(), sys.modules[name])
     return sys.modules[name]

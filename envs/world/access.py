@@ -10,6 +10,9 @@ from manibench.envs.physics.base import Physics
 from manibench.envs.scene.description import Scene
 from manibench.envs.utils.errors import UsageError
 
+Columns = slice | Tensor
+"""Picks columns of a tensor [num_envs, n]. Consecutive ones are a slice, which costs no copy."""
+
 
 class StateAccess:
     def __init__(self, scene: Scene, physics: Physics) -> None:
@@ -20,6 +23,25 @@ class StateAccess:
         self._sensors = {pair: index for index, pair in enumerate(scene.contact_sensors)}
         self._constants: dict[tuple[float, ...], Tensor] = {}
         self._editing: Tensor | None = None
+        self.poses_are_stale = False
+        """Whether the envs that are being edited have moved since `physics.body_poses` was worked out."""
+
+    @property
+    def body_poses(self) -> Tensor:
+        """[num_envs, bodies, 7], with whatever has just been set."""
+        self.catch_up()
+        return self.physics.body_poses
+
+    def catch_up(self) -> None:
+        if self.poses_are_stale and self._editing is not None:
+            self.physics.update_poses(self._editing)
+            self.poses_are_stale = False
+
+    def columns(self, numbers: Sequence[int]) -> Columns:
+        first = numbers[0] if numbers else 0
+        if list(numbers) == list(range(first, first + len(numbers))):
+            return slice(first, first + len(numbers))
+        return self.constant(*numbers).long()
 
     def force_between(self, on: str, by: str) -> Tensor:
         """`World.contact_force`, by the bodies' names."""
@@ -49,8 +71,17 @@ class StateAccess:
     def write(self, target: Tensor, value: Tensor | Sequence[float], what: str = "A value") -> None:
         """Copy `value` into `target` [num_envs, n] for the envs that are being edited."""
         if self._editing is None:
-            raise UsageError(f"{what} can be set only during a reset.")
+            raise UsageError(f"{what} can be set only during a reset, or in `after_step`.")
         value = value if isinstance(value, Tensor) else self.constant(*value)
         if value.shape not in (target.shape, target.shape[1:], (1, *target.shape[1:])):
             raise UsageError(f"{what} must have shape [num_envs, {target.shape[1]}], got {list(value.shape)}.")
         torch.where(self._editing[:, None], value.to(target.dtype), target, out=target)
+
+    def write_columns(
+        self, target: Tensor, columns: Columns, value: Tensor | Sequence[float], what: str = "A value"
+    ) -> None:
+        """As `write`, to some columns of `target`."""
+        chosen = target[:, columns]
+        self.write(chosen, value, what)
+        if isinstance(columns, Tensor):
+            target[:, columns] = chosen

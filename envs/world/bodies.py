@@ -1,6 +1,6 @@
 """Bodies as tasks see them: float32 tensors with one row for each env."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import mujoco
 import torch
@@ -25,12 +25,12 @@ class BodyView:
     @property
     def pose(self) -> Tensor:
         """[num_envs, 7]: position, then wxyz quaternion."""
-        return self._world.physics.body_poses[:, self._id]
+        return self._world.body_poses[:, self._id]
 
     @property
     def p(self) -> Tensor:
         """[num_envs, 3]"""
-        return self._world.physics.body_poses[:, self._id, :3]
+        return self._world.body_poses[:, self._id, :3]
 
     @property
     def q(self) -> Tensor:
@@ -43,6 +43,7 @@ class BodyView:
             raise UsageError(f"{self.name} is fixed, so it cannot be moved. Give it kind='kinematic'.")
         self._world.write(places[0], p, f"{self.name}'s position")
         self._world.write(places[1], q, f"{self.name}'s quaternion")
+        self._world.poses_are_stale = True
 
     def stored_pose(self) -> Tensor:
         """`pose` before MuJoCo normalises it. Setting this again repeats an episode to the last bit."""
@@ -61,14 +62,33 @@ class LinkView(BodyView):
 
     def __init__(self, world: StateAccess, model: mujoco.MjModel, name: str) -> None:
         super().__init__(world, model, name)
-        self._wrapping_joints = []
-        body = self._id
+        joints, body = [], self._id
         while body:
-            joint = model.body_jntadr[body]
-            is_hinge = joint >= 0 and model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_HINGE
-            if is_hinge and (not model.jnt_limited[joint] or abs(model.jnt_range[joint]).max() > 3.1):
-                self._wrapping_joints.append(int(model.jnt_qposadr[joint]))
+            if model.body_jntnum[body]:
+                joints.append(model.joint(model.body_jntadr[body]))
             body = model.body_parentid[body]
+        hinges = [joint.type[0] == mujoco.mjtJoint.mjJNT_HINGE for joint in joints]
+        self._wrapping_joints = [
+            int(joint.qposadr[0])
+            for joint, is_hinge in zip(joints, hinges, strict=True)
+            if is_hinge and (not joint.limited[0] or abs(joint.range).max() > 3.1)
+        ]
+        self._centre_of_mass = tuple(model.body_ipos[self._id].tolist())
+        self._carriers = world.columns([int(joint.bodyid[0]) for joint in joints])
+        self._dofs = world.columns([int(joint.dofadr[0]) for joint in joints])
+        self._axes = tuple(number for joint in joints for number in joint.axis.tolist())
+        self._hinges = tuple(map(float, hinges))
+
+    @property
+    def linear_velocity(self) -> Tensor:
+        """[num_envs, 3], of the centre of mass."""
+        world = self._world
+        frames = world.body_poses[:, self._carriers]
+        axes = rotate(frames[..., 3:], world.constant(*self._axes).view(-1, 3))
+        centre = self.p + self.in_world(world.constant(*self._centre_of_mass))
+        swings = torch.linalg.cross(axes, centre[:, None] - frames[..., :3])
+        directions = torch.where(world.constant(*self._hinges)[:, None] > 0, swings, axes)
+        return (directions * world.physics.qvel[:, self._dofs, None].float()).sum(dim=1)
 
     def in_world(self, direction: Tensor) -> Tensor:
         """A direction [3] of the link's frame as [num_envs, 3]. It skips the sign, which a rotation does not need."""
@@ -146,8 +166,14 @@ class ArticulationView:
             link.name: LinkView(world, model, link_body_name(articulation, link.name)) for link in articulation.links
         }
         self.root = self._links[articulation.links[0].name]
-        first = model.joint(link_body_name(articulation, self.joints[0].name))
-        self._qpos, self._qvel = (slice(int(a[0]), int(a[0]) + len(self.joints)) for a in (first.qposadr, first.dofadr))
+        compiled = [model.joint(link_body_name(articulation, joint.name)) for joint in self.joints]
+        self._qpos = world.columns([int(joint.qposadr[0]) for joint in compiled])
+        self._qvel = world.columns([int(joint.dofadr[0]) for joint in compiled])
+
+    def joint_numbers(self, names: Iterable[str]) -> list[int]:
+        """The columns of `qpos` and `qvel` that hold these joints."""
+        own = [joint.name for joint in self.joints]
+        return [own.index(check_choice(f"joint of {self.name}", name, own)) for name in names]
 
     def link(self, name: str) -> LinkView:
         return self._links.get(name) or self._links[check_choice(f"link of {self.name}", name, self._links)]
@@ -163,15 +189,26 @@ class ArticulationView:
         return self._world.physics.qvel[:, self._qvel].float()
 
     def set_qpos(self, qpos: Tensor | Sequence[float]) -> None:
-        self._world.write(self._world.physics.qpos[:, self._qpos], qpos, f"{self.name}'s qpos")
+        """`qpos` is [num_envs, dof], or the same numbers for all."""
+        self._world.write_columns(self._world.physics.qpos, self._qpos, qpos, f"{self.name}'s qpos")
+        self._world.poses_are_stale = True
+
+    def with_ties(self, qpos: Tensor) -> Tensor:
+        """`qpos` [num_envs, dof], with each joint that mimics another where its tie would put it."""
+        tied = {number: joint for number, joint in enumerate(self.joints) if joint.mimics and not joint.loose_tie}
+        qpos = qpos.clone() if tied else qpos
+        for number, joint in tied.items():
+            (leader,) = self.joint_numbers([str(joint.mimics)])
+            qpos[:, number] = joint.multiplier * qpos[:, leader] + joint.offset
+        return qpos
 
     def get_state(self) -> Tensor:
         """[num_envs, 13 + 2 dof]: the root's pose and velocities, then joint positions and velocities."""
         return torch.cat([torch.nn.functional.pad(self.root.stored_pose(), (0, 6)), self.qpos, self.qvel], dim=1)
 
     def set_state(self, state: Tensor) -> None:
-        qpos, qvel = state[:, 13:].chunk(2, dim=1)
+        qpos, qvel = state[:, 13:].tensor_split(2, dim=1)
         if not self.fixed:
             self.root.set_pose(state[:, :3], state[:, 3:7])
         self.set_qpos(qpos)
-        self._world.write(self._world.physics.qvel[:, self._qvel], qvel)
+        self._world.write_columns(self._world.physics.qvel, self._qvel, qvel)

@@ -1,6 +1,7 @@
 """Controllers turn an action into the targets of a robot's drives, and wanted targets back into an action."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from manibench.envs.robots.control_modes import ControlMode, JointControl, ToolControl
 from manibench.envs.utils import poses
-from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.errors import UsageError
 from manibench.envs.world.access import StateAccess
 from manibench.envs.world.robot import RobotView
 
@@ -25,10 +26,14 @@ class Controller:
     """One robot under one control mode."""
 
     def __init__(self, world: StateAccess, robot: RobotView, mode: ControlMode) -> None:
-        driven = [name for part in mode for name in part.joints]
-        names = [joint.name for joint in robot.joints]
-        if [check_choice(f"joint of {robot.name}", name, names) for name in driven] != names:
-            raise UsageError(f"A control mode of {robot.name} must drive the joints {names} in order, got {driven}.")
+        named = [name for part in mode for name in part.joints]
+        driven = [joint.name for joint in robot.joints if joint.drive is not None]
+        if sorted(robot.joint_numbers(named)) != robot.joint_numbers(driven):
+            raise UsageError(
+                f"A control mode of {robot.name} must drive the joints {driven}, each once, got {named}. "
+                "To leave a joint passive, give it no drive."
+            )
+        self._robot = robot
         self._parts = [
             _JointPart(world, robot, part) if isinstance(part, JointControl) else _ToolPart(world, robot, part)
             for part in mode
@@ -62,16 +67,18 @@ class Controller:
 
     def position_targets(self) -> Tensor:
         """[num_envs, dof]: the position targets that the last action amounts to."""
-        return torch.cat([part.position_targets() for part in self._parts], dim=1)
+        targets = self._robot.qpos.clone()
+        for part in self._parts:
+            targets[:, part.columns] = part.position_targets()
+        return targets
 
 
 class _Part:
     bounds: list[tuple[float, float]]
 
-    def __init__(self, world: StateAccess, robot: RobotView, joints: tuple[str, ...]) -> None:
+    def __init__(self, world: StateAccess, robot: RobotView, joints: Sequence[str]) -> None:
         self._world, self._robot = world, robot
-        first = [joint.name for joint in robot.joints].index(joints[0])
-        self.columns = slice(first, first + len(joints))
+        self.columns = world.columns(robot.joint_numbers(joints))
         self.state: dict[str, Tensor] = {}
 
     def position_targets(self) -> Tensor:
@@ -85,36 +92,53 @@ class _Part:
     def _targets(self) -> Tensor:
         return self._robot.drive_targets[:, self.columns]
 
+    def _aim(self, targets: Tensor) -> None:
+        drives = self._robot.drive_targets
+        drives[:, self.columns] = targets.to(drives.dtype)
+
+    def _aim_edited_envs(self, targets: Tensor) -> None:
+        self._world.write_columns(self._robot.drive_targets, self.columns, targets)
+
 
 class _JointPart(_Part):
     def __init__(self, world: StateAccess, robot: RobotView, control: JointControl) -> None:
-        super().__init__(world, robot, control.joints)
-        self._control, self._count = control, 1 if control.shared else len(control.joints)
-        limits = [joint.limits or (-math.inf, math.inf) for joint in robot.joints[self.columns]]
+        joints = [robot.joints[number] for number in robot.joint_numbers(control.joints)]
+        if control.shared:  # The action is about the first joint, so that must not be one that follows another.
+            joints.sort(key=lambda joint: joint.mimics is not None)
+        super().__init__(world, robot, [joint.name for joint in joints])
+        self._control, self._count = control, 1 if control.shared else len(joints)
+        limits = [joint.limits or (-math.inf, math.inf) for joint in joints]
         self.bounds = [(-1.0, 1.0)] * self._count if control.action_range else limits[: self._count]
         self.bounds += [(-1.0, 1.0)] * self._count * (control.sets == "both")
         low, high = (np.atleast_1d(end) for end in control.action_range or (-1.0, 1.0))
         self._scale, self._offset = world.constant(*(high - low) / 2), world.constant(*(high + low) / 2)
         # A velocity target v pulls as a position target that is v d / k further on does.
-        drives = robot.drives[self.columns] if control.sets == "both" else []
+        drives = [joint.drive for joint in joints if joint.drive] if control.sets == "both" else []
         self._lead = world.constant(*(drive.damping / drive.stiffness for drive in drives))
+        self._ties = None
+        if control.shared and any((joint.multiplier, joint.offset) != (1, 0) for joint in joints):
+            is_position = not control.delta and control.sets != "velocity"
+            offsets = (joint.offset if is_position else 0.0 for joint in joints)
+            self._ties = world.constant(*(joint.multiplier for joint in joints)), world.constant(*offsets)
         if control.from_target:
             self.state["target_qpos"] = torch.zeros_like(self._qpos, memory_format=torch.contiguous_format)
+            robot.remembered_targets.append((self.columns, self.state["target_qpos"]))
 
     def apply(self, action: Tensor) -> None:
         control = self._control
         action = action.clamp(-1, 1) if control.action_range else action
         targets = self._scale * action[:, : self._count] + self._offset
+        if self._ties is not None:
+            multipliers, offsets = self._ties
+            targets = multipliers * targets + offsets
         if control.delta:
             targets = targets + self.state.get("target_qpos", self._qpos)
         if control.from_target:
             self.state["target_qpos"].copy_(targets)
-        self._targets.copy_(targets + self._lead * action[:, self._count :] if control.sets == "both" else targets)
+        self._aim(targets + self._lead * action[:, self._count :] if control.sets == "both" else targets)
 
     def hold(self) -> None:
-        self._world.write(
-            self._targets, torch.zeros_like(self._qpos) if self._control.sets == "velocity" else self._qpos
-        )
+        self._aim_edited_envs(torch.zeros_like(self._qpos) if self._control.sets == "velocity" else self._qpos)
         for target in self.state.values():
             self._world.write(target, self._qpos)
 
@@ -156,10 +180,10 @@ class _ToolPart(_Part):
             goal = poses.join(action[:, :3], poses.from_euler(action[:, 3:]))
         for target in self.state.values():
             target.copy_(goal)
-        self._targets.copy_(self._robot.chain.solve(self._qpos, goal))
+        self._aim(self._robot.chain.solve(self._qpos, goal))
 
     def hold(self) -> None:
-        self._world.write(self._targets, self._qpos)
+        self._aim_edited_envs(self._qpos)
         for target in self.state.values():
             self._world.write(target, self._robot.in_root_frame(self._robot.tool.pose))
 

@@ -5,13 +5,14 @@ import math
 from typing import TYPE_CHECKING
 
 import mujoco
+import torch
 from torch import Tensor
 
-from manibench.envs.physics.model import link_body_name, step_damping
+from manibench.envs.physics.model import PASSIVE, link_body_name, step_damping
 from manibench.envs.robots.robot import Gripper, Robot
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.poses import compose, invert, join
-from manibench.envs.world.access import StateAccess
+from manibench.envs.world.access import Columns, StateAccess
 from manibench.envs.world.bodies import ArticulationView, BodyView, LinkView
 
 if TYPE_CHECKING:
@@ -39,18 +40,41 @@ class RobotView(ArticulationView):
     def __init__(self, world: StateAccess, model: mujoco.MjModel, robot: Robot) -> None:
         super().__init__(world, model, robot.articulation)
         self.description, self._timestep = robot, model.opt.timestep
-        self.tool = self.link(robot.tcp_link)
-        """The link that end-effector control moves."""
-        self.tcp: LinkView | Midpoint = self.tool
-        """The tool centre point, with `p` and `pose`."""
-        if robot.opposite_tip is not None:
-            self.tcp = Midpoint(self.tool, self.link(robot.opposite_tip))
+        self._tool = None if robot.tcp_link is None else self.link(robot.tcp_link)
+        self._opposite_tip = None if robot.opposite_tip is None else self.link(robot.opposite_tip)
         self.can_turn = True
         """Whether the control mode lets an action turn the tool."""
-        self.drives = [joint.drive for joint in self.joints if joint.drive is not None]
+        self.drives = [joint.drive or PASSIVE for joint in self.joints]
         first = model.actuator(link_body_name(robot.articulation, self.joints[0].name)).id
         self._ctrl = slice(first, first + len(self.joints))
-        self.arm_dof = len(self.joints) - (len(robot.gripper.joints) if robot.gripper else 0)
+        self.remembered_targets: list[tuple[Columns, Tensor]] = []
+        """The joints whose control mode adds each action to the last target, and those targets, live."""
+
+        gripper = self.joint_numbers(robot.gripper.joints if robot.gripper else ())
+        arm = [number for number in range(len(self.joints)) if number not in gripper]
+        opening = [number for number in gripper if self.joints[number].multiplier > 0]
+        self.arm_dof, self._arm, self._opening = len(arm), world.columns(arm), world.columns(opening)
+        self._widest = sum(limits[1] for number in opening if (limits := self.joints[number].limits))
+
+    @property
+    def tool(self) -> LinkView:
+        """The link that end-effector control moves."""
+        if self._tool is None:
+            raise UsageError(f"{self.name} has no tool. Give its `Robot` a `tcp_link`.")
+        return self._tool
+
+    @property
+    def tcp(self) -> LinkView | Midpoint:
+        """The tool centre point, with `p` and `pose`."""
+        return self.tool if self._opposite_tip is None else Midpoint(self.tool, self._opposite_tip)
+
+    @property
+    def target_qpos(self) -> Tensor:
+        """[num_envs, dof]: where the last action sent the joints, under position control."""
+        targets = self.drive_targets.to(torch.float32, copy=True)
+        for columns, remembered in self.remembered_targets:  # A state restores these, and not the drives'.
+            targets[:, columns] = remembered
+        return targets
 
     @property
     def drive_targets(self) -> Tensor:
@@ -75,13 +99,12 @@ class RobotView(ArticulationView):
     @property
     def openness(self) -> Tensor:
         """[num_envs]: the gripper's joints as a share of their upper limits."""
-        widest = sum(joint.limits[1] for joint in self.joints[self.arm_dof :] if joint.limits)
-        return self.qpos[:, self.arm_dof :].sum(dim=1) / widest
+        return self.qpos[:, self._opening].sum(dim=1) / self._widest
 
     @property
     def arm_qvel(self) -> Tensor:
         """`qvel` without the gripper's joints."""
-        return self.qvel[:, : self.arm_dof]
+        return self.qvel[:, self._arm]
 
     def is_static(self, threshold: float = 0.2) -> Tensor:
         """bool [num_envs]: no joint of the arm is faster than `threshold`."""
@@ -108,7 +131,7 @@ class RobotView(ArticulationView):
         """Forward and inverse kinematics, from the root to the tool. It loads Warp."""
         from manibench.envs.world.kinematics import Chain
 
-        return Chain(self.description.articulation, self.description.tcp_link, self._world.device)
+        return Chain(self.description.articulation, self.tool.name.removeprefix(f"{self.name}/"), self._world.device)
 
     @property
     def _gripper(self) -> Gripper:

@@ -51,7 +51,7 @@ class World(StateAccess):
         return self.variables[check_choice("task variable", name, self.variables)]
 
     def set_variable(self, name: str, value: Tensor | Sequence[float]) -> None:
-        """During a reset, for the envs that are being reset; otherwise for all."""
+        """During a reset, for the envs that are being reset; otherwise, as in `after_step`, for all."""
         with self.editing(self._editing if self._editing is not None else self.constant(1.0) > 0):
             self.write(self.variable(name), value, f"The variable {name}")
 

@@ -145,6 +145,13 @@ _FROM_DEMOS: dict[str, Any] = {
     "evaluations": 2,
 }
 """It takes the place of the task's own values, which are for finding a solution from scratch."""
+_FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
+    "PlugCharger-v1": {"clone_steps": 30_000, "cloned_logstd": -3.5, "learning_rate": 2e-5},  # It has 0.5 mm to spare.
+    "PullCubeTool-v1": {"clone_steps": 12_000},
+    "PushT-v1": {"clone_steps": 20_000},
+    "StackCube-v1": {"clone_steps": 8000},
+    "StackPyramid-v1": {"clone_steps": 12_000},
+}
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
 _TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
@@ -201,7 +208,7 @@ def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         for_task = for_task | _TUNED_RANDOMISED.get(task, {})
     if flags.get("demos") is not None:
-        for_task = _FROM_DEMOS
+        for_task = _FROM_DEMOS | _FROM_DEMOS_TASKS.get(env_id, {})
         if env_id in TASKS and not TASKS[env_id].has_dense_reward():
             flags["env_kwargs"] = {"reward_mode": "sparse"} | flags["env_kwargs"]
     for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}

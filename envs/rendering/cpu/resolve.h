@@ -113,6 +113,13 @@ auto shade = [&](Ints faces, unsigned lanes, Floats x, float y) {
                 color[i] = lesser(greater(color[i] + tint[i], ZERO), ZERO + 255.0f);
             }
         }
+        if (frame.lights.shape[1] > 5) {
+            const Floats grey = (brightness - 0.07f) * (1.0f / 0.93f);
+            for (int i = 0; i < 3; i++) {
+                color[i] *= brightness_of(greater(grey * grey + wp::index(frame.lights, env, 5 + i), ZERO));
+            }
+            brightness = ZERO + 1.0f;
+        }
         Ints packed = {};
         for (int i = 0; i < 3; i++) {
             packed |= ints(lesser(color[i] * brightness + 0.5f, ZERO + 255.0f)) << 8 * i;

@@ -73,6 +73,10 @@ def shade(
         color = textures.sample_texture(geometry, texture, scratch.texturing[entry], x, y, smooth)
     if frame.tints.shape[0] > 0:
         color = wp.min(wp.max(color + frame.tints[env, geometry.part_body[part] - 1], wp.vec3()), wp.vec3(255.0))
+    if frame.lights.shape[1] > 5:
+        for i in range(3):
+            color[i] = color[i] * stages.with_more_light(brightness, frame.lights[env, 5 + i])
+        return color
     return color * brightness
 
 

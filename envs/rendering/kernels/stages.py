@@ -11,11 +11,13 @@ in depth the same way in any drawing order. Zero means empty.
 
 import warp as wp
 
+from manibench.envs.rendering import parts
+
 vec3ub = wp.types.vector(3, wp.uint8)
 
 SLANTING_LIGHT = wp.constant(wp.vec3(-0.57735, -0.57735, 0.57735))
 TOP_LIGHT = wp.constant(wp.vec3(0.0, 0.0, 1.0))
-AMBIENT_LIGHT = wp.constant(0.3)
+AMBIENT_LIGHT = wp.constant(parts.AMBIENT_LIGHT)
 
 
 @wp.struct
@@ -104,6 +106,9 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
     if frame.cameras.shape[0] > 0:
         place, turn = position_and_rotation(frame.cameras[env])
         projection = lens.intrinsics * wp.transpose(turn)
+        if frame.cameras.shape[1] > 7:
+            zoom = frame.cameras[env, 7]
+            projection = lens.intrinsics * wp.diag(wp.vec3(1.0, zoom, zoom)) * wp.transpose(turn)
         eye = place
     slanting, ambient, strength = wp.vec3(SLANTING_LIGHT), float(AMBIENT_LIGHT), float(1.0)
     if frame.lights.shape[0] > 0:
@@ -111,14 +116,16 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
         slanting = wp.normalize(SLANTING_LIGHT + wp.vec3(change[0], change[1], change[2]))
         ambient, strength = ambient * (1.0 + change[3]), 1.0 + change[4]
     position, rotation = position_and_rotation(frame.poses[env, geometry.part_body[part]])
-    diffuse = strength * (1.0 - geometry.part_metallic[part]) / wp.pi
-    lighting = Lighting(TOP_LIGHT * rotation, slanting * rotation, ambient, strength, diffuse)
     matrix, offset = projection * rotation, projection * (position - eye)
     if geometry.part_box[part] >= 0:
         box = frame.boxes[env, geometry.part_box[part]]
         offset += matrix * wp.vec3(box[0], box[1], box[2])
+        if frame.boxes.shape[2] > 6:
+            turned = wp.quat_to_matrix(wp.quat(box[7], box[8], box[9], box[6]))
+            matrix, rotation = matrix * turned, rotation * turned
         matrix = matrix * wp.diag(wp.vec3(box[3], box[4], box[5]))
-    return matrix, offset, lighting
+    diffuse = strength * (1.0 - geometry.part_metallic[part]) / wp.pi
+    return matrix, offset, Lighting(TOP_LIGHT * rotation, slanting * rotation, ambient, strength, diffuse)
 
 
 @wp.func
@@ -140,6 +147,12 @@ def in_sight(lens: Lens, matrix: wp.mat33, offset: wp.vec3, sphere: wp.vec4) -> 
 def brightness_of(light: float) -> float:
     """The display's gamma. It is within 0.5 % of `light ** (1 / 2.2)` from 0.3 to 1.2, and far quicker."""
     return 0.07 + 0.93 * wp.sqrt(light)
+
+
+@wp.func
+def with_more_light(brightness: float, added: float) -> float:
+    root = (brightness - 0.07) / 0.93
+    return brightness_of(greater(root * root + added, 0.0))
 
 
 @wp.func

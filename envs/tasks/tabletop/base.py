@@ -75,15 +75,15 @@ class TabletopTask(Task):
         return ROBOTS[str(self.robot_uids)]().placed(Pose((-0.615, 0.0, 0.0)))
 
     def observe(self, world: World, info: Terms) -> Terms:
-        return {"tcp_pose": world.robot.tcp.pose}
+        return {"tcp_pose": world.robot.tcp.pose} if world.robot.description.tcp_link else {}
 
     def reset_robot(self, world: World, rng: EpisodeRandom) -> None:
         """Turning joints near their rest pose, sliding ones at it. As in ManiSkill, two robots get the same noise."""
-        joints = world.robot.joints
-        noise = rng.normal(len(joints), self.robot_init_qpos_noise)
-        turns = world.constant(*(joint.kind == "revolute" for joint in joints))
+        noise = rng.normal(max(len(robot.joints) for robot in world.robots), self.robot_init_qpos_noise)
         for robot in world.robots:
-            robot.set_qpos(world.constant(*(joint.rest for joint in joints)) + noise * turns)
+            rest = world.constant(*(joint.rest for joint in robot.joints))
+            turns = world.constant(*(joint.kind == "revolute" for joint in robot.joints))
+            robot.set_qpos(robot.with_ties(rest + noise[:, : len(rest)] * turns))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +119,17 @@ def table_and_floor(color: Vec3 | None = None) -> tuple[Actor, Actor]:
     wood = Mesh(
         model, (1.75, 1.75, 1.75), painted=color is not None, color=paint, pose=turned, collides=False, relief=True
     )
-    grid = maniskill_asset("utils/building/assets/grid_texture.png")
-    floor = Ground(grid, half_size=50.0, tile=4.0, pose=Pose((0.0, 0.0, -TABLE_HEIGHT)))
-    return (
-        Actor("table-workspace", (block, wood), "fixed", Pose.from_rpy((-0.12, 0.0, -TABLE_HEIGHT), yaw=math.pi / 2)),
-        Actor("ground", (floor,), "fixed", in_state_dict=False),
+    table = Actor(
+        "table-workspace", (block, wood), "fixed", Pose.from_rpy((-0.12, 0.0, -TABLE_HEIGHT), yaw=math.pi / 2)
     )
+    return table, floor(-TABLE_HEIGHT)
+
+
+def floor(height: float = 0.0) -> Actor:
+    """ManiSkill's tiled ground."""
+    grid = maniskill_asset("utils/building/assets/grid_texture.png")
+    tiles = Ground(grid, half_size=50.0, tile=4.0, pose=Pose((0.0, 0.0, height)))
+    return Actor("ground", (tiles,), "fixed", in_state_dict=False)
 
 
 def target(name: str, radius: float) -> Actor:

@@ -17,7 +17,6 @@ from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 
-HALF_LENGTH, HALF_WIDTH = 0.12, 0.025
 _LYING = Pose.from_rpy(roll=math.pi / 2).q
 
 
@@ -40,17 +39,25 @@ class LiftPegUpright(TabletopTask):
     graspable = ("peg",)
     expert_steps = 160
 
+    peg_half_length: float = 0.12
+    peg_half_width: float = 0.025
+    spawn_range: float = 0.1
+    """How far from the origin, in x and in y, the peg may start."""
+    angle_tolerance: float = 0.08
+    height_tolerance: float = 0.005
+
     def actors(self) -> tuple[Actor, ...]:
-        return *table_and_floor(), peg(HALF_LENGTH, HALF_WIDTH, (176 / 255, 14 / 255, 14 / 255), BLUE)
+        return *table_and_floor(), peg(self.peg_half_length, self.peg_half_width, (176 / 255, 14 / 255, 14 / 255), BLUE)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        world.actor("peg").set_pose(rng.in_box((-0.1, -0.1, HALF_WIDTH), (0.1, 0.1, HALF_WIDTH)), _LYING)
+        far, height = self.spawn_range, self.peg_half_width
+        world.actor("peg").set_pose(rng.in_box((-far, -far, height), (far, far, height)), _LYING)
 
     def evaluate(self, world: World) -> Terms:
         bar = world.actor("peg")
-        upright = (poses.last_euler_angle(bar.q).abs() - math.pi / 2).abs() < 0.08
-        return {"success": upright & ((bar.p[:, 2] - HALF_LENGTH).abs() < 0.005)}
+        upright = (poses.last_euler_angle(bar.q).abs() - math.pi / 2).abs() < self.angle_tolerance
+        return {"success": upright & ((bar.p[:, 2] - self.peg_half_length).abs() < self.height_tolerance)}
 
     def observe_state(self, world: World, info: Terms) -> Terms:
         return {"obj_pose": world.actor("peg").pose}
@@ -60,7 +67,7 @@ class LiftPegUpright(TabletopTask):
         reach = torch.where(world.robot.is_grasping(bar), 1.0, nearness(distance(bar.p, world.robot.tcp.p)))
         terms = {
             "vertical": poses.rotate(bar.q, world.constant(1.0, 0.0, 0.0))[:, 2].abs(),
-            "height": nearness((bar.p[:, 2] - HALF_LENGTH).abs()),
+            "height": nearness((bar.p[:, 2] - self.peg_half_length).abs()),
             "reach": reach / 5,
         }
         return replace_on_success(terms, info["success"], self.max_reward)
@@ -69,10 +76,10 @@ class LiftPegUpright(TabletopTask):
         """It takes the near end, leaning forwards, so that it need not lean too far back once the peg stands."""
         robot, bar = world.robot, world.actor("peg")
         start = progress.held("start", bar.p)
-        end = start + world.constant(0.02 - HALF_LENGTH, 0.0, 0.005)
+        end = start + world.constant(0.02 - self.peg_half_length, 0.0, 0.005)
         grasp = moves.tilted(moves.pointing_down(end, torch.zeros_like(end[:, 0])), 0.55)
         standing = poses.multiply(world.constant(*FACING_UP), world.constant(*_LYING))
-        spot = start * world.constant(0.0, 1.0, 0.0) + world.constant(-0.2, 0.0, HALF_LENGTH + 0.001)
+        spot = start * world.constant(0.0, 1.0, 0.0) + world.constant(-0.2, 0.0, self.peg_half_length + 0.001)
         return [
             *moves.pick(grasp),
             Move(moves.raised(grasp, 0.12), CLOSED, within=0.03),

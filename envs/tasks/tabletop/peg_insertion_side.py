@@ -21,7 +21,6 @@ from manibench.envs.utils import poses
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.world.world import World
 
-CLEARANCE = 0.003
 _HEAD, _TAIL, _WOOD = (
     tuple((c / 255) ** 2.2 for c in rgb) for rgb in ((236, 115, 87), (237, 246, 249), (255, 210, 137))
 )
@@ -53,8 +52,14 @@ class PegInsertionSide(TabletopTask):
     variables: ClassVar = {"peg_half_sizes": 3, "box_hole_offsets": 3}
     refinement = 2
     nconmax, njmax = 96, 368
+    maniskill_names: ClassVar = {"_clearance": "clearance"}
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
+    half_lengths: tuple[float, float] = (0.085, 0.125)
+    half_widths: tuple[float, float] = (0.015, 0.025)
+    """The peg's least and greatest."""
+    clearance: float = 0.003
+    depth_tolerance: float = 0.015
 
     def actors(self) -> tuple[Actor, ...]:
         """The sizes here stand in until `boxes` gives each env its own."""
@@ -63,13 +68,13 @@ class PegInsertionSide(TabletopTask):
         return *table_and_floor(), peg(0.1, 0.02, _TAIL, _HEAD, resizable=True), box
 
     def reconfigure(self, world: World, rng: EpisodeRandom) -> None:
-        for name, value in _geometry(rng.uniform(4)).items():
+        for name, value in self._geometry(rng.uniform(4)).items():
             world.set_variable(name, value)
 
     def variables_in_maniskill(self, start: Mapping[str, Any], seeds: Sequence[int]) -> Terms:
         """ManiSkill draws the geometry from the seed of the episode that reconfigures the scene."""
         draws = np.stack([np.random.RandomState(seed).random_sample(4) for seed in seeds])
-        variables = _geometry(torch.from_numpy(draws).float())
+        variables = self._geometry(torch.from_numpy(draws).float())
         if not torch.allclose(variables["peg_half_sizes"][:, 0], start["actors"]["box_with_hole"][:, 2], atol=1e-5):
             raise UsageError("it does not say where the holes are. Record it with one env and reconfiguration_freq=1.")
         return variables
@@ -82,7 +87,7 @@ class PegInsertionSide(TabletopTask):
         walls = []
         for axis in (world.constant(0.0, 1.0, 0.0), world.constant(0.0, 0.0, 1.0)):
             for side in (1, -1):
-                inner = side * hole + size[:, 1:2] + CLEARANCE  # How far from the centre the wall begins.
+                inner = side * hole + size[:, 1:2] + self.clearance  # How far from the centre the wall begins.
                 walls.append(torch.cat([side * axis * (length + inner) / 2, length - axis * (length + inner) / 2], 1))
         return {"peg": torch.stack(bar, dim=1), "box_with_hole": torch.stack(walls, dim=1)}
 
@@ -96,15 +101,15 @@ class PegInsertionSide(TabletopTask):
 
     def evaluate(self, world: World) -> Terms:
         head = _head_at_hole(world)
-        inside = head[:, 1:].abs().amax(dim=1) <= _hole_radius(world)
-        return {"success": inside & (head[:, 0] >= -0.015), "peg_head_pos_at_hole": head}
+        inside = head[:, 1:].abs().amax(dim=1) <= self._hole_radius(world)
+        return {"success": inside & (head[:, 0] >= -self.depth_tolerance), "peg_head_pos_at_hole": head}
 
     def observe_state(self, world: World, info: Terms) -> Terms:
         return {
             "peg_pose": world.actor("peg").pose,
             "peg_half_size": world.variable("peg_half_sizes"),
             "box_hole_pose": _hole(world),
-            "box_hole_radius": _hole_radius(world),
+            "box_hole_radius": self._hole_radius(world),
         }
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
@@ -135,12 +140,16 @@ class PegInsertionSide(TabletopTask):
         insert = Move(moves.carrying(robot, bar, poses.join(spot, hole[:, 3:])), CLOSED)
         return [reflexes.either(robot.is_grasping(bar), insert, reflexes.take(robot, grasp))]
 
+    def _geometry(self, shares: Tensor) -> dict[str, Tensor]:
+        """The variables, from draws [num_envs, 4] between 0 and 1."""
+        (shortest, longest), (thinnest, thickest) = self.half_lengths, self.half_widths
+        length = shortest + (longest - shortest) * shares[:, :1]
+        width = thinnest + (thickest - thinnest) * shares[:, 1:2]
+        offset = torch.nn.functional.pad((length - width) * (shares[:, 2:] - 0.5), (1, 0))
+        return {"peg_half_sizes": torch.cat([length, width, width], dim=1), "box_hole_offsets": offset}
 
-def _geometry(shares: Tensor) -> dict[str, Tensor]:
-    """The variables, from draws [num_envs, 4] between 0 and 1."""
-    length, width = 0.085 + 0.04 * shares[:, :1], 0.015 + 0.01 * shares[:, 1:2]
-    offset = torch.nn.functional.pad((length - width) * (shares[:, 2:] - 0.5), (1, 0))
-    return {"peg_half_sizes": torch.cat([length, width, width], dim=1), "box_hole_offsets": offset}
+    def _hole_radius(self, world: World) -> Tensor:
+        return world.variable("peg_half_sizes")[:, 1] + self.clearance
 
 
 def _hole(world: World) -> Tensor:
@@ -152,7 +161,3 @@ def _hole(world: World) -> Tensor:
 def _head_at_hole(world: World) -> Tensor:
     head = poses.to_world(world.actor("peg").pose, world.variable("peg_half_sizes") * world.constant(1.0, 0.0, 0.0))
     return poses.to_local(_hole(world), head)
-
-
-def _hole_radius(world: World) -> Tensor:
-    return world.variable("peg_half_sizes")[:, 1] + CLEARANCE

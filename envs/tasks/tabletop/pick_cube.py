@@ -34,21 +34,30 @@ class PickCube(TabletopTask):
     max_reward = 5.0
     graspable = ("cube",)
     expert_steps = 80
-    half_size: ClassVar[float] = 0.02
-    spawn_corners: ClassVar[tuple[Vec3, Vec3]] = (-0.1, -0.1, 0.02), (0.1, 0.1, 0.32)
-    """Of the goal. The cube starts on the floor of this box."""
+    maniskill_names: ClassVar = {
+        "cube_half_size": "half_size",
+        "goal_thresh": "goal_radius",
+        "cube_spawn_half_size": "spawn_corners",
+        "cube_spawn_center": "spawn_corners",
+        "max_goal_height": "spawn_corners",
+    }
+
+    half_size: float = 0.02
+    goal_radius: float = 0.025
+    spawn_corners: tuple[Vec3, Vec3] = (-0.1, -0.1, 0.02), (0.1, 0.1, 0.32)
+    """Of the box that the goal is in. The cube starts on the table below it."""
 
     def actors(self) -> tuple[Actor, ...]:
-        return *table_and_floor(), cube("cube", RED, self.half_size), goal_site(1.25 * self.half_size)
+        return *table_and_floor(), cube("cube", RED, self.half_size), goal_site(self.goal_radius)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
         low, high = self.spawn_corners
-        world.actor("cube").set_pose(rng.in_box(low, (*high[:2], low[2])), rng.yaw())
+        world.actor("cube").set_pose(rng.in_box((*low[:2], self.half_size), (*high[:2], self.half_size)), rng.yaw())
         world.actor("goal_site").set_pose(rng.in_box(low, high))
 
     def evaluate(self, world: World) -> Terms:
-        placed = distance(world.actor("goal_site").p, world.actor("cube").p) <= 1.25 * self.half_size
+        placed = distance(world.actor("goal_site").p, world.actor("cube").p) <= self.goal_radius
         static, grasped = world.robot.is_static(), world.robot.is_grasping(world.actor("cube"))
         return {"success": placed & static, "is_obj_placed": placed, "is_robot_static": static, "is_grasped": grasped}
 

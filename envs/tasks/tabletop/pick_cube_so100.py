@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from manibench.envs.robots.robot import Robot
-from manibench.envs.scene.description import Pose
+from manibench.envs.scene.description import Pose, Vec3
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.scripting.script import Move, Progress, Stage
@@ -37,10 +37,11 @@ class PickCubeSO100(PickCube):
     render_cameras = render_camera((-0.1, 0.3, 0.4), (-0.46, 0.0, 0.1))
     supported_robots = ("so100",)
     expert_steps = 200
-    half_size = 0.0125
-    spawn_corners = (-0.51, -0.05, 0.0125), (-0.41, 0.05, 0.0925)
 
     robot_uids: str | Sequence[str] = "so100"
+    half_size: float = 0.0125
+    goal_radius: float = 0.015625
+    spawn_corners: tuple[Vec3, Vec3] = (-0.51, -0.05, 0.0125), (-0.41, 0.05, 0.0925)
 
     def robot(self) -> Robot:
         return super().robot().placed(Pose.from_rpy((-0.725, 0.0, 0.0), yaw=math.pi / 2))

@@ -1,6 +1,7 @@
 """PlaceSphere-v1."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,9 +17,6 @@ from manibench.envs.tasks.tabletop.stack_cube import stillness
 from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
-
-RADIUS = 0.02
-HALF_WALL, HALF_BIN = 0.0025, 0.025
 
 
 @register_task("PlaceSphere-v1")
@@ -39,25 +37,38 @@ class PlaceSphere(TabletopTask):
     sensors = base_camera((0.3, 0.0, 0.2), (-0.1, 0.0, 0.0))
     render_cameras = render_camera((0.6, -0.2, 0.2), (0.0, 0.0, 0.2))
     graspable = ("sphere",)
+    maniskill_names: ClassVar = {
+        "inner_side_half_len": "bin_half_size",
+        "short_side_half_size": "wall_half_width",
+        "block_half_size": "bin_half_size",
+        "edge_block_half_size": "wall_half_width",
+    }
+
+    radius: float = 0.02
+    bin_half_size: float = 0.025
+    """To the outside of its walls."""
+    wall_half_width: float = 0.0025
+    tolerance: float = 0.005
 
     def actors(self) -> tuple[Actor, ...]:
-        side, up = HALF_BIN - HALF_WALL, 3 * HALF_WALL
+        outer, wall = self.bin_half_size, self.wall_half_width
+        side, up = outer - wall, 3 * wall
         walls = (
-            Box((HALF_BIN, HALF_BIN, HALF_WALL)),
-            *(Box((HALF_WALL, HALF_BIN, 2 * HALF_WALL), pose=Pose((x, 0.0, up))) for x in (-side, side)),
-            *(Box((HALF_BIN, HALF_WALL, 2 * HALF_WALL), pose=Pose((0.0, y, up))) for y in (-side, side)),
+            Box((outer, outer, wall)),
+            *(Box((wall, outer, 2 * wall), pose=Pose((x, 0.0, up))) for x in (-side, side)),
+            *(Box((outer, wall, 2 * wall), pose=Pose((0.0, y, up))) for y in (-side, side)),
         )
-        return *table_and_floor(), Actor("sphere", (Sphere(RADIUS, color=BLUE),)), Actor("bin", walls, "kinematic")
+        return *table_and_floor(), Actor("sphere", (Sphere(self.radius, color=BLUE),)), Actor("bin", walls, "kinematic")
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        world.actor("sphere").set_pose(rng.in_box((-0.1, -0.1, RADIUS), (-0.05, 0.1, RADIUS)))
-        world.actor("bin").set_pose(rng.in_box((0.0, -0.1, HALF_WALL), (0.1, 0.1, HALF_WALL)))
+        world.actor("sphere").set_pose(rng.in_box((-0.1, -0.1, self.radius), (-0.05, 0.1, self.radius)))
+        world.actor("bin").set_pose(rng.in_box((0.0, -0.1, self.wall_half_width), (0.1, 0.1, self.wall_half_width)))
 
     def evaluate(self, world: World) -> Terms:
         ball = world.actor("sphere")
-        offset = ball.p - _seat(world)
-        seated = (offset[:, :2].norm(dim=1) <= 0.005) & (offset[:, 2].abs() <= 0.005)
+        offset = ball.p - self._seat(world)
+        seated = (offset[:, :2].norm(dim=1) <= self.tolerance) & (offset[:, 2].abs() <= self.tolerance)
         static, grasped = ball.is_static(angular=0.5), world.robot.is_grasping(ball)
         return {
             "is_obj_grasped": grasped,
@@ -76,19 +87,18 @@ class PlaceSphere(TabletopTask):
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
         robot, ball, grasped = world.robot, world.actor("sphere"), info["is_obj_grasped"]
         terms = {"reach": 2 * nearness(distance(robot.tcp.p, ball.p))}
-        terms = replace_where(terms, grasped, carry=4 + nearness(distance(_seat(world), ball.p)))
+        terms = replace_where(terms, grasped, carry=4 + nearness(distance(self._seat(world), ball.p)))
         release = torch.where(grasped, robot.openness, 16.0) + stillness(ball) + robot.is_static()
         terms = replace_where(terms, info["is_obj_on_bin"], release=6 + release / 3)
         return replace_on_success(terms, info["success"], self.max_reward)
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         robot, ball = world.robot, world.actor("sphere")
-        seated = moves.carrying(robot, ball, _seat(world))
+        seated = moves.carrying(robot, ball, self._seat(world))
         grasp = moves.pointing_down(ball.p, poses.yaw_of(robot.tool.q))
         seat = reflexes.put(robot, seated, height=0.022, within=0.003, keep_off=0.055)
         move = reflexes.either(robot.is_grasping(ball), seat, reflexes.take(robot, grasp))
         return [reflexes.either(reflexes.gap(robot, seated) < 0.004, Move(robot.tool.pose), move)]
 
-
-def _seat(world: World) -> Tensor:
-    return world.actor("bin").p + world.constant(0.0, 0.0, HALF_WALL + RADIUS)
+    def _seat(self, world: World) -> Tensor:
+        return world.actor("bin").p + world.constant(0.0, 0.0, self.wall_half_width + self.radius)

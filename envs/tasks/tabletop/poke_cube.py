@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,10 +28,6 @@ from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 
-HALF_SIZE = 0.02
-PEG_HALF_LENGTH, PEG_HALF_WIDTH = 0.12, 0.025
-GOAL_RADIUS = 0.05
-
 
 @register_task("PokeCube-v1")
 @dataclass(frozen=True, kw_only=True)
@@ -54,29 +51,39 @@ class PokeCube(TabletopTask):
     render_cameras = render_camera(target=(0.2, 0.2, 0.35))
     graspable = ("peg",)
     expert_steps = 70
+    maniskill_names: ClassVar = {"cube_half_size": "half_size"}
+
+    half_size: float = 0.02
+    peg_half_length: float = 0.12
+    peg_half_width: float = 0.025
+    goal_radius: float = 0.05
+    spawn_range: float = 0.1
+    """How far from the origin, in x and in y, the peg may start."""
 
     def actors(self) -> tuple[Actor, ...]:
-        stick = peg(PEG_HALF_LENGTH, PEG_HALF_WIDTH, BLUE, BLUE)
-        return *table_and_floor(), cube("cube", RED), stick, target("goal_region", GOAL_RADIUS)
+        stick = peg(self.peg_half_length, self.peg_half_width, BLUE, BLUE)
+        return *table_and_floor(), cube("cube", RED, self.half_size), stick, target("goal_region", self.goal_radius)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        x, peg_y, cube_y = rng.uniform(3, -0.1, 0.1).unbind(1)
-        zero, reach = torch.zeros_like(x), PEG_HALF_LENGTH + 0.1
-        world.actor("peg").set_pose(torch.stack([x, peg_y, zero + PEG_HALF_WIDTH], dim=1))
+        x, peg_y, cube_y = rng.uniform(3, -self.spawn_range, self.spawn_range).unbind(1)
+        zero, reach = torch.zeros_like(x), self.peg_half_length + 0.1
+        world.actor("peg").set_pose(torch.stack([x, peg_y, zero + self.peg_half_width], dim=1))
         spot = torch.stack([x + reach, cube_y, zero], dim=1)
-        world.actor("cube").set_pose(spot + world.constant(0.0, 0.0, HALF_SIZE), rng.yaw(-math.pi / 6, math.pi / 6))
-        world.actor("goal_region").set_pose(spot + world.constant(0.05 + GOAL_RADIUS, 0.0, 1e-3), FACING_UP)
+        world.actor("cube").set_pose(
+            spot + world.constant(0.0, 0.0, self.half_size), rng.yaw(-math.pi / 6, math.pi / 6)
+        )
+        world.actor("goal_region").set_pose(spot + world.constant(0.05 + self.goal_radius, 0.0, 1e-3), FACING_UP)
 
     def evaluate(self, world: World) -> Terms:
         poked, stick = world.actor("cube"), world.actor("peg")
-        placed = distance(poked.p[:, :2], world.actor("goal_region").p[:, :2]) < GOAL_RADIUS
+        placed = distance(poked.p[:, :2], world.actor("goal_region").p[:, :2]) < self.goal_radius
         angle = (poses.last_euler_angle(stick.q) - poses.last_euler_angle(poked.q)).abs()
-        gap = distance(_head(world)[:, :2], poked.p[:, :2])
+        gap = distance(self._head(world)[:, :2], poked.p[:, :2])
         return {
             "success": placed & world.robot.is_static(),
             "is_cube_placed": placed,
-            "is_peg_cube_fit": (angle < 0.05) & (gap <= HALF_SIZE + 0.005),
+            "is_peg_cube_fit": (angle < 0.05) & (gap <= self.half_size + 0.005),
             "is_peg_grasped": world.robot.is_grasping(stick),
             "angle_diff": angle,
             "head_to_cube_dist": gap,
@@ -91,7 +98,7 @@ class PokeCube(TabletopTask):
             "tcp_to_peg_pos": stick.p - world.robot.tcp.p,
             "peg_to_cube_pos": poked.p - stick.p,
             "cube_to_goal_pos": world.actor("goal_region").p - poked.p,
-            "peghead_to_cube_pos": _head(world) - poked.p,
+            "peghead_to_cube_pos": self._head(world) - poked.p,
         }
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
@@ -110,11 +117,10 @@ class PokeCube(TabletopTask):
         # The peg's head stays short of the cube until it is in line with it.
         off_line = (stick.p - goal)[:, 1].abs()
         head_short_by = 0.055 + (8 * (off_line - 0.012)).clamp(0, 0.09)
-        centre = goal + world.constant(-PEG_HALF_LENGTH, 0.0, PEG_HALF_WIDTH + 0.002)
+        centre = goal + world.constant(-self.peg_half_length, 0.0, self.peg_half_width + 0.002)
         centre = centre - head_short_by[:, None] * world.constant(1.0, 0.0, 0.0)
         poke = Move(moves.carrying(robot, stick, poses.join(centre, world.constant(1.0, 0.0, 0.0, 0.0))), CLOSED)
         return [reflexes.either(robot.is_grasping(stick), poke, reflexes.take(robot, grasp))]
 
-
-def _head(world: World) -> Tensor:
-    return world.actor("peg").p + world.constant(PEG_HALF_LENGTH, 0.0, 0.0)
+    def _head(self, world: World) -> Tensor:
+        return world.actor("peg").p + world.constant(self.peg_half_length, 0.0, 0.0)

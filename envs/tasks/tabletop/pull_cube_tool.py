@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,8 +17,6 @@ from manibench.envs.tasks.tabletop.base import BLUE, RED, TabletopTask, base_cam
 from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
-
-HALF_WIDTH = 0.025
 
 
 @register_task("PullCubeTool-v1")
@@ -41,21 +40,44 @@ class PullCubeTool(TabletopTask):
     sensors = base_camera((0.3, 0.0, 0.5))
     graspable = ("l_shape_tool",)
     expert_steps = 130
+    maniskill_names: ClassVar = {
+        "cube_half_size": "half_size",
+        "cube_size": "half_size",
+        "width": "tool_half_width",
+        "height": "tool_half_width",
+        "goal_radius": "goal_distance",
+        "arm_reach": "spawn_corners",
+    }
+
+    half_size: float = 0.02
+    handle_length: float = 0.2
+    hook_length: float = 0.05
+    """Along the handle."""
+    tool_half_width: float = 0.025
+    spawn_corners: tuple[tuple[float, float], tuple[float, float]] = (0.05, -0.25), (0.25, 0.05)
+    """Of the area that the cube starts in."""
+    goal_distance: float = 0.6
+    """From the robot's base."""
 
     def actors(self) -> tuple[Actor, ...]:
-        handle = Box((0.1, HALF_WIDTH, HALF_WIDTH), pose=Pose((0.1, 0.0, 0.0)), color=RED, metallic=1.0, density=500.0)
-        hook = Box((HALF_WIDTH, 0.05, HALF_WIDTH), pose=Pose((0.175, 0.05, 0.0)), color=RED, metallic=1.0)
-        return *table_and_floor(), cube("cube", BLUE), Actor("l_shape_tool", (handle, hook))
+        half_width, middle, half_hook = self.tool_half_width, self.handle_length / 2, self.hook_length / 2
+        metal: dict[str, Any] = {"color": RED, "metallic": 1.0}
+        handle = Box((middle, half_width, half_width), pose=Pose((middle, 0.0, 0.0)), density=500.0, **metal)
+        corner = Pose((round(self.handle_length - half_hook, 9), 2 * half_width, 0.0))
+        hook = Box((half_hook, 2 * half_width, half_width), pose=corner, **metal)
+        return *table_and_floor(), cube("cube", BLUE, self.half_size), Actor("l_shape_tool", (handle, hook))
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        world.actor("l_shape_tool").set_pose(rng.in_box((-0.3, -0.3, HALF_WIDTH), (-0.1, -0.1, HALF_WIDTH)))
-        spot = rng.in_box((0.05, -0.25, 0.025), (0.25, 0.05, 0.025))
-        world.actor("cube").set_pose(spot, rng.yaw(-math.pi / 6, math.pi / 6))
+        height = self.tool_half_width
+        world.actor("l_shape_tool").set_pose(rng.in_box((-0.3, -0.3, height), (-0.1, -0.1, height)))
+        low, high = ((*corner, self.half_size + 0.005) for corner in self.spawn_corners)
+        world.actor("cube").set_pose(rng.in_box(low, high), rng.yaw(-math.pi / 6, math.pi / 6))
 
     def evaluate(self, world: World) -> Terms:
         centre, base = world.actor("cube").p, world.robot.root.p
-        success, gap = distance(centre[:, :2], base[:, :2]) < 0.6, distance(centre, base + world.constant(0.035, 0, 0))
+        success = distance(centre[:, :2], base[:, :2]) < self.goal_distance
+        gap = distance(centre, base + world.constant(0.035, 0, 0))
         reward = torch.stack([*self.reward_terms(world, None, {"success": success}).values()], dim=1).sum(dim=1)
         outcomes = dict.fromkeys(("success", "success_once", "success_at_end"), success)
         return outcomes | {
@@ -70,7 +92,7 @@ class PullCubeTool(TabletopTask):
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
         robot, tool, centre = world.robot, world.actor("l_shape_tool"), world.actor("cube").p
         grasped = robot.is_grasping(tool, max_angle=20)
-        hook_gap = distance(tool.p, centre - world.constant(0.07, 0.067, 0.0))
+        hook_gap = distance(tool.p, centre - world.constant(self.hook_length + self.half_size, 0.067, 0.0))
         home = robot.root.p + world.constant(0.05, 0.0, 0.0)
         progress = 1 - distance(centre, home) / distance(world.constant(0.45, 0.0, 0.01), home)
         return {

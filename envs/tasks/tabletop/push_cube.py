@@ -1,6 +1,7 @@
 """PushCube-v1."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,9 +15,6 @@ from manibench.envs.tasks.scripting.script import Progress, Stage
 from manibench.envs.tasks.tabletop.base import BLUE, FACING_UP, TabletopTask, cube, table_and_floor, target
 from manibench.envs.tasks.task import Terms
 from manibench.envs.world.world import World
-
-HALF_SIZE = 0.02
-GOAL_RADIUS = 0.1
 
 
 @register_task("PushCube-v1")
@@ -34,33 +32,47 @@ class PushCube(TabletopTask):
 
     max_episode_steps = 50
     max_reward = 4.0
+    maniskill_names: ClassVar = {"cube_half_size": "half_size"}
+
+    half_size: float = 0.02
+    goal_radius: float = 0.1
+    goal_gap: float = 0.1
+    """From the cube's centre to the target's rim, at the start."""
+    spawn_range: float = 0.1
+    """How far from the origin, in x and in y, the cube may start."""
 
     def actors(self) -> tuple[Actor, ...]:
-        return *table_and_floor(), cube("cube", BLUE), target("goal_region", GOAL_RADIUS)
+        return *table_and_floor(), cube("cube", BLUE, self.half_size), target("goal_region", self.goal_radius)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        spot = torch.nn.functional.pad(rng.uniform(2, -0.1, 0.1), (0, 1))
-        world.actor("cube").set_pose(spot + world.constant(0.0, 0.0, HALF_SIZE))
-        world.actor("goal_region").set_pose(spot + world.constant(0.1 + GOAL_RADIUS, 0.0, 1e-3), FACING_UP)
+        spot = torch.nn.functional.pad(rng.uniform(2, -self.spawn_range, self.spawn_range), (0, 1))
+        world.actor("cube").set_pose(spot + world.constant(0.0, 0.0, self.half_size))
+        world.actor("goal_region").set_pose(
+            spot + world.constant(self.goal_gap + self.goal_radius, 0.0, 1e-3), FACING_UP
+        )
 
     def evaluate(self, world: World) -> Terms:
-        on_table = world.actor("cube").p[:, 2] < HALF_SIZE + 5e-3
-        return {"success": (_distance_to_goal(world) < GOAL_RADIUS) & on_table}
+        on_table = world.actor("cube").p[:, 2] < self.half_size + 5e-3
+        return {"success": (_distance_to_goal(world) < self.goal_radius) & on_table}
 
     def observe_state(self, world: World, info: Terms) -> Terms:
         return {"goal_pos": world.actor("goal_region").p, "obj_pose": world.actor("cube").pose}
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
         centre = world.actor("cube").p
-        gap = distance(centre - world.constant(HALF_SIZE + 0.005, 0.0, 0.0), world.robot.tcp.p)
+        gap = distance(centre - world.constant(self.half_size + 0.005, 0.0, 0.0), world.robot.tcp.p)
         push = nearness(_distance_to_goal(world)) * (gap < 0.01)
-        terms = {"reach": nearness(gap), "push": push, "on_table": push * nearness((centre[:, 2] - HALF_SIZE).abs())}
+        terms = {
+            "reach": nearness(gap),
+            "push": push,
+            "on_table": push * nearness((centre[:, 2] - self.half_size).abs()),
+        }
         return replace_on_success(terms, info["success"], self.max_reward)
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         start = progress.held("start", world.actor("cube").p)
-        return [*moves.push(world.robot, start, start + world.constant(0.15, 0.0, 0.0), HALF_SIZE)]
+        return [*moves.push(world.robot, start, start + world.constant(self.goal_gap + 0.05, 0.0, 0.0), self.half_size)]
 
 
 def _distance_to_goal(world: World) -> Tensor:

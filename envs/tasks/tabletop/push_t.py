@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -20,7 +21,6 @@ from manibench.envs.tasks.tabletop.base import FACING_UP, TARGET_RED, TabletopTa
 from manibench.envs.tasks.task import Terms
 from manibench.envs.world.world import World
 
-GOAL, GOAL_YAW = (-0.156, -0.1), 5 * math.pi / 3
 _BLOCKS = (((0.0, -0.0375), (0.1, 0.025)), ((0.0, 0.0625), (0.025, 0.075)))
 """The centre and half sizes of the T's bar, and of its stem."""
 _GREY = (128 / 255, 128 / 255, 128 / 255)
@@ -58,8 +58,22 @@ class PushT(TabletopTask):
     render_cameras = render_camera((0.3, 0.0, 0.6), (-0.1, 0.0, 0.1))
     supported_robots = ("panda_stick",)
     expert_steps = 150
+    maniskill_names: ClassVar = {
+        "intersection_thresh": "coverage",
+        "tee_spawnbox_xlength": "spawn_corners",
+        "tee_spawnbox_ylength": "spawn_corners",
+        "tee_spawnbox_xoffset": "spawn_corners",
+        "tee_spawnbox_yoffset": "spawn_corners",
+        "goal_offset": "goal",
+        "goal_z_rot": "goal_yaw",
+    }
 
     robot_uids: str | Sequence[str] = "panda_stick"
+    goal: tuple[float, float] = (-0.156, -0.1)
+    goal_yaw: float = 5 * math.pi / 3
+    spawn_corners: tuple[tuple[float, float], tuple[float, float]] = (-0.1, -0.1), (0.1, 0.2)
+    """Of the area that the block starts in, from the goal."""
+    coverage: float = 0.9
 
     def robot(self) -> Robot:
         return super().robot().resting_at((0.662, 0.212, 0.086, -2.685, -0.115, 2.898, 1.673))
@@ -69,18 +83,18 @@ class PushT(TabletopTask):
         return (
             *table_and_floor(color=(1.0, 1.0, 1.0)),
             _tee(),
-            Actor("goal_Tee", tuple(goal), "kinematic", Pose.from_rpy((*GOAL, 1e-3), yaw=GOAL_YAW)),
+            Actor("goal_Tee", tuple(goal), "kinematic", Pose.from_rpy((*self.goal, 1e-3), yaw=self.goal_yaw)),
             Actor("goal_ee", (Ring(0.02, color=_GREY),), "kinematic", Pose((-0.321, 0.284, 1e-3), FACING_UP)),
         )
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        x, y = GOAL
-        spot, q = rng.in_box((x - 0.1, y - 0.1, 0.021), (x + 0.1, y + 0.2, 0.021)), rng.yaw()
+        low, high = ((self.goal[0] + x, self.goal[1] + y, 0.021) for x, y in self.spawn_corners)
+        spot, q = rng.in_box(low, high), rng.yaw()
         world.actor("Tee").set_pose(spot, torch.where(q[:, 3:] < 0, -q, q))
 
     def evaluate(self, world: World) -> Terms:
-        return {"success": _coverage(world) >= 0.9}
+        return {"success": _coverage(world, self.goal, self.goal_yaw) >= self.coverage}
 
     def observe_state(self, world: World, info: Terms) -> Terms:
         return {"goal_pos": world.actor("goal_Tee").p, "obj_pose": world.actor("Tee").pose}
@@ -88,7 +102,7 @@ class PushT(TabletopTask):
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
         block = world.actor("Tee")
         terms = {
-            "yaw": (((_yaw(block.q) - GOAL_YAW).cos() + 1) / 2).square() / 2,
+            "yaw": (((_yaw(block.q) - self.goal_yaw).cos() + 1) / 2).square() / 2,
             "position": nearness(distance(block.p[:, :2], world.actor("goal_Tee").p[:, :2])).square() / 2,
             "reach": nearness(distance(block.p, world.robot.tcp.p)).sqrt() / 20,
         }
@@ -123,13 +137,13 @@ def _yaw(q: Tensor) -> Tensor:
     return 2 * torch.where(q[:, 3] < 0, -q[:, 0], q[:, 0]).clamp(-1, 1).acos()
 
 
-def _coverage(world: World) -> Tensor:
+def _coverage(world: World, goal: tuple[float, float], goal_yaw: float) -> Tensor:
     """The share of the goal's cells that a point of the block falls in. ManiSkill's points are half a cell off."""
     block, half = world.actor("Tee"), _CELLS / 2
     x, y = world.constant(*_COLUMNS) - half + 0.5, world.constant(*_ROWS) - half + 1.5
-    turn = (_yaw(block.q) - GOAL_YAW)[:, None]
-    offset = _CELLS_PER_METRE * (block.p[:, :2] - world.constant(*GOAL))
-    cos, sin = math.cos(GOAL_YAW), math.sin(GOAL_YAW)
+    turn = (_yaw(block.q) - goal_yaw)[:, None]
+    offset = _CELLS_PER_METRE * (block.p[:, :2] - world.constant(*goal))
+    cos, sin = math.cos(goal_yaw), math.sin(goal_yaw)
     across, up = half + cos * offset[:, :1] + sin * offset[:, 1:], half + cos * offset[:, 1:] - sin * offset[:, :1]
     columns = (turn.cos() * x).sub_(turn.sin() * y).add_(across).clamp_(0, _CELLS - 1).floor_()
     rows = (turn.sin() * x).add_(turn.cos() * y).add_(up).clamp_(0, _CELLS - 1).floor_()

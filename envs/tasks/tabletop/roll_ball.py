@@ -24,9 +24,6 @@ from manibench.envs.tasks.tabletop.base import (
 from manibench.envs.tasks.task import Terms
 from manibench.envs.world.world import World
 
-RADIUS = 0.035
-GOAL_RADIUS = 0.1
-
 
 @register_task("RollBall-v1")
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +46,30 @@ class RollBall(TabletopTask):
     variables: ClassVar = {"reached_status": 1}
     expert_steps = 200
 
+    ball_radius: float = 0.035
+    goal_radius: float = 0.1
+    spawn_corners: tuple[tuple[float, float], tuple[float, float]] = (-0.4, 0.5), (0.2, 0.7)
+    goal_corners: tuple[tuple[float, float], tuple[float, float]] = (-0.4, -0.9), (0.2, -0.7)
+    """Of the areas that the ball and the target start in."""
+
     def robot(self) -> Robot:
         return super().robot().placed(Pose((-0.1, 1.0, 0.0), (0.7071, 0.0, 0.0, -0.7072)))
 
     def actors(self) -> tuple[Actor, ...]:
-        ball = Actor("ball", (Sphere(RADIUS, color=(0.0, 0.2, 0.8)),))
-        return *table_and_floor(), ball, target("goal_region", GOAL_RADIUS)
+        ball = Actor("ball", (Sphere(self.ball_radius, color=(0.0, 0.2, 0.8)),))
+        return *table_and_floor(), ball, target("goal_region", self.goal_radius)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        world.actor("ball").set_pose(rng.in_box((-0.4, 0.5, RADIUS), (0.2, 0.7, RADIUS)))
-        world.actor("goal_region").set_pose(rng.in_box((-0.4, -0.9, 1e-3), (0.2, -0.7, 1e-3)), FACING_UP)
+        world.actor("ball").set_pose(rng.in_box(*((*xy, self.ball_radius) for xy in self.spawn_corners)))
+        world.actor("goal_region").set_pose(rng.in_box(*((*xy, 1e-3) for xy in self.goal_corners)), FACING_UP)
         world.set_variable("reached_status", (0.0,))
 
+    def after_step(self, world: World, rng: EpisodeRandom) -> None:
+        world.set_variable("reached_status", self._approach(world)[1][:, None].float())
+
     def evaluate(self, world: World) -> Terms:
-        return {"success": _distance_to_goal(world) < GOAL_RADIUS}
+        return {"success": _distance_to_goal(world) < self.goal_radius}
 
     def observe_state(self, world: World, info: Terms) -> Terms:
         ball, goal = world.actor("ball"), world.actor("goal_region").p
@@ -76,11 +82,7 @@ class RollBall(TabletopTask):
         }
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
-        ball = world.actor("ball").p
-        backwards = torch.nn.functional.normalize(ball - world.actor("goal_region").p)
-        gap = distance(ball + backwards * (RADIUS + 0.05), world.robot.tcp.p)
-        reached = (world.variable("reached_status")[:, 0] > 0) | (gap < 0.04)
-        world.set_variable("reached_status", reached[:, None].float())
+        gap, reached = self._approach(world)
         roll = 1 + 20 * nearness(_distance_to_goal(world), 1.0)
         terms = replace_where({"reach": nearness(gap, 2.0)}, reached, roll=roll)
         return replace_on_success(terms, info["success"], self.max_reward)
@@ -89,8 +91,15 @@ class RollBall(TabletopTask):
         """The wrist adds speed. PhysX puts a ball to sleep if it leaves the fingers at under about 0.22 m/s."""
         start = progress.held("start", world.actor("ball").p)
         along = torch.nn.functional.normalize(world.actor("goal_region").p - start)
-        *approach, stroke = moves.push(world.robot, start, start + 0.2 * along, RADIUS, speed=1.0)
+        *approach, stroke = moves.push(world.robot, start, start + 0.2 * along, self.ball_radius, speed=1.0)
         return [*approach, replace(stroke, pose=moves.tilted(stroke.pose, 0.6))]
+
+    def _approach(self, world: World) -> tuple[Tensor, Tensor]:
+        """The gripper's distance from the point behind the ball, and whether it is or has been there."""
+        ball = world.actor("ball").p
+        backwards = torch.nn.functional.normalize(ball - world.actor("goal_region").p)
+        gap = distance(ball + backwards * (self.ball_radius + 0.05), world.robot.tcp.p)
+        return gap, (world.variable("reached_status")[:, 0] > 0) | (gap < 0.04)
 
 
 def _distance_to_goal(world: World) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,8 +18,6 @@ from manibench.envs.tasks.tabletop.base import GREEN, RED, TabletopTask, cube, s
 from manibench.envs.tasks.task import Terms
 from manibench.envs.world.bodies import ActorView
 from manibench.envs.world.world import World
-
-SIZE = 0.04
 
 
 @register_task("StackCube-v1")
@@ -38,22 +37,27 @@ class StackCube(TabletopTask):
     max_reward = 8.0
     graspable = ("cubeA",)
     expert_steps = 70
+    maniskill_names: ClassVar = {"cube_half_size": "half_size"}
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
+    half_size: float = 0.02
+    spawn_corners: tuple[tuple[float, float], tuple[float, float]] = (-0.1, -0.2), (0.1, 0.2)
+    """Of the area that the cubes start in, from its centre."""
 
     def actors(self) -> tuple[Actor, ...]:
-        return *table_and_floor(), cube("cubeA", RED), cube("cubeB", GREEN)
+        return *table_and_floor(), cube("cubeA", RED, self.half_size), cube("cubeB", GREEN, self.half_size)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        centre = rng.in_box((-0.1, -0.1, SIZE / 2), (0.1, 0.1, SIZE / 2))
-        spots = scatter(rng, 2, (-0.1, -0.2, 0.0), (0.1, 0.2, 0.0), apart=math.sqrt(2) * SIZE + 0.002)
+        centre = rng.in_box((-0.1, -0.1, self.half_size), (0.1, 0.1, self.half_size))
+        low, high = ((x, y, 0.0) for x, y in self.spawn_corners)
+        spots = scatter(rng, 2, low, high, apart=math.sqrt(2) * 2 * self.half_size + 0.002)
         for name, spot in zip(("cubeA", "cubeB"), spots, strict=True):
             world.actor(name).set_pose(centre + spot, rng.yaw())
 
     def evaluate(self, world: World) -> Terms:
         top = world.actor("cubeA")
-        grasped, stacked = world.robot.is_grasping(top), is_stacked(top, world.actor("cubeB"))
+        grasped, stacked = world.robot.is_grasping(top), is_stacked(top, world.actor("cubeB"), self.half_size)
         static = top.is_static(angular=0.5)
         return {
             "is_cubeA_grasped": grasped,
@@ -74,7 +78,7 @@ class StackCube(TabletopTask):
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
         top, grasped = world.actor("cubeA"), info["is_cubeA_grasped"]
-        goal = world.actor("cubeB").p + world.constant(0.0, 0.0, SIZE)
+        goal = world.actor("cubeB").p + world.constant(0.0, 0.0, 2 * self.half_size)
         terms = {"reach": 2 * nearness(distance(world.robot.tcp.p, top.p))}
         terms = replace_where(terms, grasped, carry=4 + nearness(distance(goal, top.p)))
         released = torch.where(grasped, world.robot.openness, 1.0)
@@ -84,19 +88,16 @@ class StackCube(TabletopTask):
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         robot, top, bottom = world.robot, world.actor("cubeA"), world.actor("cubeB")
         grasp = reflexes.clear_grasp(robot, top, bottom)
-        stacked = moves.carrying(robot, top, moves.raised(bottom.p, SIZE))
+        stacked = moves.carrying(robot, top, moves.raised(bottom.p, 2 * self.half_size))
         stack = reflexes.put(robot, stacked, height=0.018, within=0.008, keep_off=0.075)
         move = reflexes.either(robot.is_grasping(top), stack, reflexes.take(robot, grasp))
-        return [
-            reflexes.either(
-                is_stacked(top, bottom) & (reflexes.gap(robot, stacked) < 0.015), Move(robot.tool.pose), move
-            )
-        ]
+        is_done = is_stacked(top, bottom, self.half_size) & (reflexes.gap(robot, stacked) < 0.015)
+        return [reflexes.either(is_done, Move(robot.tool.pose), move)]
 
 
-def is_stacked(top: ActorView, bottom: ActorView) -> Tensor:
-    offset = top.p - bottom.p
-    return (offset[:, :2].norm(dim=1) <= SIZE / math.sqrt(2) + 0.005) & ((offset[:, 2] - SIZE).abs() <= 0.005)
+def is_stacked(top: ActorView, bottom: ActorView, half_size: float) -> Tensor:
+    offset, size = top.p - bottom.p, 2 * half_size
+    return (offset[:, :2].norm(dim=1) <= size / math.sqrt(2) + 0.005) & ((offset[:, 2] - size).abs() <= 0.005)
 
 
 def stillness(actor: ActorView) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -16,8 +17,7 @@ from manibench.envs.tasks.task import Terms
 from manibench.envs.utils import poses
 from manibench.envs.world.world import World
 
-SIZE = 0.04
-_CUBES = ("cubeA", "cubeB", "cubeC")
+_CUBES = {"cubeA": RED, "cubeB": GREEN, "cubeC": (0.0, 0.0, 1.0)}
 
 
 @register_task("StackPyramid-v1")
@@ -37,23 +37,28 @@ class StackPyramid(TabletopTask):
     sensors = base_camera((0.3, 0.0, 0.4), (-0.05, 0.0, 0.1))
     graspable = ("cubeA", "cubeC")
     nconmax, njmax = 96, 368
+    maniskill_names: ClassVar = {"cube_half_size": "half_size"}
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
+    half_size: float = 0.02
+    spawn_corners: tuple[tuple[float, float], tuple[float, float]] = (-0.1, -0.2), (0.1, 0.2)
+    """Of the area that the cubes start in."""
 
     def actors(self) -> tuple[Actor, ...]:
-        return *table_and_floor(), *map(cube, _CUBES, (RED, GREEN, (0.0, 0.0, 1.0)))
+        return *table_and_floor(), *(cube(name, color, self.half_size) for name, color in _CUBES.items())
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        spots = scatter(rng, 3, (-0.1, -0.2, SIZE / 2), (0.1, 0.2, SIZE / 2), apart=math.sqrt(2) * SIZE)
+        low, high = ((x, y, self.half_size) for x, y in self.spawn_corners)
+        spots = scatter(rng, 3, low, high, apart=math.sqrt(2) * 2 * self.half_size)
         for name, spot in zip(_CUBES, spots, strict=True):
             world.actor(name).set_pose(spot, rng.yaw())
 
     def evaluate(self, world: World) -> Terms:
         red, green, blue = map(world.actor, _CUBES)
         offsets = torch.stack([red.p - green.p, green.p - blue.p, red.p - blue.p])
-        close = (offsets[:, :, :2].norm(dim=2) <= math.sqrt(2) * SIZE + 0.005).all(dim=0)
-        on_top = (offsets[1:, :, 2].abs() > SIZE / 2).all(dim=0)
+        close = (offsets[:, :, :2].norm(dim=2) <= math.sqrt(2) * 2 * self.half_size + 0.005).all(dim=0)
+        on_top = (offsets[1:, :, 2].abs() > self.half_size).all(dim=0)
         red_left, blue_left = (each.is_static(angular=0.5) & ~world.robot.is_grasping(each) for each in (red, blue))
         return {"success": close & on_top & red_left & blue_left}
 
@@ -77,7 +82,7 @@ class StackPyramid(TabletopTask):
         take_red = reflexes.take(robot, reflexes.clear_grasp(robot, red, green, blue), height=0.06)
         first = reflexes.either(robot.is_grasping(red), reflexes.put(robot, beside, 0.055, within=0.008), take_red)
 
-        on_top = moves.carrying(robot, blue, moves.raised((red.p + green.p) / 2, SIZE))
+        on_top = moves.carrying(robot, blue, moves.raised((red.p + green.p) / 2, 2 * self.half_size))
         take_blue = reflexes.take(robot, reflexes.clear_grasp(robot, blue, red, green), height=0.06)
         second = reflexes.either(robot.is_grasping(blue), reflexes.put(robot, on_top, 0.02, within=0.006), take_blue)
         second = reflexes.either(reflexes.gap(robot, on_top) < 0.01, Move(robot.tool.pose), second)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.core.seeding import EpisodeRandom
-from manibench.envs.scene.description import Actor
+from manibench.envs.scene.description import Actor, Vec3
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
 from manibench.envs.tasks.scripting import moves, reflexes
@@ -25,8 +25,6 @@ from manibench.envs.tasks.tabletop.base import (
 )
 from manibench.envs.tasks.task import Terms
 from manibench.envs.world.world import World
-
-GOAL_RADIUS = 0.025
 
 
 @register_task("TwoRobotPickCube-v1")
@@ -50,21 +48,27 @@ class TwoRobotPickCube(TwoArmTask):
     render_cameras = render_camera((1.4, 0.8, 0.75), (0.0, 0.1, 0.1))
     graspable = ("cube",)
     variables: ClassVar = {"left_init_qpos": 9}
+    maniskill_names: ClassVar = {"cube_half_size": "half_size", "goal_thresh": "goal_radius"}
+
+    half_size: float = 0.02
+    goal_radius: float = 0.025
+    goal_corners: tuple[Vec3, Vec3] = (-0.05, 0.1, 0.02), (0.05, 0.2, 0.32)
+    """Of the box that the goal is in."""
 
     def actors(self) -> tuple[Actor, ...]:
-        return *table_and_floor(), cube("cube", RED), goal_site(GOAL_RADIUS)
+        return *table_and_floor(), cube("cube", RED, self.half_size), goal_site(self.goal_radius)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
         world.set_variable("left_init_qpos", world.robots[0].qpos)
-        world.actor("cube").set_pose(rng.in_box((-0.05, -0.2, 0.02), (0.05, -0.1, 0.02)), rng.yaw())
-        world.actor("goal_site").set_pose(rng.in_box((-0.05, 0.1, 0.02), (0.05, 0.2, 0.32)))
+        world.actor("cube").set_pose(rng.in_box((-0.05, -0.2, self.half_size), (0.05, -0.1, self.half_size)), rng.yaw())
+        world.actor("goal_site").set_pose(rng.in_box(*self.goal_corners))
 
     def variables_in_maniskill(self, start: Mapping[str, Any], seeds: Sequence[int]) -> Terms:
         return {"left_init_qpos": start["articulations"][f"{self.robot_uids[0]}-agent-0"][:, 13:22]}
 
     def evaluate(self, world: World) -> Terms:
-        placed = distance(world.actor("goal_site").p, world.actor("cube").p) <= GOAL_RADIUS
+        placed = distance(world.actor("goal_site").p, world.actor("cube").p) <= self.goal_radius
         static = world.robots[1].is_static()
         return {"success": placed & static, "is_obj_placed": placed, "is_right_arm_static": static}
 

@@ -1,6 +1,7 @@
 """TwoRobotStackCube-v1."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -22,11 +23,9 @@ from manibench.envs.tasks.tabletop.base import (
     table_and_floor,
     target,
 )
-from manibench.envs.tasks.tabletop.stack_cube import SIZE, is_stacked
+from manibench.envs.tasks.tabletop.stack_cube import is_stacked
 from manibench.envs.tasks.task import Terms
 from manibench.envs.world.world import World
-
-GOAL_RADIUS = 0.06
 
 
 @register_task("TwoRobotStackCube-v1")
@@ -48,20 +47,27 @@ class TwoRobotStackCube(TwoArmTask):
     max_reward = 10.0
     render_cameras = render_camera((0.6, 0.2, 0.4), (-0.1, 0.0, 0.1))
     graspable = ("cubeA", "cubeB")
+    maniskill_names: ClassVar = {"cube_half_size": "half_size"}
+
+    half_size: float = 0.02
+    goal_radius: float = 0.06
 
     def actors(self) -> tuple[Actor, ...]:
-        return *table_and_floor(), cube("cubeA", BLUE), cube("cubeB", GREEN), target("goal_region", GOAL_RADIUS)
+        cubes = cube("cubeA", BLUE, self.half_size), cube("cubeB", GREEN, self.half_size)
+        return *table_and_floor(), *cubes, target("goal_region", self.goal_radius)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        world.actor("cubeA").set_pose(rng.in_box((-0.05, -0.2, SIZE / 2), (0.05, -0.1, SIZE / 2)), rng.yaw())
-        world.actor("cubeB").set_pose(rng.in_box((-0.05, 0.1, SIZE / 2), (0.05, 0.2, SIZE / 2)), rng.yaw())
+        world.actor("cubeA").set_pose(
+            rng.in_box((-0.05, -0.2, self.half_size), (0.05, -0.1, self.half_size)), rng.yaw()
+        )
+        world.actor("cubeB").set_pose(rng.in_box((-0.05, 0.1, self.half_size), (0.05, 0.2, self.half_size)), rng.yaw())
         world.actor("goal_region").set_pose(rng.in_box((-0.05, -0.1, 1e-3), (0.05, -0.1, 1e-3)), FACING_UP)
 
     def evaluate(self, world: World) -> Terms:
         (left, right), top, bottom = world.robots, world.actor("cubeA"), world.actor("cubeB")
         top_held, bottom_held = left.is_grasping(top), right.is_grasping(bottom)
-        stacked, placed = is_stacked(top, bottom), _distance_to_goal(world) < GOAL_RADIUS
+        stacked, placed = is_stacked(top, bottom, self.half_size), _distance_to_goal(world) < self.goal_radius
         return {
             "is_cubeA_grasped": top_held,
             "is_cubeB_grasped": bottom_held,
@@ -84,10 +90,10 @@ class TwoRobotStackCube(TwoArmTask):
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
         (left, right), top, bottom = world.robots, world.actor("cubeA").p, world.actor("cubeB").p
         top_held, placed = info["is_cubeA_grasped"], info["cubeB_placed"]
-        behind = bottom + world.constant(0.0, SIZE / 2 + 0.005, 0.0)
+        behind = bottom + world.constant(0.0, self.half_size + 0.005, 0.0)
         terms = {"reach": (nearness(distance(left.tcp.p, top)) + nearness(distance(right.tcp.p, behind))) / 4}
         terms = replace_where(terms, top_held, bring=2.5 + nearness(_distance_to_goal(world)) / 2)
-        stack = 2 * nearness(distance(bottom + world.constant(0.0, 0.0, SIZE), top))
+        stack = 2 * nearness(distance(bottom + world.constant(0.0, 0.0, 2 * self.half_size), top))
         terms = replace_where(terms, top_held & placed, stack=4 + stack + nearness((right.tcp.p[:, 1] - 0.2).abs()))
         released = torch.where(top_held, left.openness, 1.0) + torch.where(
             info["is_cubeB_grasped"], right.openness, 1.0
@@ -98,13 +104,13 @@ class TwoRobotStackCube(TwoArmTask):
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         """The left arm holds its cube aside until the right one has delivered the other and drawn back."""
         (left, right), top, bottom = world.robots, world.actor("cubeA"), world.actor("cubeB")
-        spot = right.tool.p - bottom.p + world.actor("goal_region").p + world.constant(0.0, 0.02, SIZE / 2)
+        spot = right.tool.p - bottom.p + world.actor("goal_region").p + world.constant(0.0, 0.02, self.half_size)
         deliver = Move(leaning(right, spot), CLOSED)
         deliver = reflexes.either(right.is_grasping(bottom), deliver, reflexes.take(right, leaning(right, bottom.p)))
         withdraw = reflexes.leave(right, leaning(right, world.constant(0.0, 0.15, 0.12)))
-        delivered = _distance_to_goal(world) < GOAL_RADIUS - torch.where(right.is_grasping(bottom), 0.012, 0.002)
+        delivered = _distance_to_goal(world) < self.goal_radius - torch.where(right.is_grasping(bottom), 0.012, 0.002)
 
-        stacked = moves.carrying(left, top, moves.raised(bottom.p, SIZE))
+        stacked = moves.carrying(left, top, moves.raised(bottom.p, 2 * self.half_size))
         stack = reflexes.put(left, stacked, height=0.018, within=0.008, keep_off=0.075)
         wait = Move(moves.carrying(left, top, world.actor("goal_region").p + world.constant(0.0, -0.05, 0.075)), CLOSED)
         is_clear = delivered & (right.tool.p[:, 1] > bottom.p[:, 1] + 0.03)
@@ -112,7 +118,7 @@ class TwoRobotStackCube(TwoArmTask):
             left.is_grasping(top), reflexes.either(is_clear, stack, wait), reflexes.take(left, leaning(left, top.p))
         )
         move = reflexes.either(
-            is_stacked(top, bottom) & (reflexes.gap(left, stacked) < 0.015), Move(left.tool.pose), move
+            is_stacked(top, bottom, self.half_size) & (reflexes.gap(left, stacked) < 0.015), Move(left.tool.pose), move
         )
         return [(move, reflexes.either(delivered, withdraw, deliver))]
 
