@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from manibench.envs.core.modes import IMAGE_KINDS
-from manibench.envs.maniskill.hidden_state import follow_state
+from manibench.envs.maniskill.hidden_state import follow_state, read_variable
 from manibench.envs.maniskill.shaders import use_lit_shaders
 from manibench.envs.utils.errors import UsageError, check_choice
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
@@ -44,6 +44,9 @@ class Driver:
         accepted = [name for cls in self._spec.cls.__mro__ for name in inspect.signature(cls.__init__).parameters]
         for name in kwargs:
             check_choice("argument", name, sorted(set(accepted) - {"self", "args", "kwargs"}))
+        if env_id == "SO100GraspCube-v1" and not kwargs.get("greenscreen_overlay_path"):
+            # It takes images only as rgb+segmentation, which it needs for nothing but the green screen.
+            self._spec.cls.SUPPORTED_OBS_MODES = [*self._spec.cls.SUPPORTED_OBS_MODES, "any_textures"]
         if kwargs["sim_backend"].startswith("physx_cuda"):
             _load_gpu_library()
         if kwargs["render_backend"] == "cpu":
@@ -130,8 +133,7 @@ class Driver:
         """What our states hold and ManiSkill's do not: attributes of the task, and forces between pairs of bodies."""
         env, state = self._env, dict[str, Any]()
         for name, size in variables.items():
-            value = getattr(env, name)
-            state.setdefault("task", {})[name] = getattr(value, "p", value).reshape(-1, size).float()
+            state.setdefault("task", {})[name] = read_variable(env, name, size)
         links = {f"{name}/{link.name}": link for name, each in env.scene.articulations.items() for link in each.links}
         bodies = links | env.scene.state_dict_registry.actors
         if forces := [env.scene.get_pairwise_contact_forces(bodies[on], bodies[by]) for by, on in pairs]:

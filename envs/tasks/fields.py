@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from manibench.envs.tasks.task import Task
-from manibench.envs.utils.errors import UsageError, check_float, check_int
+from manibench.envs.utils.errors import UsageError, check_choice, check_float, check_int, check_mapping
 
 _ROBOT_FIELDS = ("robot_uids", "robot_init_qpos_noise")
 
@@ -50,7 +50,13 @@ def build_task(task: type[Task], arguments: Mapping[str, Any]) -> Task:
 
 
 def like(usual: Any, value: Any, what: str) -> Any:
-    """`value`, if it is of the same kind as `usual`. Lists become tuples."""
+    """Check an argument: `value`, if it is the same kind of thing as `usual`, and otherwise an error about `what`.
+
+    A list becomes a tuple, and a dict gets the entries of `usual` that it leaves out.
+    """
+    if isinstance(usual, Mapping):
+        given = {check_choice(f"key of {what}", key, usual): item for key, item in check_mapping(what, value).items()}
+        return {**usual, **{key: like(usual[key], item, f"{what} {key}") for key, item in given.items()}}
     if isinstance(usual, bool):
         if not isinstance(value, bool):
             raise UsageError(f"{what} must be True or False, got {value!r}.")
@@ -67,6 +73,6 @@ def _numbers_like(usual: tuple[Any, ...], value: Any, what: str) -> tuple[Any, .
     if not isinstance(value, list | tuple) or len(value) != len(usual):
         raise UsageError(f"{what} must be like {usual}, got {value!r}.")
     return tuple(
-        _numbers_like(old, new, what) if isinstance(old, tuple) else check_float(what, new)
+        check_float(what, new) if isinstance(old, float) else like(old, new, what)
         for old, new in zip(usual, value, strict=True)
     )
