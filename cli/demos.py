@@ -71,7 +71,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         )
     arguments = merged(actor.env_kwargs, options.task_changes())
     arguments = observation_arguments(arguments, options.obs_mode, options.control_mode, options.image_size)
-    arguments |= {"sim_backend": options.sim_backend} | options.machine()
+    arguments |= {"sim_backend": actor.backend(options.sim_backend)} | options.machine()
     with make(**arguments, num_envs=envs_that_fit(arguments, options.num_envs, options.count)) as env:
         act, name = actor.build(env), f"trajectory.{env.obs_mode}.{env.control_mode}.h5"
         check_new_trajectory(output := options.output or Path("demos", arguments["env_id"], name))

@@ -61,7 +61,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         if path is not None:
             check_writable(path)
     env_id, robots = policy.env_kwargs["env_id"], (policy.env_kwargs | changes).get("robot_uids")
-    backend = choose_backend(env_id, options.sim_backend, options.device, robots)
+    backend = choose_backend(env_id, policy.backend(options.sim_backend), options.device, robots)
     changes |= options.machine() | {"sim_backend": backend.name, "device": backend.device}
     result = evaluate(
         policy.to(backend.device),

@@ -11,12 +11,14 @@ import tyro
 from PIL import Image
 
 from manibench.baselines.evaluation.episodes import Player
+from manibench.cli.actors import solver, stand_in_for_expert
 from manibench.cli.layouts import action_layout, observation_layout
 from manibench.cli.options import EnvOptions, TaskId
 from manibench.cli.table import print_table
-from manibench.envs import Expert, UsageError, import_tasks, make
+from manibench.envs import UsageError, import_tasks, make
 from manibench.envs.maniskill.registry import known_ids
 from manibench.envs.native.env import TaskEnv
+from manibench.envs.tasks.fields import field_defaults
 from manibench.envs.tasks.registry import TASKS, check_task_id
 from manibench.envs.tasks.task import all_sensors
 from manibench.envs.utils.assets import NO_MANISKILL
@@ -68,13 +70,15 @@ def main(argv: Sequence[str], prog: str) -> None:
 def describe(env_id: str) -> str:
     facts = " ".join(f"{name.capitalize()}: {value}." for name, value in _facts(env_id).items())
     cameras = ", ".join(f"`{camera.name}`" for camera in all_sensors(TASKS[env_id]()))
-    return f"{_text(env_id)}\n\n{facts}\nCameras: {cameras}."
+    fields = ", ".join(f"`{name}`" for name in field_defaults(TASKS[env_id]) if not name.startswith("robot_"))
+    return f"{_text(env_id)}\n\n{facts}\nCameras: {cameras}.\nFields: {fields or 'none'}."
 
 
 def gallery_page(folder: str) -> str:
     head = (
         "# Tasks\n\n`manibench list --gallery docs/tasks.md` writes this page from the tasks' docstrings. ManiSkill "
-        "defines the tasks.\nEach picture shows the scripted expert at work, with the policy's cameras on the right.\n"
+        "defines the tasks.\nEach picture shows the scripted expert at work, or else a pretrained policy, with the "
+        "sensors on the right.\n"
     )
     sections = (
         f"\n## {name}\n\n![{name}]({folder}/{_picture_name(name)})\n\n{describe(name)}\n" for name in sorted(TASKS)
@@ -89,8 +93,9 @@ def picture(env_id: str) -> np.ndarray:
         env_id, obs_mode="rgb", render_mode="all", human_render_camera_configs=views, sim_backend="mujoco_cpu"
     ) as env:
         states = [env.get_state_dict()]
-        if (task := TASKS[env_id]).has_expert():
-            for step in Player(env, Expert(env)).steps():
+        assert isinstance(env, TaskEnv)
+        if (task := env.task).has_expert() or stand_in_for_expert(env_id):
+            for step in Player(env, solver(env)).steps():
                 if step.info["success"] or len(states) == (task.expert_steps or task.max_episode_steps):
                     break
                 states.append(env.get_state_dict())
@@ -105,6 +110,10 @@ def _print_layouts(env_id: str, options: Options) -> None:
         env_id, obs_mode="state_dict", control_mode=options.control_mode, sim_backend="mujoco_cpu", **changes
     ) as env:
         assert isinstance(env, TaskEnv)
+        if fields := [
+            {"field": name, "value": str(getattr(env.task, name))} for name in field_defaults(type(env.task))
+        ]:
+            print_table("Fields, for --env_kwargs", fields)
         print_table("Observation under obs_mode=state", observation_layout(env))
         print_table(f"Action under control_mode={env.control_mode}", action_layout(env))
         print(f"\nControl modes: {', '.join(env.task.robots()[0].control_modes)}.")

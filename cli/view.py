@@ -50,6 +50,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         check_display()
     arguments = merged(actor.env_kwargs, options.task_changes()) | options.machine()
     arguments["device"] = options.device or "cpu"  # For one env, it is the faster.
+    arguments["sim_backend"] = actor.backend("auto")
     with make(**arguments, render_mode="rgb_array" if options.video else "human") as env:
         idle = options.checkpoint is None and not TASKS[actor.env_kwargs["env_id"]].has_expert()
         moments = _play(env, _keep_still if idle else actor.build(env), actor.wrap, options.seed, episodes)

@@ -19,11 +19,14 @@ from manibench.envs.utils.cache import cache_dir
 from manibench.envs.utils.errors import UsageError, check_choice
 from manibench.envs.utils.files import atomic_path
 
-SIM_BACKENDS = ("auto", "mujoco_cpu", "mujoco_warp", "physx_cpu", "physx_cuda")
+SIM_BACKENDS = ("auto", "mujoco_cpu", "mujoco_warp", "physx", "physx_cpu", "physx_cuda")
+"""`physx` is whichever of the next two suits the device."""
 _OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
 _CPU = torch.device("cpu")
 _SELF_TEST_SECONDS = 1200
 _MANISKILL_ROBOTS = ("fetch", "widowxai", "widowxai_wristcam", "xarm6_robotiq", "xarm6_robotiq_wristcam")
+_PORTED_LATER = ("RotateValveLevel", "TriFingerRotateCubeLevel", "SO100GraspCube-")
+"""How the ids begin for which `auto` meant PhysX in the first releases."""
 
 
 def parse_device(device: str | torch.device) -> torch.device:
@@ -50,6 +53,16 @@ def is_ported(env_id: str, robot_uids: object = None) -> bool:
     return env_id in TASKS and not any(isinstance(uid, str) and uid in _MANISKILL_ROBOTS for uid in uids)
 
 
+def is_ported_later(env_id: str) -> bool:
+    return env_id.startswith(_PORTED_LATER)
+
+
+def backend_for_stored(env_id: str, asked: str, is_from_physx: bool) -> str:
+    """For a checkpoint or a trajectory. Under `auto`, porting a task does not move what PhysX made of it to MuJoCo."""
+    stays = is_from_physx and is_ported_later(env_id) and installed_maniskill()
+    return "physx" if asked == "auto" and stays else asked
+
+
 def choose_backend(
     env_id: str, sim_backend: str, device: str | torch.device | None = None, robot_uids: object = None
 ) -> Backend:
@@ -69,9 +82,9 @@ def choose_backend(
         raise UsageError(f"{name} needs an NVIDIA GPU, and torch finds none. Use sim_backend 'auto'.")
     on_gpu = torch.cuda.is_available() and not name.endswith("cpu")
     chosen = parse_device(device if device is not None else "cuda" if on_gpu else "cpu")
+    if name == "physx" or (name == "auto" and not is_ported(env_id, robot_uids)):
+        return Backend(f"physx_{chosen.type}", chosen)
     if name == "auto":
-        if not is_ported(env_id, robot_uids):
-            return Backend(f"physx_{chosen.type}", chosen)
         return automatic_backend(chosen) if device is None or chosen == _CPU else Backend("mujoco_warp", chosen)
     if name != "mujoco_warp" and not name.endswith(chosen.type):
         raise UsageError(f"{name} cannot run on device {str(device)!r}.")

@@ -81,7 +81,9 @@ def protocol_arguments(policy: Act, env_id: str | None, given: dict[str, Any]) -
         raise UsageError("This policy does not name its task, so give an env_id.")
     env_id = str(env_id or own["env_id"]).removeprefix("manibench/")
     robots = given.get("robot_uids", own.get("robot_uids"))
-    backend = choose_backend(env_id, given.get("sim_backend", "auto"), given.get("device"), robots)
+    asked = given.get("sim_backend", "auto")
+    asked = policy.backend(asked) if isinstance(policy, Policy) else asked
+    backend = choose_backend(env_id, asked, given.get("device"), robots)
     own["env_id"] = env_id
     if backend.name.startswith("physx"):
         varies = env_id not in TASKS or TASKS[env_id].reconfigures()

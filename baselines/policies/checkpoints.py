@@ -41,6 +41,11 @@ class Checkpoint:
     """That of the file that it was read from, or 0 for ManiSkill's."""
 
     @property
+    def is_from_physx(self) -> bool:
+        """ManiSkill's bare checkpoints, which do not say, are."""
+        return not str(self.provenance.get("sim_backend")).startswith("mujoco")
+
+    @property
     def describes_env(self) -> bool:
         """False for ManiSkill's own checkpoints, whose sizes in `spec` are unknown."""
         return "env_id" in self.env_kwargs

@@ -65,7 +65,9 @@ def load_policy(
         agent = parts.make_agent(checkpoint.spec)
     load_weights(agent, checkpoint, path)
     wrap = unwrapped if parts.wrap is unwrapped else functools.partial(_wrap_as_recorded, parts.wrap, record, path)
-    return Policy(agent.to(device), checkpoint.action_bounds, checkpoint.env_kwargs, wrap).eval()
+    policy = Policy(agent.to(device), checkpoint.action_bounds, checkpoint.env_kwargs, wrap)
+    policy.is_from_physx = checkpoint.is_from_physx
+    return policy.eval()
 
 
 def with_recorded_parts(given: Parts, checkpoint: Checkpoint, path: FilePath) -> Parts:

@@ -10,6 +10,7 @@ from manibench.baselines.networks.agent import Agent, with_memory
 from manibench.baselines.policies.inputs import policy_inputs
 from manibench.baselines.policies.method import Wrap, unwrapped
 from manibench.envs import make
+from manibench.envs.backends import backend_for_stored
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.tensors import merged, tree_map
 
@@ -33,6 +34,8 @@ class Policy(nn.Module):
         """`make(**policy.env_kwargs)` builds the task that the policy was trained on, without its wrappers."""
         self.wrap = wrap
         """`policy.wrap(env)` puts an env in the wrappers that the policy was trained with."""
+        self.is_from_physx = False
+        """Whether it was trained in ManiSkill's own engine."""
         self.register_buffer("action_bounds", action_bounds.to(agent.actor_logstd.device))
         self._memory: Tensor | None = None
 
@@ -42,7 +45,12 @@ class Policy(nn.Module):
 
     def make_env(self, **arguments_of_make: Any) -> gymnasium.Env:
         """The task that the policy was trained on, in its wrappers."""
+        arguments_of_make["sim_backend"] = self.backend(arguments_of_make.get("sim_backend", "auto"))
         return self.wrap(make(**merged(self.env_kwargs, arguments_of_make)))
+
+    def backend(self, asked: str = "auto") -> str:
+        """The `sim_backend` to run it on."""
+        return backend_for_stored(self.env_kwargs.get("env_id", ""), asked, self.is_from_physx)
 
     def reset(self, env_idx: Any = None) -> None:
         """Forget the episodes of these envs, by default all. It matters only for an agent with memory."""

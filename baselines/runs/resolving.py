@@ -10,6 +10,9 @@ from manibench.baselines.runs.resuming import resumed_flags
 from manibench.baselines.settings import check_field
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError, import_tasks
+from manibench.envs.backends import backend_for_stored
+from manibench.envs.tasks import TASKS
+from manibench.envs.tasks.fields import field_defaults
 from manibench.envs.utils.tensors import merged
 
 
@@ -36,7 +39,7 @@ def with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str,
 
 
 def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
-    """The file's actions fit only its own task, robot and control mode. Its time limit is not taken."""
+    """The file's actions fit only its own task, fields and control mode. Its time limit is not taken."""
     with TrajectoryFile(flags["demos"]) as file:
         recorded, path = file.env_kwargs, file.path
     fixed = {name: recorded[name] for name in ("env_id", "control_mode") if name in recorded}
@@ -45,8 +48,10 @@ def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
             convert = f", or convert it with `manibench replay --control_mode {flags[name]} --output`"
             advice = f"Leave out --{name}{convert if name == 'control_mode' else ''}."
             raise UsageError(f"{path} was recorded with {name} {value!r}, not {flags[name]!r}. {advice}")
-    robots = {"robot_uids": recorded["robot_uids"]} if "robot_uids" in recorded else {}
-    return flags | fixed | {"demos": str(path.absolute()), "env_kwargs": robots | flags.get("env_kwargs", {})}
+    task = TASKS.get(recorded.get("env_id", ""))
+    names = ("robot_uids", *(field_defaults(task) if task else ()))
+    fields = {name: recorded[name] for name in names if name in recorded and name != "robot_init_qpos_noise"}
+    return flags | fixed | {"demos": str(path.absolute()), "env_kwargs": fields | flags.get("env_kwargs", {})}
 
 
 def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
@@ -74,4 +79,6 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
             )
             raise UsageError(f"{flags['checkpoint']} was trained with {name} {value!r}, not {flags[name]!r}. {advice}")
     env_kwargs.pop("reconfiguration_freq", None)
+    env_id, asked = (flags | fixed).get("env_id", ""), flags.get("sim_backend", "auto")
+    flags = flags | {"sim_backend": backend_for_stored(env_id, asked, checkpoint.is_from_physx)}
     return {"image_size": None} | fixed | flags | {"env_kwargs": merged(env_kwargs, flags.get("env_kwargs", {}))}

@@ -12,6 +12,8 @@ def measure_experts(backend: Backend, episodes: int) -> list[dict[str, Any]]:
     """On the protocol's episodes, under each task's default control mode, within the expert's limit and the task's."""
     rows = []
     for env_id, task in sorted(TASKS.items()):
+        if not task.has_expert():
+            continue
         limit = task.expert_steps or task.max_episode_steps
         where: dict[str, Any] = {"sim_backend": backend.name, "device": backend.device}
         with make(env_id, num_envs=episodes, max_episode_steps=limit, **where) as env:

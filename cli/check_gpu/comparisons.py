@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from PIL import Image
 
-from manibench.cli.parity.episodes import Episodes, play_expert, replay
+from manibench.cli.parity.episodes import Episodes, object_places, play_expert, replay
 from manibench.cli.parity.reference import Reference
 from manibench.envs import make
 from manibench.envs.native.env import TaskEnv
@@ -35,11 +35,10 @@ def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
             first, second = (env.render_envs(_DRAWN_ENVS, [camera]).cpu().int() for env in (cpu, warp))
             wrong_pixels = max(wrong_pixels, ((first - second).abs().amax(dim=3) > 2).float().mean().item())
     start, end, replayed = (
-        1000 * torch.stack([rows[:, :3].cpu() for rows in state["actors"].values()])
-        for state in (expected.states[0], expected.states[-1], got.states[-1])
+        1000 * object_places(state).cpu() for state in (expected.states[0], expected.states[-1], got.states[-1])
     )
-    motion = (end - start).norm(dim=2).amax(dim=0).median().item()
-    drift = (replayed - end).norm(dim=2).amax(dim=0).median().item()
+    motion = (end - start).norm(dim=2).amax(dim=1).median().item()
+    drift = (replayed - end).norm(dim=2).amax(dim=1).median().item()
     return {
         "task": env_id,
         "objects_moved_mm": motion,
@@ -55,7 +54,7 @@ def _first_motion(env: TaskEnv) -> Episodes:
     """In each env, `_STEPS` of the expert's, from just before an object has first moved by a centimetre."""
     whole = play_expert(env, env, seed=0)
     states = tree_map(lambda *each: torch.stack(each), *whole.states)
-    moved = torch.stack([(rows - rows[0])[..., :3].norm(dim=2) > 0.01 for rows in states["actors"].values()]).any(0)
+    moved = ((places := object_places(states)) - places[0]).norm(dim=3).amax(dim=2) > 0.01
     first, envs = (moved.byte().argmax(dim=0) - _STEPS // 2).clamp(min=0), torch.arange(env.num_envs)
     actions = torch.stack(whole.actions)
     chosen = [actions[(first + step).clamp(max=len(actions) - 1), envs] for step in range(_STEPS)]

@@ -69,7 +69,7 @@ def same_camera(ours: TaskEnv, theirs: BatchedEnv, states: Sequence[dict[str, An
     """Each state must fit `theirs`, whose observation mode is `rgb+depth+segmentation`."""
     # ManiSkill numbers the actors that it builds anew for each env.
     names = [
-        {i: re.sub(r"_0$", "", body.name) for i, body in env.segmentation_id_map.items()} for env in (ours, theirs)
+        {i: re.sub(r"[-_]0$", "", body.name) for i, body in env.segmentation_id_map.items()} for env in (ours, theirs)
     ]
     yield Check("camera: differing segmentation ids", len(names[0].items() ^ names[1].items()), at_most=0)
     views: tuple[list[Any], list[Any]] = [], []

@@ -9,12 +9,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from manibench.cli.parity.check import Check, largest, largest_difference
-from manibench.cli.parity.episodes import Episodes, play, replay
+from manibench.cli.parity.episodes import Episodes, object_places, play, replay
 from manibench.envs import BatchedEnv
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.robots import ROBOTS
 from manibench.envs.utils.tensors import tree_map
+from manibench.envs.world.robot import RobotView
 
 _STEPS = 50
 """How long actions are replayed without feedback."""
@@ -42,7 +43,9 @@ def control_mode(ours: TaskEnv, theirs: BatchedEnv, steps: int = 3) -> Iterator[
     theirs.reset(seed=0)
     start, joint_errors, tool_errors = theirs.get_state_dict(), [], []
     # Near the robot's own rest pose, which is clear of the table. At it, the sign of the tool's quaternion is open.
-    rest = [joint.rest for joint in ROBOTS[robot.name]().articulation.joints]
+    rest = (
+        [joint.rest for joint in ROBOTS[robot.name]().articulation.joints] if robot.name in ROBOTS else _inside(robot)
+    )
     start["articulations"][robot.name][:, 13 : 13 + len(rest)] = torch.tensor(rest) - 0.01
     start.pop("controller", None)
     ours.set_state_dict(start)
@@ -52,13 +55,15 @@ def control_mode(ours: TaskEnv, theirs: BatchedEnv, steps: int = 3) -> Iterator[
     for offset in torch.cat([sizes.diag(), -sizes.diag()]):
         here, there = (replay(env, [still + offset] * steps, start) for env in (ours, theirs))
         for first, second in zip(here.observations, there.observations, strict=True):
-            agents = [{key: value for key, value in obs["agent"].items() if key != "qvel"} for obs in (first, second)]
+            agents = [{k: v for k, v in obs["agent"].items() if k in ("qpos", "controller")} for obs in (first, second)]
             joint_errors.append(largest_difference(*agents))
-            tool_errors.append((first["extra"]["tcp_pose"] - second["extra"]["tcp_pose"])[0, :3].norm().item())
+            if "tcp_pose" in first["extra"]:
+                tool_errors.append((first["extra"]["tcp_pose"] - second["extra"]["tcp_pose"])[0, :3].norm().item())
     name, same_space = ours.control_mode, ours.single_action_space == theirs.single_action_space
     yield Check(f"{name}: differing action spaces", int(not same_space), at_most=0)
     yield Check(f"{name}: largest error of joints and targets (rad)", largest(joint_errors), at_most=0.02)
-    yield Check(f"{name}: largest tool error (mm)", 1000 * largest(tool_errors), at_most=5)
+    if tool_errors:
+        yield Check(f"{name}: largest tool error (mm)", 1000 * largest(tool_errors), at_most=5)
 
 
 def contact_forces(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:
@@ -88,13 +93,16 @@ def expert_drift(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]
     yield Check("expert's actions: median drift (mm)", drifts.median().item(), at_most=20)
 
 
-def policy_drift(ours: BatchedEnv, theirs: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:
-    """A policy strikes an object again and again, so only a short replay can be held to a limit.
-
-    A whole episode's is chaotic in any engine, as ManiSkill's own shows.
-    """
+def short_drift(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:
+    """A policy strikes an object again and again, so only a short replay can be held to a limit."""
     short = _drifts(ours, there, steps=2, least_motion=0.001)
+    yield Check("policy's actions: objects moved", len(short), at_least=10)
     yield Check("policy's actions: median drift in 2 steps (mm)", short.median().item(), at_most=5)
+
+
+def policy_drift(ours: BatchedEnv, theirs: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:
+    """A whole episode's drift is chaotic in any engine, as ManiSkill's own shows."""
+    yield from short_drift(ours, there)
     yield Check("policy's actions: median drift (mm)", _drifts(ours, there).median().item())
     yield Check(
         "policy's actions: ManiSkill's own, started 0.2 mm off", _drifts(theirs, there, nudge=2e-4).median().item()
@@ -129,11 +137,15 @@ def _is_clear(ours: TaskEnv, state: dict[str, Any]) -> Tensor:
     )
 
 
+def _inside(robot: RobotView) -> list[float]:
+    """A hand's rest pose, moved away from its joints' limits."""
+    ranges = [joint.limits or (-math.inf, math.inf) for joint in robot.joints]
+    return [min(max(j.rest, low + 0.4), high - 0.4) for j, (low, high) in zip(robot.joints, ranges, strict=True)]
+
+
 def _distances(first: dict[str, Any], second: dict[str, Any]) -> Tensor:
-    """How far each actor is from itself in the other state: [num_envs, actors]."""
-    return torch.stack(
-        [(rows - second["actors"][name])[:, :3].norm(dim=1) for name, rows in first["actors"].items()], 1
-    )
+    """How far each object is from itself in the other state: [num_envs, objects]."""
+    return (object_places(first) - object_places(second)).norm(dim=-1)
 
 
 def _drifts(
@@ -146,7 +158,7 @@ def _drifts(
             actions = episodes.actions[first : first + steps]
             start, end = tree_map(torch.clone, episodes.states[first]), episodes.states[first + len(actions)]
             moved = _distances(start, end) > least_motion
-            for column, state in enumerate(start["actors"].values()):
-                state[moved[:, column], :2] += nudge * math.sqrt(0.5)
+            for has_moved, state in zip(moved.T, start["actors"].values(), strict=False):
+                state[has_moved, :2] += nudge * math.sqrt(0.5)
             drifts.append(1000 * _distances(replay(env, actions, start).states[-1], end)[moved])
     return torch.cat(drifts)

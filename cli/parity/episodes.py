@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from manibench.baselines.evaluation.episodes import Act, Player
-from manibench.envs import BatchedEnv, Expert
+from manibench.cli.actors import solver
+from manibench.envs import BatchedEnv
 from manibench.envs.native.env import TaskEnv
 
 
@@ -26,6 +27,15 @@ class Episodes:
     @property
     def success_once(self) -> Tensor:
         return torch.stack([info["success"] for info in self.infos]).any(dim=0)
+
+
+def object_places(state: dict[str, Any]) -> Tensor:
+    """[..., objects, 3]: where each actor is, but for a shaking camera, and then a point on a valve's rim."""
+    places = [rows[..., :3] for name, rows in state["actors"].items() if name != "camera_mount"]
+    if (valve := state["articulations"].get("valve_station_0")) is not None:
+        angle = valve[..., 13]
+        places.append(0.06 * torch.stack([angle.cos(), angle.sin(), torch.zeros_like(angle)], dim=-1))
+    return torch.stack(places, dim=-2)
 
 
 def play(
@@ -60,14 +70,23 @@ def replay(env: BatchedEnv, actions: Sequence[Tensor], start: dict[str, Any]) ->
     return play(env, lambda _: next(remaining), start=start, steps=len(actions))
 
 
+def observed_again(env: BatchedEnv, episodes: Episodes) -> Episodes:
+    """With what `env` observes once it has been put into each of the states."""
+    observations = []
+    for state in episodes.states:
+        env.set_state_dict(state)
+        observations.append(env.get_obs())
+    return replace(episodes, observations=observations)
+
+
 def play_expert(env: BatchedEnv, mirror: TaskEnv, **start: Any) -> Episodes:
-    """The task's expert, on any backend: it reads the state from `mirror`, our own copy of `env`."""
-    expert = Expert(mirror)
+    """The task's `solver`, on any backend: it reads the state from `mirror`, our own copy of `env`."""
+    expert = solver(mirror)
 
     def act(observation: Any) -> Tensor:
         if env is not mirror:
             mirror.set_state_dict(env.get_state_dict())
             mirror.elapsed_steps.copy_(env.elapsed_steps)
-        return expert()
+        return expert(None)
 
     return play(env, act, steps=mirror.task.expert_steps, until_solved=True, **start)

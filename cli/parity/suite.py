@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+
 from manibench.baselines import Policy
 from manibench.cli.parity import definition, dynamics, planner
 from manibench.cli.parity.check import Check
-from manibench.cli.parity.episodes import Episodes, play, play_expert
+from manibench.cli.parity.episodes import Episodes, observed_again, play, play_expert
 from manibench.cli.parity.reference import Reference
 from manibench.cli.parity.video import write_side_by_side
 from manibench.envs import make
@@ -33,26 +35,28 @@ class Effort:
 
 FULL, QUICK = Effort(5, 4, 4, 2000, 16, 30), Effort(2, 1, 3, 200, 4, 3)
 _POLICY_EPISODES = 100
+_IN_A_SINGLE_SCENE: dict[str, dict[str, Any]] = {"RotateValveLevel1-v1": {"head_counts": (3, 3)}}
+"""ManiSkill picks this valve by the env's number, and on `physx_cpu` every env is the first."""
+_STATE_MODES = {"SO100GraspCube-v1": "state"}
+"""In ManiSkill, this task's `state_dict` leaves out the ground truth."""
 
 
 class Suite:
     def __init__(self, env_id: str, effort: Effort, policy: Policy | None = None) -> None:
         self._env_id, self._effort, self._policy = env_id, effort, policy
-        self._task = TASKS[env_id]()
+        self._task, self._state_mode = TASKS[env_id](), _STATE_MODES.get(env_id, "state_dict")
 
     def run(self, video: Path | None = None) -> list[Check]:
         effort, varies = self._effort, self._task.reconfigures()
         with self._pair(effort.envs) as (ours, theirs):
             there = [play_expert(theirs, ours, seed=seed) for seed in range(effort.expert_rounds)]
-            here = [play_expert(ours, ours, start=episodes.states[0]) for episodes in there]
             results = [
-                *definition.same_state(there, ours),
+                *definition.same_state(self._states_to_compare(ours, theirs, there), ours),
                 *dynamics.free_space(ours, theirs, effort.random_rounds),
-                *(dynamics.contact_forces(ours, there) if ours.world.scene.contact_sensors else ()),
-                *dynamics.expert_drift(ours, there),
-                *dynamics.transfer("expert", here, there, most_lost=15),
+                *self._in_contact(ours, there),
             ]
-            with make(self._env_id, num_envs=1000, sim_backend="mujoco_cpu") as many:
+            same_draws = _IN_A_SINGLE_SCENE.get(self._env_id, {})
+            with make(self._env_id, num_envs=1000, sim_backend="mujoco_cpu", **same_draws) as many:
                 results += definition.reset_distribution(many, theirs, effort.resets // (10 if varies else 1), varies)
         return results + self._cameras(there, video) + (self._transfer(self._policy) if self._policy else [])
 
@@ -63,9 +67,28 @@ class Suite:
     def control_modes(self) -> list[Check]:
         results: list[Check] = []
         for mode in self._task.robots()[0].control_modes:
-            with self._pair(1, control_mode=mode) as pair:
+            with self._pair(1, control_mode=mode, obs_mode="state_dict") as pair:
                 results += dynamics.control_mode(*pair)
         return results
+
+    def _states_to_compare(self, ours: TaskEnv, theirs: Reference, there: list[Episodes]) -> list[Episodes]:
+        if not self._env_id.startswith("TriFinger"):
+            return there
+        # No policy solves every level, so one more episode starts with the goal where the cube is.
+        start = tree_map(torch.clone, there[0].states[0])
+        start["actors"]["cube_goal"] = start["actors"]["cube"].clone()
+        # After a step, PhysX's fingertip velocities are up to 2 mm/s off those that it gives for the same state.
+        return [observed_again(theirs, each) for each in (*there, play_expert(theirs, ours, start=start))]
+
+    def _in_contact(self, ours: TaskEnv, there: list[Episodes]) -> Iterator[Check]:
+        if not self._task.has_expert():
+            yield from dynamics.short_drift(ours, there)
+            return
+        here = [play_expert(ours, ours, start=episodes.states[0]) for episodes in there]
+        if ours.world.scene.contact_sensors:
+            yield from dynamics.contact_forces(ours, there)
+        yield from dynamics.expert_drift(ours, there)
+        yield from dynamics.transfer("expert", here, there, most_lost=15)
 
     def _cameras(self, recorded: list[Episodes], video: Path | None) -> list[Check]:
         """In the first env, which has the same geometry in every pair."""
@@ -80,7 +103,7 @@ class Suite:
         arguments: dict[str, Any] = for_maniskill(policy.env_kwargs)
         from_images = arguments["obs_mode"] != "state"
         if not from_images:
-            arguments["obs_mode"] = "state_dict"
+            arguments["obs_mode"] = self._state_mode
         steps = arguments.pop("max_episode_steps", None)
         with self._pair(5, **arguments) as (ours, theirs):
             there = [play(theirs, policy, seed=seed, steps=steps) for seed in range(_POLICY_EPISODES // 5)]
@@ -96,7 +119,7 @@ class Suite:
     def _pair(self, num_envs: int, render_mode: str | None = None, **given: Any) -> Iterator[tuple[TaskEnv, Reference]]:
         arguments: dict[str, Any] = {
             "env_id": self._env_id,
-            "obs_mode": "state_dict",
+            "obs_mode": self._state_mode,
             "reconfiguration_freq": 0,
         } | given
         with make(

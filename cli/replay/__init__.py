@@ -18,7 +18,7 @@ from manibench.data.trajectories.batch import load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.data.trajectories.writer import check_new_trajectory
 from manibench.envs import UsageError, import_tasks, make
-from manibench.envs.backends import choose_backend
+from manibench.envs.backends import backend_for_stored, choose_backend
 from manibench.envs.maniskill.arguments import for_maniskill
 from manibench.envs.utils.errors import check_int
 from manibench.envs.utils.files import check_writable
@@ -104,7 +104,8 @@ def _player(file: TrajectoryFile, episodes: list[int], options: Options, stack: 
     recorded = merged(file.env_kwargs if draws else file.physical_env_kwargs, options.task_changes())
     if options.output is not None:
         recorded |= {name: file.env_kwargs[name] for name in ("obs_mode", "reward_mode") if name in file.env_kwargs}
-    backend = choose_backend(recorded["env_id"], options.sim_backend, options.device, recorded.get("robot_uids"))
+    asked = backend_for_stored(recorded["env_id"], options.sim_backend, file.by_maniskill)
+    backend = choose_backend(recorded["env_id"], asked, options.device, recorded.get("robot_uids"))
     on_physx, steps = backend.name.startswith("physx"), max(file.episodes[i]["elapsed_steps"] for i in episodes)
     recorded = (for_maniskill(recorded) if on_physx else recorded) | {"sim_backend": backend.name}
     recorded |= options.machine()

@@ -13,6 +13,7 @@ from torch import Tensor
 from manibench.data.trajectories.batch import Batch
 from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError
+from manibench.envs.backends import is_ported_later
 from manibench.envs.core.states import merged_state
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks import TASKS
@@ -102,7 +103,7 @@ class Replayer:
         if "randomization" in start:
             raise UsageError("it was recorded with randomization, which only the MuJoCo backends can restore.")
         task = TASKS.get(env.env_kwargs["env_id"])
-        if task is None:
+        if task is None or (self._from_maniskill and is_ported_later(env.env_kwargs["env_id"])):
             ManiSkillVectorEnv(env).reset(seed=batch.seeds)
             pairs = [
                 (rows.cpu(), start["actors"].get(name)) for name, rows in env.get_state_dict().get("actors", {}).items()

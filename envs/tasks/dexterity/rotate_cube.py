@@ -107,16 +107,22 @@ class TriFingerRotateCubeLevel0(tasks.TabletopTask):
         goal = Box(size, color=(12 / 255, 160 / 255, 42 / 255), collides=False)
         return (
             tasks.floor(),
-            Actor("table2", (replace(wall, collides=False, detail=2.0), *_planks()), "fixed", in_state_dict=False),
+            Actor(
+                "table2",
+                (replace(wall, collides=False, painted=True, detail=2.0), *_planks()),
+                "fixed",
+                in_state_dict=False,
+            ),
             Actor("cube", (Box(size, color=(169 / 255, 42 / 255, 12 / 255), friction=3.0),)),
             Actor("cube_goal", (goal,), "kinematic", hidden=True),
         )
 
     def articulations(self) -> tuple[Articulation, ...]:
-        """The table's top is level with the ground, which bears the cube."""
+        """The ground hides the table and bears the cube. In ManiSkill the two are level, and flicker."""
         table = tasks.load_urdf("table", tasks.maniskill_asset(f"{_ASSETS}/table_without_border.urdf"), quiet=True)
-        links = tuple(replace(link, shapes=tuple(s for s in link.shapes if s.visible)) for link in table.links)
-        return (replace(table, links=links, after="ground"),)
+        base, top = table.links
+        top = replace(top, pose=Pose((0.0, 0.0, -0.001)), shapes=tuple(s for s in top.shapes if s.visible))
+        return (replace(table, links=(base, top), after="ground"),)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
