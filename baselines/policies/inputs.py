@@ -1,5 +1,6 @@
 """From an env's observations and spaces to a network's inputs and sizes."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -71,7 +72,7 @@ class AgentInputs(BatchedObservationWrapper):
             image_shape=image_shape,
             include_state="state" in spaces.spaces and (include_state or image_shape is None),
             privileged_size=spaces["privileged"].shape[0] if self._privileged else 0,
-            gripper_velocities=() if self.changes_observations else _gripper_velocities(self.base_env),
+            gripper_velocities=() if self.changes_observations else _ignored_columns(self.base_env),
             # With less, a cube that is lifted for the first time looks like nothing that the critic has seen.
             variance_floor=1e-3,
             encoder="keypoints",
@@ -91,15 +92,19 @@ def _frames_as_channels(images: Tensor) -> Tensor:
     return images.movedim(1, 3).flatten(3) if images.ndim == 5 else images
 
 
-def _gripper_velocities(env: BatchedEnv) -> tuple[int, ...]:
-    """Their columns in a flat observation, which begins with what each robot observes of itself."""
+def _ignored_columns(env: BatchedEnv) -> tuple[int, ...]:
+    """Grippers' velocities, and what else PhysX reports wrongly. A policy that read them would not work there."""
     if not isinstance(env, TaskEnv):
         return ()
     columns: list[int] = []
     start = 0
-    for robot, agent in zip(env.world.robots, env.simulation.observe_robots(), strict=True):
-        for name, value in agent.items():
-            if name == "qvel" and (gripper := robot.description.gripper):
+    parts = [*env.simulation.observe_robots(), env.task.observe(env.world, env.get_info())]
+    for robot, part in itertools.zip_longest(env.world.robots, parts):
+        for name, value in part.items():
+            size = flatten({name: value}).shape[1]
+            if name in env.task.noisy_in_physx:
+                columns += range(start, start + size)
+            elif name == "qvel" and robot and (gripper := robot.description.gripper):
                 columns += [start + number for number in robot.joint_numbers(gripper.joints)]
-            start += flatten({name: value}).shape[1]
+            start += size
     return tuple(columns)

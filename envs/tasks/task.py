@@ -53,6 +53,8 @@ class Task(ABC):
     """The names and sizes of what each env remembers beside its bodies. It is saved with the state."""
     expert_steps: ClassVar[int | None] = None
     """The time limit that `expert` needs, if that is longer than the task's."""
+    noisy_in_physx: ClassVar[tuple[str, ...]] = ()
+    """Entries of `observe_robot` and `observe` that PhysX reports wrongly in contact. Tuned networks ignore them."""
     maniskill_names: ClassVar[Mapping[str, str]] = {}
     """For attributes of ManiSkill's task, the fields that stand for them. Setting one is an error that says so."""
     refinement: ClassVar[int] = 1

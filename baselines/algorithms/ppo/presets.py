@@ -55,6 +55,7 @@ _PUSHING: dict[str, Any] = {
 }
 # Left alone, some seeds grasp the object and go on pressing it against the table.
 _GRASPING: dict[str, Any] = {"partial_reset": False, "action_coef": 0.003, "final_action_coef": 0.05}
+_HANDS: dict[str, Any] = {"partial_reset": False, "gamma": 0.95, "action_coef": 0.0, "evaluations": 4}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PushCube-v1", "state"): {
         **_PUSHING,
@@ -118,6 +119,13 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PegInsertionSide-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000},
     ("TwoRobotPickCube-v1", "state"): _GRASPING | {"ent_coef": 0.0},
     ("TwoRobotStackCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "ent_coef": 0.0},
+    # Each level is a subclass of an earlier one, and so has its values unless it is listed.
+    ("RotateValveLevel0-v1", "state"): _HANDS | {"total_timesteps": 400_000},
+    ("RotateValveLevel1-v1", "state"): _HANDS | {"total_timesteps": 700_000},
+    ("TriFingerRotateCubeLevel0-v1", "state"): _HANDS | {"total_timesteps": 3_000_000, "ent_coef": 0.002},
+    ("TriFingerRotateCubeLevel2-v1", "state"): _HANDS | {"total_timesteps": 800_000, "ent_coef": 0.002},
+    ("SO100GraspCube-v1", "state"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
+    ("SO100GraspCube-v1", "rgb"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
 }
 _TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
     # A camera that shifts leaves the cube's place uncertain. Then episodes that go on past success cost success_once.

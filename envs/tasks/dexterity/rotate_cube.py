@@ -28,8 +28,12 @@ from manibench.envs.tasks import (
 
 _FINGERS = (0, 120, 240)
 _TIPS = tuple(f"finger_tip_link_{finger}" for finger in _FINGERS)
-_GAIN_SHARES = {"base_to_upper": 1.0, "upper_to_middle": 1.0, "middle_to_lower": 1.0}
-"""Of ManiSkill's gains. docs/physics.md has the reason."""
+_GAIN_SHARES = {"base_to_upper": 0.53, "upper_to_middle": 0.2, "middle_to_lower": 0.45}
+"""Of ManiSkill's gains. docs/physics.md says how they were fitted."""
+_CUBE_FRICTION = 2.0
+"""ManiSkill's is nominally 3. It was fitted with the gains."""
+_TIP_FRICTION = 3.7
+"""Averaged with the usual 0.3, it makes the 2 that PhysX has between a fingertip and the cube."""
 
 _ASSETS = "assets/robots/trifinger"
 _ARENA_RADIUS, _WALL_PLANKS = 0.195, 20
@@ -45,7 +49,7 @@ def trifinger() -> Robot:
     file = tasks.maniskill_asset(f"{_ASSETS}/trifingerpro.urdf")
     hand = tasks.load_urdf("trifingerpro", file, collision="hull", quiet=True)
     hand = tasks.with_detail(hand, [link.name for link in hand.links], 2.0)
-    hand = tasks.with_grip(hand, _TIPS, friction=1.0, patch_radius=0.0)
+    hand = tasks.with_grip(hand, _TIPS, friction=_TIP_FRICTION, patch_radius=0.0)
     shares = {f"finger_{joint}_joint_{finger}": share for finger in _FINGERS for joint, share in _GAIN_SHARES.items()}
     hand = tasks.with_drives(hand, {name: Drive(100 * share, 10 * share, 20.0) for name, share in shares.items()})
     joints, step = tuple(shares), (-0.1, 0.1)
@@ -79,6 +83,7 @@ class TriFingerRotateCubeLevel0(tasks.TabletopTask):
     sensors = tasks.base_camera((0.7, 0.0, 0.7), (0.0, 0.0, 0.0))
     render_cameras = tasks.render_camera((0.7, 0.0, 0.7), (0.0, 0.0, 0.0))
     supported_robots = ("trifingerpro",)
+    noisy_in_physx = ("qvel", "tip_velocities")
     maniskill_names: ClassVar = {
         "size": "half_size",
         "cube_half_size": "half_size",
@@ -113,7 +118,7 @@ class TriFingerRotateCubeLevel0(tasks.TabletopTask):
                 "fixed",
                 in_state_dict=False,
             ),
-            Actor("cube", (Box(size, color=(169 / 255, 42 / 255, 12 / 255), friction=3.0),)),
+            Actor("cube", (Box(size, color=(169 / 255, 42 / 255, 12 / 255), friction=_CUBE_FRICTION),)),
             Actor("cube_goal", (goal,), "kinematic", hidden=True),
         )
 

@@ -31,8 +31,10 @@ from manibench.envs.tasks import (
 )
 
 _FINGERS = ("f1", "f2", "f3")
-_GAIN_SHARES = (1.0, 1.0, 1.0)
-"""Of ManiSkill's gains, from each finger's root to its tip. docs/physics.md has the reason."""
+_GAIN_SHARES = (0.32, 0.025, 1.0)
+"""Of ManiSkill's gains, from each finger's root to its tip. docs/physics.md says how they were fitted."""
+_VALVE_DAMPING, _VALVE_FRICTION = 0.65, 0.035
+"""ManiSkill's damping is nominally 2. These were fitted with the gains."""
 
 _VALVE, _MOST_HEADS, _LEAST_GAP = "valve_station_0", 5, math.pi / 6
 _ABSENT = -1.0
@@ -84,6 +86,7 @@ class RotateValveLevel0(tasks.TabletopTask):
         "head_length": 1,
         "head_radius": 1,
     }
+    noisy_in_physx = ("qvel", "valve_qvel")
     maniskill_names: ClassVar = {"valve_init_pos_noise": "spawn_range", "difficulty_level": "another task id"}
 
     robot_uids: str | Sequence[str] = "dclaw"
@@ -117,9 +120,9 @@ class RotateValveLevel0(tasks.TabletopTask):
             angle, middle = 2 * math.pi * index / count, self.head_length / 2
             pose = Pose.from_rpy((middle * math.cos(angle), middle * math.sin(angle), 0.0), 0.0, math.pi / 2, angle)
             color = (1.0, 1.0, 1.0) if index else (1.0, 0.0, 0.0)
-            heads.append(Capsule(self.head_radius, middle, pose=pose, color=color, friction=1.5))
+            heads.append(Capsule(self.head_radius, middle, pose=pose, color=color, friction=0.8))
         stand = Box((0.02, 0.02, 0.015), pose=Pose((0.0, 0.0, 0.015))), Cylinder(0.007, 0.015, pose=Pose((0, 0, 0.046)))
-        axle = Joint("valve_joint", "revolute", (0.0, 0.0, -1.0), damping=2.0, friction=0.15)
+        axle = Joint("valve_joint", "revolute", (0.0, 0.0, -1.0), damping=_VALVE_DAMPING, friction=_VALVE_FRICTION)
         wheel = Link("valve", "mount", Pose((0.0, 0.0, 0.069854)), axle, shapes=tuple(heads), resizable=self._varies)
         return (Articulation(_VALVE, (Link("mount", shapes=stand), wheel), kind="kinematic", after="ground"),)
 
