@@ -12,7 +12,7 @@ import torch
 
 from manibench.baselines import ppo, ppo_rgb
 from manibench.baselines.algorithms.ppo.minibatches import all_samples, epochs, select, with_memories
-from manibench.envs.tasks import TASKS
+from manibench.envs.tasks import TASKS, TabletopTask, register_task, table_and_floor
 from manibench.envs.utils.assets import installed_maniskill
 from manibench.envs.utils.tensors import leaves, tree_map
 
@@ -22,7 +22,19 @@ SCRIPTS = {"state": ROOT / "baselines/ppo.py", "rgb": ROOT / "baselines/ppo_rgb.
 WARP_DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
 QUICK_TASKS = ("PushCube-v1", "PegInsertionSide-v1", "PickCubeSO100-v1", "TwoRobotPickCube-v1")
 """Between them they have a wrist camera, geometry that varies, another robot, and two robots."""
-EVERY_TASK = [pytest.param(name, marks=() if name in QUICK_TASKS else pytest.mark.slow) for name in TASKS]
+_LIKE_ANOTHER_LEVEL = re.compile("RotateValveLevel[012]|TriFingerRotateCubeLevel[0-3]")
+
+
+def tier(env_id, quick=QUICK_TASKS):
+    """The marks for one task's test. CI takes only some levels of a family, between them with all of its code."""
+    if env_id in quick:
+        return ()
+    return (pytest.mark.slow, pytest.mark.long) if _LIKE_ANOTHER_LEVEL.match(env_id) else (pytest.mark.slow,)
+
+
+EVERY_TASK = [pytest.param(name, marks=tier(name)) for name in TASKS]
+EVERY_TASK_SLOWLY = [pytest.param(name, marks=tier(name, quick=())) for name in TASKS]
+TASKS_WITH_EXPERTS = [each for each in EVERY_TASK if TASKS[each.values[0]].has_expert()]
 NEEDS_MANISKILL = pytest.mark.skipif(not installed_maniskill(), reason="The mani-skill package is not installed.")
 TINY = ["--num_envs=4", "--num_steps=4", "--num_minibatches=2", "--total_timesteps=32", "--num_eval_envs=2"]
 TINY += ["--eval_untrained", "--protocol_episodes=0"]
@@ -86,3 +98,16 @@ def edit_state(env, name, columns, values):
     group = state["actors"] if name in state["actors"] else state["articulations"]
     group[name][:, columns] = torch.as_tensor(values, dtype=torch.float32).to(env.device)
     env.set_state_dict(state)
+
+
+def register_scene(name="Scene-v0", actors=(), **members):
+    """A task with these actors on the table, and nothing to do. `members` replace its methods and attributes."""
+    usual = {
+        "max_episode_steps": 50,
+        "actors": lambda self: (*table_and_floor(), *actors),
+        "reset": lambda self, world, rng: self.reset_robot(world, rng),
+        "evaluate": lambda self, world: {"success": world.robot.qpos[:, 0] > 99},
+        "observe_state": lambda self, world, info: {},
+    }
+    register_task(name)(type("Scene", (TabletopTask,), usual | members | {"__module__": "mine"}))
+    return name

@@ -4,8 +4,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -49,12 +50,21 @@ def load_urdf(
         raise UsageError(f"Cannot read the URDF {path}: it lacks the attribute or link {error}.") from error
     except (OSError, ElementTree.ParseError, ValueError, TypeError, IndexError) as error:
         raise UsageError(f"Cannot read the URDF {path}: {error}") from error
+    if absent := [s for link in links for s in link.shapes if _is_absent_visual(s)]:  # SAPIEN does without them too.
+        say_once(
+            f"In {path}, {len(absent)} visual meshes do not exist and are not drawn. The first is {absent[0].path}."
+        )
     changed = [link.name for link, old in zip(links, as_written, strict=True) if link is not old]
     if changed and not quiet:
         say_once(f"In {path}, no solid has the mass or inertia of {', '.join(changed)}. They have been repaired.")
     if robot.find(".//material/texture") is not None and not quiet:
         say_once(f"In {path}, the materials' <texture> is not drawn. Put the texture in the mesh file.")
+    links = tuple(replace(each, shapes=tuple(s for s in each.shapes if s not in absent)) for each in links)
     return Articulation(name, links, ignored_collisions=ignored, breadth_first=True)
+
+
+def _is_absent_visual(shape: Shape) -> TypeGuard[Mesh]:
+    return isinstance(shape, Mesh) and not shape.collides and not Path(shape.path).is_file()
 
 
 class _Reader:
@@ -113,7 +123,7 @@ class _Reader:
         return rod(float(geometry.attrib["radius"]), float(geometry.attrib["length"]) / 2, **common)
 
     def _mesh_file(self, name: str) -> Path:
-        """One that does not exist is named when the task is checked."""
+        """A collision mesh that does not exist is named when the task is checked."""
         if not name.startswith("package://"):
             return self._path.parent / name.removeprefix("file://")
         with_package = name.removeprefix("package://")

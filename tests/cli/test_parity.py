@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from helpers import PICK_CUBE, decode, edit_state, run_python
+from helpers import EVERY_TASK_SLOWLY, PICK_CUBE, decode, edit_state, run_python
 from manibench import cli
 from manibench.cli.parity import definition, dynamics, planner
 from manibench.cli.parity.check import Check
@@ -51,7 +51,7 @@ def is_first_with_its_robot(env_id):
     return len(robots[env_id]) == 1 and env_id == next(name for name in robots if robots[name] == robots[env_id])
 
 
-@pytest.mark.parametrize("env_id", TASKS)
+@pytest.mark.parametrize("env_id", EVERY_TASK_SLOWLY)
 def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, tmp_path, env_id):
     with_modes, with_planner = is_first_with_its_robot(env_id), env_id in DELICATE_TASKS
     names = parity(

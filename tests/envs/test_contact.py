@@ -157,7 +157,7 @@ QUICK = (("PlugCharger-v1", "pd_ee_delta_pose"), ("PickCubeSO100-v1", "pd_joint_
         pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
         for name, task in TASKS.items()
         for mode in KINDS_OF_CONTROL
-        if mode in task().robots()[0].control_modes
+        if task.has_expert() and mode in task().robots()[0].control_modes
     ],
 )
 def test_pressing_and_saturated_actions_break_nothing(make_env, env_id, control_mode):

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import QUICK_TASKS, assert_identical, random_actions, rows
+from helpers import assert_identical, random_actions, rows, tier
 from manibench.envs import UsageError, make
 from manibench.envs.backends import choose_backend
 from manibench.envs.native.checks import check_task
@@ -23,8 +23,7 @@ def cases():
     test_warp.py runs the others there.
     """
     for env_id in TASKS:
-        tier = () if env_id in QUICK_TASKS else pytest.mark.slow
-        yield pytest.param(env_id, {"sim_backend": "mujoco_cpu"}, id=env_id, marks=tier)
+        yield pytest.param(env_id, {"sim_backend": "mujoco_cpu"}, id=env_id, marks=tier(env_id))
         cuda = {"sim_backend": "mujoco_warp", "device": "cuda"}
         yield pytest.param(env_id, cuda, id=f"{env_id}-warp-cuda", marks=pytest.mark.cuda)
     for env_id in ("PushCube-v1", "PegInsertionSide-v1"):
@@ -136,7 +135,8 @@ def test_reward_modes_agree(make_env, env_id):
 
     steps = {mode: step(mode) for mode in (None, "sparse", "none")}
     if TASKS[env_id].has_dense_reward():
-        torch.testing.assert_close(steps[None][1] * TASKS[env_id].max_reward, step("dense")[1])
+        lowest, highest = TASKS[env_id].min_reward, TASKS[env_id].max_reward
+        torch.testing.assert_close(lowest + steps[None][1] * (highest - lowest), step("dense")[1])
         torch.testing.assert_close(sum(steps[None][4]["reward_terms"].values()), steps[None][1])
     else:
         assert_identical(steps[None][1], torch.zeros(2))

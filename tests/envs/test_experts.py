@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import EVERY_TASK, assert_identical, edit_state
+from helpers import TASKS_WITH_EXPERTS, assert_identical, edit_state
 from manibench.cli.parity.episodes import play, play_expert
 from manibench.envs import Expert, UsageError
 from manibench.envs.tasks import TASKS
@@ -11,7 +11,7 @@ from manibench.envs.utils import poses
 from manibench.wrappers import ManiSkillVectorEnv
 
 
-@pytest.mark.parametrize("env_id", EVERY_TASK)
+@pytest.mark.parametrize("env_id", TASKS_WITH_EXPERTS)
 def test_the_expert_solves_the_task(make_env, env_id):
     """docs/benchmarks.md has the rates over 256 seeds."""
     env = make_env(env_id, num_envs=16)

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import EVERY_TASK, assert_identical, edit_state, rows
-from manibench.envs import Expert, UsageError, make
+from manibench.cli.actors import solver
+from manibench.envs import UsageError, make
 from manibench.wrappers import ActionRepeatWrapper, FrameStack, ManiSkillVectorEnv
 
 
@@ -112,7 +113,7 @@ def test_inference_mode_leaves_no_trace():
 def test_a_default_dtype_of_float64_changes_nothing(make_env, env_id):
     def step():
         env = make_env(env_id)
-        return env.step(Expert(env)())[:2]
+        return env.step(solver(env)(None))[:2]
 
     expected = step()
     torch.set_default_dtype(torch.float64)

@@ -6,7 +6,16 @@ import pytest
 import torch
 import warp as wp
 
-from helpers import PICK_CUBE, WARP_DEVICES, decode, edit_state, random_actions, read_metrics, run_ppo
+from helpers import (
+    EVERY_TASK_SLOWLY,
+    PICK_CUBE,
+    WARP_DEVICES,
+    decode,
+    edit_state,
+    random_actions,
+    read_metrics,
+    run_ppo,
+)
 from manibench import cli
 from manibench.baselines import load_policy
 from manibench.cli.bench.launches import count_step
@@ -30,7 +39,7 @@ from manibench.envs.world import kinematics_kernels
 from manibench.wrappers import ManiSkillVectorEnv
 
 pytestmark = pytest.mark.slow
-CLOSE_UP_TASK = next(name for name, task in TASKS.items() if any(camera.close_up for camera in task.sensors))
+CLOSE_UP_TASK = next(name for name, task in TASKS.items() if any(camera.close_up for camera in task().cameras()))
 on_each_device = pytest.mark.parametrize("device", WARP_DEVICES)
 
 
@@ -53,7 +62,7 @@ def test_free_motion_agrees(pair):
 
 
 @on_each_device
-@pytest.mark.parametrize("env_id", TASKS)
+@pytest.mark.parametrize("env_id", EVERY_TASK_SLOWLY)
 def test_each_task_moves_and_looks_as_on_the_cpu(device, env_id):
     """The expert's actions as it begins to move an object, the same again without feedback, and every camera."""
     found = compare_with_cpu(env_id, device)

@@ -55,7 +55,14 @@ _PUSHING: dict[str, Any] = {
 }
 # Left alone, some seeds grasp the object and go on pressing it against the table.
 _GRASPING: dict[str, Any] = {"partial_reset": False, "action_coef": 0.003, "final_action_coef": 0.05}
-_HANDS: dict[str, Any] = {"partial_reset": False, "gamma": 0.95, "action_coef": 0.0, "evaluations": 4}
+_HANDS: dict[str, Any] = {
+    "partial_reset": False,
+    "gamma": 0.95,
+    "ent_coef": 0.002,
+    "action_coef": 0.0,
+    "evaluations": 4,
+}
+_VALVES: dict[str, Any] = _HANDS | {"gamma": 0.97, "rollout_samples": 4096, "eval_at_train_success": None}
 _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("PushCube-v1", "state"): {
         **_PUSHING,
@@ -120,10 +127,10 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("TwoRobotPickCube-v1", "state"): _GRASPING | {"ent_coef": 0.0},
     ("TwoRobotStackCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "ent_coef": 0.0},
     # Each level is a subclass of an earlier one, and so has its values unless it is listed.
-    ("RotateValveLevel0-v1", "state"): _HANDS | {"total_timesteps": 400_000},
-    ("RotateValveLevel1-v1", "state"): _HANDS | {"total_timesteps": 700_000},
-    ("TriFingerRotateCubeLevel0-v1", "state"): _HANDS | {"total_timesteps": 3_000_000, "ent_coef": 0.002},
-    ("TriFingerRotateCubeLevel2-v1", "state"): _HANDS | {"total_timesteps": 800_000, "ent_coef": 0.002},
+    ("RotateValveLevel0-v1", "state"): _VALVES | {"total_timesteps": 1_200_000},
+    ("RotateValveLevel1-v1", "state"): _VALVES | {"total_timesteps": 2_000_000},
+    ("TriFingerRotateCubeLevel0-v1", "state"): _HANDS | {"total_timesteps": 3_000_000},
+    ("TriFingerRotateCubeLevel2-v1", "state"): _HANDS | {"total_timesteps": 800_000},
     ("SO100GraspCube-v1", "state"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
     ("SO100GraspCube-v1", "rgb"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
 }
@@ -155,7 +162,12 @@ _FROM_DEMOS: dict[str, Any] = {
 """It takes the place of the task's own values, which are for finding a solution from scratch."""
 _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
     "PlugCharger-v1": {"clone_steps": 30_000, "cloned_logstd": -3.5, "learning_rate": 2e-5},  # It has 0.5 mm to spare.
-    "PullCubeTool-v1": {"clone_steps": 12_000},
+    "PullCubeTool-v1": {
+        "clone_steps": 12_000,
+        "total_timesteps": 700_000,
+        "learning_rate": 2e-4,
+        "imitation_coef": 2.0,
+    },
     "PushT-v1": {"clone_steps": 20_000},
     "StackCube-v1": {"clone_steps": 8000},
     "StackPyramid-v1": {"clone_steps": 12_000},

@@ -9,7 +9,7 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.scene.description import Actor, Vec3
 from manibench.envs.tasks.registry import register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success
-from manibench.envs.tasks.scripting import moves
+from manibench.envs.tasks.scripting import moves, reflexes
 from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress, Stage
 from manibench.envs.tasks.tabletop.base import RED, TabletopTask, cube, goal_site, table_and_floor
 from manibench.envs.tasks.task import Terms
@@ -81,5 +81,7 @@ class PickCube(TabletopTask):
 
     def expert(self, world: World, progress: Progress) -> list[Stage]:
         robot, held = world.robot, world.actor("cube")
-        grasp = moves.pointing_down(held.p, moves.grasp_yaw(robot, held))
-        return [*moves.pick(grasp), Move(moves.carrying(robot, held, world.actor("goal_site").p), CLOSED)]
+        carry = Move(moves.carrying(robot, held, world.actor("goal_site").p), CLOSED)
+        return [
+            reflexes.either(robot.is_grasping(held), carry, reflexes.take(robot, reflexes.clear_grasp(robot, held)))
+        ]
