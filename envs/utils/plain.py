@@ -14,7 +14,7 @@ def plain(value: Any) -> Any:
     if hasattr(value, "p") and hasattr(value, "q"):
         return np.concatenate([np.ravel(plain(value.p)), np.ravel(plain(value.q))]).tolist()
     if dataclasses.is_dataclass(value):
-        value = vars(value)
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):

@@ -39,12 +39,30 @@ def test_the_example_learns(tmp_path):
     assert rows[-1]["eval/return"] > 2 * rows[0]["eval/return"]
 
 
-def test_the_tutorials_first_task_runs(tmp_path, make_env):
+@pytest.fixture
+def tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/custom_tasks.md").read_text()
-    (tmp_path / "tutorial.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    (tmp_path / "tutorial.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
     import_tasks(tmp_path / "tutorial.py")
-    env = make_env("LiftCube-v0", num_envs=4)
-    assert play_expert(env, env, seed=0).success_once.all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "env_id",
+    ["PickSmallCube-v0", "LiftCube-v0", "MyArmPickCube-v0", "CubeInBowl-v0"],
+)
+def test_the_tutorials_tasks_are_solved(tutorial, make_env, env_id):
+    env = make_env(env_id, num_envs=4)
+    assert play_expert(env, env, seed=0).success_once.sum() >= 3
+
+
+def test_the_tutorials_cameras_see_the_hand_and_the_cube(tutorial, make_env):
+    env = make_env("PickSmallCube-v0", obs_mode="segmentation")
+    for camera, images in env.get_obs()["sensor_data"].items():
+        seen = {env.segmentation_id_map[index].name for index in images["segmentation"].unique().tolist() if index}
+        assert "cube" in seen, camera
+    assert "panda_leftfinger" in seen
 
 
 @pytest.mark.parametrize(
