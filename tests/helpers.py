@@ -22,7 +22,7 @@ SCRIPTS = {"state": ROOT / "baselines/ppo.py", "rgb": ROOT / "baselines/ppo_rgb.
 WARP_DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
 QUICK_TASKS = ("PushCube-v1", "PegInsertionSide-v1", "PickCubeSO100-v1", "TwoRobotPickCube-v1")
 """Between them they have a wrist camera, geometry that varies, another robot, and two robots."""
-_LIKE_ANOTHER_LEVEL = re.compile("RotateValveLevel[012]|TriFingerRotateCubeLevel[0-3]")
+_LIKE_ANOTHER_LEVEL = re.compile("RotateValveLevel[1-3]|TriFingerRotateCubeLevel[1-4]")
 
 
 def tier(env_id, quick=QUICK_TASKS):

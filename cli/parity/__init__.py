@@ -51,7 +51,7 @@ class Options:
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    tasks = list(TASKS) if options.task is None else [check_task_id(options.task)]
+    tasks = sorted(TASKS) if options.task is None else [check_task_id(options.task)]
     if options.import_module is not None:
         import_tasks(options.import_module)
     policy = None if options.checkpoint is None else _checked_policy(options.checkpoint, tasks)

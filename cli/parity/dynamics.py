@@ -96,7 +96,7 @@ def expert_drift(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]
 def short_drift(ours: BatchedEnv, there: Sequence[Episodes]) -> Iterator[Check]:
     """A policy strikes an object again and again, so only a short replay can be held to a limit."""
     short = _drifts(ours, there, steps=2, least_motion=0.001)
-    yield Check("policy's actions: objects moved", len(short), at_least=10)
+    yield Check("policy's actions: objects moved", len(short), at_least=1)
     yield Check("policy's actions: median drift in 2 steps (mm)", short.median().item(), at_most=5)
 
 

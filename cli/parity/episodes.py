@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.cli.actors import solver
 from manibench.envs import BatchedEnv
 from manibench.envs.native.env import TaskEnv
+from manibench.envs.tasks.dexterity.rotate_valve import VALVE
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Episodes:
 def object_places(state: dict[str, Any]) -> Tensor:
     """[..., objects, 3]: where each actor is, but for a shaking camera, and then a point on a valve's rim."""
     places = [rows[..., :3] for name, rows in state["actors"].items() if name != "camera_mount"]
-    if (valve := state["articulations"].get("valve_station_0")) is not None:
+    if (valve := state["articulations"].get(VALVE)) is not None:
         angle = valve[..., 13]
         places.append(0.06 * torch.stack([angle.cos(), angle.sin(), torch.zeros_like(angle)], dim=-1))
     return torch.stack(places, dim=-2)
@@ -68,15 +69,6 @@ def play(
 def replay(env: BatchedEnv, actions: Sequence[Tensor], start: dict[str, Any]) -> Episodes:
     remaining = iter(actions)
     return play(env, lambda _: next(remaining), start=start, steps=len(actions))
-
-
-def observed_again(env: BatchedEnv, episodes: Episodes) -> Episodes:
-    """With what `env` observes once it has been put into each of the states."""
-    observations = []
-    for state in episodes.states:
-        env.set_state_dict(state)
-        observations.append(env.get_obs())
-    return replace(episodes, observations=observations)
 
 
 def play_expert(env: BatchedEnv, mirror: TaskEnv, **start: Any) -> Episodes:

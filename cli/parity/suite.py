@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-import torch
-
 from manibench.baselines import Policy
 from manibench.cli.parity import definition, dynamics, planner
 from manibench.cli.parity.check import Check
-from manibench.cli.parity.episodes import Episodes, observed_again, play, play_expert
+from manibench.cli.parity.episodes import Episodes, play, play_expert
 from manibench.cli.parity.reference import Reference
+from manibench.cli.parity.staging import states_to_compare
 from manibench.cli.parity.video import write_side_by_side
 from manibench.envs import make
 from manibench.envs.maniskill.arguments import for_maniskill
@@ -51,7 +50,7 @@ class Suite:
         with self._pair(effort.envs) as (ours, theirs):
             there = [play_expert(theirs, ours, seed=seed) for seed in range(effort.expert_rounds)]
             results = [
-                *definition.same_state(self._states_to_compare(ours, theirs, there), ours),
+                *definition.same_state(states_to_compare(ours, theirs, there), ours),
                 *dynamics.free_space(ours, theirs, effort.random_rounds),
                 *self._in_contact(ours, there),
             ]
@@ -70,15 +69,6 @@ class Suite:
             with self._pair(1, control_mode=mode, obs_mode="state_dict") as pair:
                 results += dynamics.control_mode(*pair)
         return results
-
-    def _states_to_compare(self, ours: TaskEnv, theirs: Reference, there: list[Episodes]) -> list[Episodes]:
-        if not self._env_id.startswith("TriFinger"):
-            return there
-        # No policy solves every level, so one more episode starts with the goal where the cube is.
-        start = tree_map(torch.clone, there[0].states[0])
-        start["actors"]["cube_goal"] = start["actors"]["cube"].clone()
-        # After a step, PhysX's fingertip velocities are up to 2 mm/s off those that it gives for the same state.
-        return [observed_again(theirs, each) for each in (*there, play_expert(theirs, ours, start=start))]
 
     def _in_contact(self, ours: TaskEnv, there: list[Episodes]) -> Iterator[Check]:
         if not self._task.has_expert():

@@ -47,7 +47,7 @@ def parity(tmp_path, *arguments):
 
 
 def is_first_with_its_robot(env_id):
-    robots = {name: [robot.uid for robot in task().robots()] for name, task in TASKS.items()}
+    robots = {name: [robot.uid for robot in task().robots()] for name, task in sorted(TASKS.items())}
     return len(robots[env_id]) == 1 and env_id == next(name for name in robots if robots[name] == robots[env_id])
 
 

@@ -53,8 +53,8 @@ def tutorial(tmp_path, monkeypatch):
     ["PickSmallCube-v0", "LiftCube-v0", "MyArmPickCube-v0", "CubeInBowl-v0"],
 )
 def test_the_tutorials_tasks_are_solved(tutorial, make_env, env_id):
-    env = make_env(env_id, num_envs=8)
-    assert play_expert(env, env, seed=0).success_once.sum() >= 6
+    env = make_env(env_id, num_envs=16)
+    assert play_expert(env, env, seed=0).success_once.sum() >= 13
 
 
 def test_the_tutorials_cameras_see_the_hand_and_the_cube(tutorial, make_env):

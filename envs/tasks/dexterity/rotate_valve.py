@@ -36,7 +36,7 @@ _GAIN_SHARES = (0.32, 0.025, 1.0)
 _VALVE_DAMPING, _VALVE_FRICTION = 0.65, 0.035
 """ManiSkill's damping is nominally 2. These were fitted with the gains."""
 
-_VALVE, _MOST_HEADS, _LEAST_GAP = "valve_station_0", 5, math.pi / 6
+VALVE, _MOST_HEADS, _LEAST_GAP = "valve_station_0", 5, math.pi / 6
 _ABSENT = -1.0
 """The angle of a head that a valve does not have."""
 _LYING = Pose.from_rpy(pitch=math.pi / 2).q
@@ -124,7 +124,7 @@ class RotateValveLevel0(tasks.TabletopTask):
         stand = Box((0.02, 0.02, 0.015), pose=Pose((0.0, 0.0, 0.015))), Cylinder(0.007, 0.015, pose=Pose((0, 0, 0.046)))
         axle = Joint("valve_joint", "revolute", (0.0, 0.0, -1.0), damping=_VALVE_DAMPING, friction=_VALVE_FRICTION)
         wheel = Link("valve", "mount", Pose((0.0, 0.0, 0.069854)), axle, shapes=tuple(heads), resizable=self._varies)
-        return (Articulation(_VALVE, (Link("mount", shapes=stand), wheel), kind="kinematic", after="ground"),)
+        return (Articulation(VALVE, (Link("mount", shapes=stand), wheel), kind="kinematic", after="ground"),)
 
     def reconfigure(self, world: World, rng: EpisodeRandom) -> None:
         fewest, most = self.head_counts
@@ -146,11 +146,11 @@ class RotateValveLevel0(tasks.TabletopTask):
         turn = poses.from_yaw(angles.double()).float()
         centre = poses.rotate(turn, middle[..., None] * world.constant(1.0, 0.0, 0.0))
         half_sizes = torch.stack([radius, radius, middle + radius], dim=2)
-        return {f"{_VALVE}/valve": torch.cat([centre, half_sizes, poses.multiply(turn, world.constant(*_LYING))], 2)}
+        return {f"{VALVE}/valve": torch.cat([centre, half_sizes, poses.multiply(turn, world.constant(*_LYING))], 2)}
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)
-        valve, far = world.articulation(_VALVE), self.spawn_range
+        valve, far = world.articulation(VALVE), self.spawn_range
         valve.root.set_pose(rng.in_box((-far, -far, 0.0), (far, far, 0.0)), rng.yaw(math.pi / 6, 5 * math.pi / 6))
         valve.set_qpos(rng.uniform(1, -math.pi, math.pi))
         world.set_variable("rest_qpos", valve.qpos)
@@ -163,7 +163,7 @@ class RotateValveLevel0(tasks.TabletopTask):
         same = {"rotate_direction": [1.0], "head_angles": angles}
         same |= {"head_length": [self.head_length], "head_radius": [self.head_radius]}
         variables = {name: torch.tensor(row).expand(len(seeds), -1) for name, row in same.items()}
-        return variables | {"rest_qpos": start["articulations"][_VALVE][:, 13:14]}
+        return variables | {"rest_qpos": start["articulations"][VALVE][:, 13:14]}
 
     def evaluate(self, world: World) -> Terms:
         rotation = (_angle(world) - world.variable("rest_qpos"))[:, 0]
@@ -177,16 +177,16 @@ class RotateValveLevel0(tasks.TabletopTask):
         return {
             "rotate_dir": _direction(world),
             "valve_qpos": angle,
-            "valve_qvel": world.articulation(_VALVE).qvel,
+            "valve_qvel": world.articulation(VALVE).qvel,
             "valve_x": angle[:, 0].double().cos().float(),
             "valve_y": angle[:, 0].double().sin().float(),
         }
 
     def observe_state(self, world: World, info: Terms) -> Terms:
-        return {"valve_pose": world.articulation(_VALVE).root.pose}
+        return {"valve_pose": world.articulation(VALVE).root.pose}
 
     def reward_terms(self, world: World, action: Tensor | None, info: Terms) -> Terms:
-        valve = world.articulation(_VALVE)
+        valve = world.articulation(VALVE)
         tips = torch.stack([world.robot.link(f"link_{finger}_head").p for finger in _FINGERS], dim=1)
         from_axle = (tips - valve.root.p[:, None])[:, :, :2].norm(dim=2)
         return {
@@ -270,7 +270,7 @@ class RotateValveLevel4(RotateValveLevel3):
 
 def _angle(world: World) -> Tensor:
     """[num_envs, 1], from -2 pi to 2 pi, as PhysX reports a joint without limits."""
-    angle = world.articulation(_VALVE).qpos
+    angle = world.articulation(VALVE).qpos
     return angle - 4 * math.pi * (angle / (4 * math.pi)).round()
 
 
