@@ -30,8 +30,8 @@ class ObsMode:
             parts = tuple(str(name).split("+"))
             if "normal" in parts:
                 raise UsageError(
-                    "The MuJoCo backends draw no `normal` image, as they keep no normal for each pixel. Use "
-                    "`position`, or sim_backend 'physx_cpu' with sensor_configs shader_pack 'default'."
+                    "The MuJoCo backends have no obs_mode 'normal', as they keep no normal for each pixel. Use "
+                    "'position', or sim_backend 'physx_cpu' with sensor_configs shader_pack 'default'."
                 )
             for part in parts:
                 check_choice(

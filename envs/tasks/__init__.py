@@ -27,7 +27,7 @@ from manibench.envs.scene.description import (
 )
 from manibench.envs.scene.mjcf import load_mjcf
 from manibench.envs.scene.urdf import load_urdf
-from manibench.envs.tasks.fields import like
+from manibench.envs.tasks.fields import check_like
 from manibench.envs.tasks.registry import TASKS, register_task
 from manibench.envs.tasks.rewards import distance, nearness, replace_on_success, replace_where
 from manibench.envs.tasks.scripting import moves, reflexes
@@ -44,7 +44,7 @@ __all__ = [
     "CLOSED", "OPEN", "ROBOTS", "TASKS", "Actor", "Appearance", "Articulation", "Box", "Camera", "Capsule", "Cylinder",
     "Drive", "EpisodeRandom", "GreenScreen", "Gripper", "Joint", "JointControl", "Link", "Mesh", "Move", "Pin", "Pose",
     "Progress", "Robot", "RobotView", "Sphere", "TabletopTask", "Task", "Terms", "UsageError", "World",
-    "arm_control_modes", "base_camera", "distance", "floor", "like", "load_mjcf", "load_urdf", "look_at",
+    "arm_control_modes", "base_camera", "check_like", "distance", "floor", "load_mjcf", "load_urdf", "look_at",
     "maniskill_asset", "moves", "nearness", "poses", "reflexes", "register_task", "render_camera",
     "replace_on_success", "replace_where", "table_and_floor", "with_detail", "with_drives", "with_grip",
 ]  # fmt: skip

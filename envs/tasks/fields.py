@@ -46,17 +46,17 @@ def build_task(task: type[Task], arguments: Mapping[str, Any]) -> Task:
     """With those of the arguments that are its fields."""
     given = {name: arguments[name] for name in field_defaults(task) if name in arguments}
     usual = built_in_parameters(task)
-    return task(**given | {name: like(usual[name], given[name], name) for name in given.keys() & usual.keys()})
+    return task(**given | {name: check_like(usual[name], given[name], name) for name in given.keys() & usual.keys()})
 
 
-def like(usual: Any, value: Any, what: str) -> Any:
+def check_like(usual: Any, value: Any, what: str) -> Any:
     """Check an argument: `value`, if it is the same kind of thing as `usual`, and otherwise an error about `what`.
 
     A list becomes a tuple, and a dict gets the entries of `usual` that it leaves out.
     """
     if isinstance(usual, Mapping):
         given = {check_choice(f"key of {what}", key, usual): item for key, item in check_mapping(what, value).items()}
-        return {**usual, **{key: like(usual[key], item, f"{what} {key}") for key, item in given.items()}}
+        return {**usual, **{key: check_like(usual[key], item, f"{what} {key}") for key, item in given.items()}}
     if isinstance(usual, bool):
         if not isinstance(value, bool):
             raise UsageError(f"{what} must be True or False, got {value!r}.")
@@ -73,6 +73,6 @@ def _numbers_like(usual: tuple[Any, ...], value: Any, what: str) -> tuple[Any, .
     if not isinstance(value, list | tuple) or len(value) != len(usual):
         raise UsageError(f"{what} must be like {usual}, got {value!r}.")
     return tuple(
-        check_float(what, new) if isinstance(old, float) else like(old, new, what)
+        check_float(what, new) if isinstance(old, float) else check_like(old, new, what)
         for old, new in zip(usual, value, strict=True)
     )

@@ -46,7 +46,7 @@ def test_a_calibrated_camera_and_its_images_are_maniskills(vulkan, make_env):
         ({"sensor_configs": {"fov": 1.0, "intrinsic": MATRIX}}, "both a fov and an intrinsic"),
         ({"sensor_configs": {"intrinsic": list(zip(*MATRIX, strict=True))}}, r"must be \[\[fx"),
         ({"sensor_configs": {"intrinsic": [1, 2, 3]}}, r"must be \[\[fx"),
-        ({"obs_mode": "rgb+normal"}, "draw no `normal` image"),
+        ({"obs_mode": "rgb+normal"}, "no obs_mode 'normal'.*physx_cpu"),
     ],
 )
 def test_what_cannot_be_drawn_is_refused(arguments, message):

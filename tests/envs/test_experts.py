@@ -6,7 +6,7 @@ import torch
 from helpers import TASKS_WITH_EXPERTS, assert_identical, edit_state
 from manibench.cli.parity.episodes import play, play_expert
 from manibench.envs import Expert, UsageError
-from manibench.envs.tasks import TASKS
+from manibench.envs.tasks import CLOSED, TASKS, Move, moves
 from manibench.envs.utils import poses
 from manibench.wrappers import ManiSkillVectorEnv
 
@@ -45,7 +45,14 @@ def test_a_task_without_an_expert_says_so(make_env, monkeypatch):
         Expert(make_env())
 
 
-def test_a_held_cube_does_not_creep_and_the_grip_is_the_drives_force(make_env):
+def test_a_held_cube_does_not_creep_and_the_grip_is_the_drives_force(make_env, monkeypatch):
+    def grasp_squarely(self, world, progress):
+        """The task's own expert takes the cube at any angle, and then it goes on turning between the fingers."""
+        robot, cube = world.robot, world.actor("cube")
+        grasp = moves.pointing_down(cube.p, moves.grasp_yaw(robot, cube))
+        return [*moves.pick(grasp), Move(moves.carrying(robot, cube, world.actor("goal_site").p), CLOSED)]
+
+    monkeypatch.setattr(TASKS["PickCube-v1"], "expert", grasp_squarely)
     env = make_env("PickCube-v1", num_envs=8)
     play_expert(env, env, seed=0)
     world, squeeze = env.world, torch.tensor([0.0] * 7 + [-1.0]).repeat(8, 1)

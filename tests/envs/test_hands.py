@@ -5,6 +5,7 @@ import math
 import mujoco
 import pytest
 import torch
+import trimesh
 
 from helpers import edit_state, random_actions
 from manibench.envs.tasks import TASKS
@@ -43,8 +44,6 @@ def test_the_valves_angle_jumps_as_in_physx(make_env):
 
 
 def test_the_arenas_planks_follow_its_walls_mesh():
-    import trimesh
-
     wall, *planks = TASKS["TriFingerRotateCubeLevel0-v1"]().actors()[1].shapes
     spec = mujoco.MjSpec()
     for box in planks:

@@ -8,6 +8,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
+import trimesh
 
 from helpers import ROOT, run_python
 from manibench.envs import UsageError
@@ -159,3 +160,36 @@ def test_an_mjcf_that_cannot_be_read_rightly_is_refused(tmp_path, old, new, mess
     (tmp_path / "arm.xml").write_text(text)
     with pytest.raises(UsageError, match=message):
         load_mjcf("arm", tmp_path / "arm.xml")
+
+
+def test_an_mjcfs_mesh_is_where_mujoco_has_it(tmp_path):
+    (tmp_path / "parts").mkdir()
+    trimesh.creation.cone(0.03, 0.1, sections=5).apply_translation((0.1, 0.02, 0)).export(tmp_path / "parts/tip.stl")
+    (tmp_path / "arm.xml").write_text(
+        """<mujoco><compiler meshdir="parts"/><asset><mesh file="tip.stl" scale="1 2 1"/></asset><worldbody>
+        <body name="a"><joint/><geom type="mesh" mesh="tip" pos="0 0.1 0" euler="30 0 10"/></body></worldbody></mujoco>"""
+    )
+    ours = build_spec(Scene((load_mjcf("arm", tmp_path / "arm.xml"),), ()), 0.01).compile()
+    bounds = []
+    for model in (ours, mujoco.MjModel.from_xml_path(str(tmp_path / "arm.xml"))):
+        mujoco.mj_kinematics(model, data := mujoco.MjData(model))
+        vertices = model.mesh_vert @ data.geom_xmat[0].reshape(3, 3).T + data.geom_xpos[0]
+        bounds.append([vertices.min(axis=0), vertices.max(axis=0)])
+    np.testing.assert_allclose(*bounds, atol=1e-6)
+
+
+def test_an_mjcfs_closed_loop_stays_closed(tmp_path):
+    """A parallelogram, whose passive side must turn as the driven one does."""
+    bar = '<joint name="{}" axis="0 1 0"/><geom type="capsule" size="0.005" fromto="0 0 0 {}" contype="0"/>'.format
+    (tmp_path / "arm.xml").write_text(
+        f"""<mujoco><worldbody><body name="base">
+        <body name="a">{bar("a", "0 0 0.1")}<body name="top" pos="0 0 0.1">{bar("top", "0.1 0 0")}</body></body>
+        <body name="b" pos="0.1 0 0">{bar("b", "0 0 0.1")}</body></body></worldbody>
+        <equality><connect body1="b" body2="top" anchor="0 0 0.1"/></equality>
+        <actuator><position joint="a" kp="10" kv="1"/></actuator></mujoco>"""
+    )
+    model = build_spec(Scene((load_mjcf("arm", tmp_path / "arm.xml"),), ()), 0.01).compile()
+    data = mujoco.MjData(model)
+    data.ctrl[0] = 0.5
+    mujoco.mj_step(model, data, 150)
+    assert data.qpos == pytest.approx([0.5, -0.5, 0.5], abs=2e-3)

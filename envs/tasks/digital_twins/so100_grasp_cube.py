@@ -96,16 +96,20 @@ class SO100GraspCube(tasks.TabletopTask):
 
     @functools.cached_property
     def _camera(self) -> dict[str, Any]:
-        return tasks.like(_CAMERA, self.base_camera_settings or {}, "base_camera_settings")
+        return tasks.check_like(_CAMERA, self.base_camera_settings or {}, "base_camera_settings")
 
     @functools.cached_property
     def _amounts(self) -> dict[str, Any]:
         """Without `domain_randomization`, ranges of no width."""
-        amounts = tasks.like(_RANDOMIZATION, self.domain_randomization_config or {}, "domain_randomization_config")
+        amounts = tasks.check_like(
+            _RANDOMIZATION, self.domain_randomization_config or {}, "domain_randomization_config"
+        )
         if amounts["initial_qpos_noise_scale"] != _RANDOMIZATION["initial_qpos_noise_scale"]:
             raise UsageError("ManiSkill ignores initial_qpos_noise_scale. Here, set robot_init_qpos_noise.")
         if amounts["robot_color"] not in (None, "random"):
-            amounts["robot_color"] = tasks.like(_WHITE, amounts["robot_color"], 'robot_color, if it is not "random",')
+            amounts["robot_color"] = tasks.check_like(
+                _WHITE, amounts["robot_color"], 'robot_color, if it is not "random",'
+            )
         if self.domain_randomization:
             return amounts
         if amounts["robot_color"] == "random":

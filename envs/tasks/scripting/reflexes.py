@@ -25,8 +25,8 @@ def either(condition: Tensor, move: Move, otherwise: Move) -> Move:
     """For each env, the pose, grip and speed of `move` where `condition` holds, and elsewhere those of `otherwise`."""
     return Move(
         torch.where(condition[:, None], move.pose, otherwise.pose),
-        grip=torch.where(condition, move.grip, otherwise.grip),
-        speed=torch.where(condition, move.speed, otherwise.speed),
+        grip=torch.where(condition, move.grip, otherwise.grip).float(),
+        speed=torch.where(condition, move.speed, otherwise.speed).float(),
     )
 
 
