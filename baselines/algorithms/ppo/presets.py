@@ -162,12 +162,7 @@ _FROM_DEMOS: dict[str, Any] = {
 """It takes the place of the task's own values, which are for finding a solution from scratch."""
 _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
     "PlugCharger-v1": {"clone_steps": 30_000, "cloned_logstd": -3.5, "learning_rate": 2e-5},  # It has 0.5 mm to spare.
-    "PullCubeTool-v1": {
-        "clone_steps": 12_000,
-        "total_timesteps": 700_000,
-        "learning_rate": 2e-4,
-        "imitation_coef": 2.0,
-    },
+    "PullCubeTool-v1": {"clone_steps": 12_000},
     "PushT-v1": {"clone_steps": 20_000},
     "StackCube-v1": {"clone_steps": 8000},
     "StackPyramid-v1": {"clone_steps": 12_000},
