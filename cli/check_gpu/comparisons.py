@@ -14,8 +14,9 @@ from manibench.envs.utils.tensors import tree_map
 
 _ENVS, _STEPS, _DRAWN_ENVS = 5, 20, [0, 1]
 _LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 20.0, 1.0, 0.002
-_LOOSER_DRIFT_MM = {"PullCube-v1": 5.0}
-"""There, the CPU parts from itself by up to 3.2 mm when its joints start 1e-5 rad off."""
+_LOOSER_DRIFT_MM = {"PullCube-v1": 5.0, **{f"TriFingerRotateCubeLevel{level}-v1": 10.0 for level in range(5)}}
+"""In PullCube, the CPU parts from itself by up to 3.2 mm when its joints start 1e-5 rad off. Between the TriFinger's
+rounded tips and its cube, the two libraries find different numbers of contacts."""
 _SMALL_VIEWS = {"human_render_camera_configs": {"width": 256, "height": 256}}
 
 

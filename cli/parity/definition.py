@@ -48,7 +48,8 @@ def reset_distribution(ours: BatchedEnv, theirs: BatchedEnv, resets: int, reconf
     yield Check("resets: p-value of agreement", agreement(here, there), at_least=1e-3)
     # The column that is most evenly spread, moved by as much as this many resets can be expected to show.
     spans, share = here.amax(0) - here.amin(0), max(0.1, round(4 / math.sqrt(resets), 2))
-    column, shifted = (here.std(0) / (spans + 1e-3)).argmax(), here.clone()
+    is_continuous = (here.sort(dim=0).values.diff(dim=0) > 0).float().mean(dim=0) > 0.9
+    column, shifted = (is_continuous * here.std(0) / (spans + 1e-3)).argmax(), here.clone()
     shifted[:, column] += share * spans[column]
     yield Check(f"resets: the same, with one range shifted by {share:.0%}", agreement(shifted, there), at_most=1e-3)
 

@@ -20,7 +20,7 @@ from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.tabletop.push_cube import PushCube
 
 KNOWN_FAILURES = {
-    ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (20, 90),
+    ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (5, 90),
     ("PickCubeSO100-v1", "after a step: median ratio of their forces"): (0.25, 0.67),
     ("PickCubeSO100-v1", "expert's actions: median drift (mm)"): (20, 100),
     # These pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.

@@ -7,6 +7,7 @@ from pathlib import Path
 import gymnasium
 import h5py
 import mani_skill.envs  # noqa: F401
+import torch
 from mani_skill.trajectory import replay_trajectory
 from mani_skill.trajectory.dataset import ManiSkillTrajectoryDataset
 from mani_skill.utils.wrappers import RecordEpisode
@@ -27,7 +28,11 @@ for env_id, control_mode in (("PickCube-v1", "pd_joint_pos"), ("PegInsertionSide
         base, variables = theirs.unwrapped, TASKS[env_id].variables
         hidden = {"task": {name: getattr(getattr(base, name), "p", getattr(base, name)) for name in variables}}
         for step in range(200):
-            mirror.set_state_dict(base.get_state_dict() | (hidden if variables else {}))
+            fingers, held = (base.agent.finger1_link, base.agent.finger2_link), getattr(base, "cube", None) or base.peg
+            forces = torch.cat([base.scene.get_pairwise_contact_forces(finger, held) for finger in fingers], dim=1)
+            mirror.set_state_dict(
+                base.get_state_dict() | (hidden if variables else {}) | {"contacts": {"forces": forces}}
+            )
             mirror.elapsed_steps.fill_(step)
             if env.step(expert()[0].numpy())[4]["success"]:
                 break

@@ -67,7 +67,8 @@ def test_each_task_moves_and_looks_as_on_the_cpu(device, env_id):
     """The expert's actions as it begins to move an object, the same again without feedback, and every camera."""
     found = compare_with_cpu(env_id, device)
     assert found["objects_moved_mm"] > 20
-    assert found["median_drift_mm"] < (5 if env_id == "PullCube-v1" else 1)  # docs/gpu.md says why.
+    limit = 5 if env_id == "PullCube-v1" else 10 if env_id.startswith("TriFinger") else 1  # docs/gpu.md says why.
+    assert found["median_drift_mm"] < limit
     assert found["share_of_pixels_that_differ"] < 0.002
 
 

@@ -141,7 +141,7 @@ class RotateValveLevel0(tasks.TabletopTask):
     def boxes(self, world: World) -> dict[str, Tensor]:
         """An absent head is a speck inside the others."""
         angles = world.variable("head_angles")[:, : self.head_counts[1]]
-        size = torch.where(angles == _ABSENT, 0.01, 1.0)
+        size = torch.where(angles == _ABSENT, 0.01, 1.0).float()
         middle, radius = size * world.variable("head_length") / 2, size * world.variable("head_radius")
         turn = poses.from_yaw(angles.double()).float()
         centre = poses.rotate(turn, middle[..., None] * world.constant(1.0, 0.0, 0.0))
