@@ -388,9 +388,9 @@ def test_maniskill_and_we_read_each_others_files(vulkan, tmp_path, capsys):
         assert re.search(r"([12]) end in success \(\1 in the recording", report)
         theirs, ours = (sorted(load(path)[0], key=lambda each: len(each["actions"])) for path in (source, output))
         for first, second in zip(theirs, ours, strict=True):
-            assert (
-                (first["obs"] - second["obs"]).abs().amax(dim=1) < 1e-4
-            ).float().mean() > 0.9  # But for `is_grasped`.
+            differs = (first["obs"] - second["obs"]).abs() >= 1e-4  # Only `is_grasped` may, as it begins or ends.
+            assert differs.any(dim=0).sum() <= 1
+            assert differs.sum() <= 2
             assert ((first["rewards"] - second["rewards"]).abs() < 1e-4).float().mean() > 0.8
     command(capsys, "replay", tmp_path / "theirs/PickCube-v1.h5", f"--output={tmp_path / 'actions.h5'}")
     assert all(episode["obs"][-1, -3:].norm() < 0.035 for episode in load(tmp_path / "actions.h5")[0])

@@ -14,8 +14,8 @@ from manibench.wrappers import ManiSkillVectorEnv
 @pytest.mark.parametrize("env_id", TASKS_WITH_EXPERTS)
 def test_the_expert_solves_the_task(make_env, env_id):
     """docs/benchmarks.md has the rates over 256 seeds."""
-    env = make_env(env_id, num_envs=16)
-    assert play_expert(env, env, seed=0).success_once.sum() >= 13
+    env = make_env(env_id, num_envs=96 if env_id == "PushT-v1" else 16)  # Its rate is too near the limit for fewer.
+    assert play_expert(env, env, seed=0).success_once.float().mean() > 0.8
 
 
 @pytest.mark.parametrize("control_mode", TASKS["PickCube-v1"]().robot().control_modes)

@@ -57,7 +57,7 @@ class PushT(TabletopTask):
     max_reward = 3.0
     render_cameras = render_camera((0.3, 0.0, 0.6), (-0.1, 0.0, 0.1))
     supported_robots = ("panda_stick",)
-    expert_steps = 300
+    expert_steps = 150
     maniskill_names: ClassVar = {
         "intersection_thresh": "coverage",
         "tee_spawnbox_xlength": "spawn_corners",
