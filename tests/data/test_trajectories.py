@@ -394,3 +394,20 @@ def test_maniskill_and_we_read_each_others_files(vulkan, tmp_path, capsys):
             assert ((first["rewards"] - second["rewards"]).abs() < 1e-4).float().mean() > 0.8
     command(capsys, "replay", tmp_path / "theirs/PickCube-v1.h5", f"--output={tmp_path / 'actions.h5'}")
     assert all(episode["obs"][-1, -3:].norm() < 0.035 for episode in load(tmp_path / "actions.h5")[0])
+
+
+def test_a_staged_file_reads_back_what_was_written(tmp_path):
+    random, expected = np.random.default_rng(0), bytearray(30_000)
+    with StagedFile(tmp_path / "file") as file:
+        file.write(expected)
+        for step in range(300):
+            start, size = random.integers(0, 20_000), random.integers(1, 10_000)
+            file.seek(int(start))
+            if step % 2:
+                expected[start : start + size] = data = random.bytes(size)
+                file.write(data)
+            else:
+                assert file.read(int(size)) == expected[start : start + size]
+            if step % 50 == 49:
+                file.commit()
+    assert (tmp_path / "file").read_bytes() == expected
