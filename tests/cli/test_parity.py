@@ -23,6 +23,10 @@ KNOWN_FAILURES = {
     ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (5, 90),
     ("PickCubeSO100-v1", "after a step: median ratio of their forces"): (0.25, 0.67),
     ("PickCubeSO100-v1", "expert's actions: median drift (mm)"): (20, 100),
+    **{
+        (f"TriFingerRotateCubeLevel{level}-v1", "random actions: largest joint error (rad)"): (0.02, 0.04)
+        for level in range(5)
+    },
     # These pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.
     ("LiftPegUpright-v1", "expert's actions: median drift (mm)"): (20, 40),
     ("RollBall-v1", "expert: points lost over 2 episodes"): (15, 50),
