@@ -40,6 +40,10 @@ class AgentSpec:
     """The keypoint encoder ignores pixels with less."""
     gated_actor: bool = False
     """Whether the tuned networks' actor is a `GatedNetwork`. It is in runs that learn from demonstrations."""
+    pose_columns: tuple[int, ...] = ()
+    """With `--relative_poses`, the first column of each pose in `state`."""
+    point_columns: tuple[int, ...] = ()
+    """Likewise of each point, such as a goal."""
 
     @property
     def reads_simulator_state(self) -> bool:

@@ -18,6 +18,7 @@ from manibench.baselines.networks.layers import (
     hidden_of,
     mlp,
 )
+from manibench.baselines.networks.relative_poses import RelativePoses
 
 _CACHED_VALUES = 128 * 64 * 64 * 3
 """A CPU encodes images in chunks of about this size, which stay in its cache."""
@@ -26,11 +27,16 @@ _CACHED_VALUES = 128 * 64 * 64 * 3
 class TunedStateAgent(SeparateCriticAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = _normalizer(spec.state_size, spec)
-        self.actor_mean, self.critic = _heads(spec.state_size, spec)
+        self.relative_poses = RelativePoses(spec.pose_columns, spec.point_columns) if spec.pose_columns else None
+        size = spec.state_size + (0 if self.relative_poses is None else self.relative_poses.size)
+        self.normalizer = _normalizer(size, spec)
+        self.actor_mean, self.critic = _heads(size, spec)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
-        return {"state": self.normalizer(inputs["state"], update_statistics)}
+        state = inputs["state"]
+        if self.relative_poses is not None:
+            state = torch.cat([state, self.relative_poses(state)], dim=1)
+        return {"state": self.normalizer(state, update_statistics)}
 
     def action_mean(self, inputs: Inputs) -> Tensor:
         return self.actor_mean(inputs["state"])

@@ -1,7 +1,8 @@
 """From an env's observations and spaces to a network's inputs and sizes."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,7 @@ from manibench.baselines.networks.agent import AgentSpec, Inputs
 from manibench.envs import BatchedEnv
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.utils.tensors import flatten
+from manibench.envs.world.robot import RobotView
 from manibench.wrappers import ActionRepeatWrapper
 from manibench.wrappers.base import BatchedObservationWrapper, wrappers_of
 from manibench.wrappers.flatten import flatten_rgbd
@@ -80,6 +82,15 @@ class AgentInputs(BatchedObservationWrapper):
             depth_channels=image_shape[2] // 4 if image_shape and self._with_depth else 0,
         )
 
+    def with_relative_poses(self, spec: AgentSpec) -> AgentSpec:
+        """For a state policy. Poses and points are known by ManiSkill's way of naming them; there may be none."""
+        if self.changes_observations or not isinstance(self.base_env, TaskEnv):
+            return spec
+        terms = [(name, span) for _, name, span in _state_layout(self.base_env, ground_truth=True)]
+        poses = [span.start for name, span in terms if len(span) == 7 and name.endswith(("_pose", "_tcp"))]
+        points = [span.start for name, span in terms if len(span) == 3 and name.endswith("_pos") and "_to_" not in name]
+        return replace(spec, pose_columns=tuple(poses), point_columns=tuple(points)) if poses else spec
+
 
 def action_bounds(env: Any) -> Tensor:
     """[2, action size]: the lowest and the highest action. Several robots' actions stand side by side."""
@@ -97,14 +108,20 @@ def _ignored_columns(env: BatchedEnv) -> tuple[int, ...]:
     if not isinstance(env, TaskEnv):
         return ()
     columns: list[int] = []
-    start = 0
-    parts = [*env.simulation.observe_robots(), env.task.observe(env.world, env.get_info())]
-    for robot, part in itertools.zip_longest(env.world.robots, parts):
-        for name, value in part.items():
-            size = flatten({name: value}).shape[1]
-            if name in env.task.noisy_in_physx:
-                columns += range(start, start + size)
-            elif name == "qvel" and robot and (gripper := robot.description.gripper):
-                columns += [start + number for number in robot.joint_numbers(gripper.joints)]
-            start += size
+    for robot, name, span in _state_layout(env, ground_truth=False):
+        if name in env.task.noisy_in_physx:
+            columns += span
+        elif name == "qvel" and robot and (gripper := robot.description.gripper):
+            columns += [span[number] for number in robot.joint_numbers(gripper.joints)]
     return tuple(columns)
+
+
+def _state_layout(env: TaskEnv, ground_truth: bool) -> Iterator[tuple[RobotView | None, str, range]]:
+    """For each term of the flat state: the robot that it describes, if any, its name and its columns."""
+    info, start = env.get_info(), 0
+    extra = env.task.observe(env.world, info) | (env.task.observe_state(env.world, info) if ground_truth else {})
+    for robot, part in itertools.zip_longest(env.world.robots, [*env.simulation.observe_robots(), extra]):
+        for name, value in part.items():
+            end = start + flatten({name: value}).shape[1]
+            yield robot, name, range(start, end)
+            start = end

@@ -43,6 +43,8 @@ class TaskSettings:
     privileged: bool = False
     """Tuned RGB only: the simulator's state trains the encoder, by regression, and the critic reads it. The
     actor never does."""
+    relative_poses: bool = False
+    """Tuned state only: the networks also read the observation's poses as seen from each other."""
     randomize: bool = False
     """Vary masses, friction, colours, lighting and camera poses. --env_kwargs randomization.mass=0.5 sets one."""
 

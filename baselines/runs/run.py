@@ -117,7 +117,7 @@ def started(config: RunConfig, given: Parts, check_memory: Callable[[AgentSpec, 
                 "unfinished episodes, and cannot be compared with others.",
                 file=sys.stderr,
             )
-        spec = replace(env.agent_spec(config.preset, config.include_state), gated_actor=config.demos is not None)
+        spec = _new_spec(config, env)
         check_memory(spec, device)
         policy = _initial_policy(config, env, parts, device, spec if start is None else as_trained(spec, start[1]))
         record = record_of(config.algorithm, config.method, parts, policy.agent, env.env)
@@ -140,6 +140,13 @@ def evaluate_checkpoint(config: RunConfig, run: Run) -> Result:
     if video is not None:
         print(f"Video: {video}")
     return Result(folder, run.policy, metrics)
+
+
+def _new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
+    spec = replace(env.agent_spec(config.preset, config.include_state), gated_actor=config.demos is not None)
+    if config.relative_poses:
+        spec = env.with_relative_poses(spec)
+    return spec
 
 
 def _initial_policy(config: RunConfig, env: AgentInputs, parts: Parts, device: torch.device, spec: AgentSpec) -> Policy:
