@@ -24,19 +24,29 @@ _CACHED_VALUES = 128 * 64 * 64 * 3
 """A CPU encodes images in chunks of about this size, which stay in its cache."""
 
 
+class StateNormalizer(Normalizer):
+    """Standardises the state and, after its columns, any relative poses that the spec asks for."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        relative_poses = RelativePoses(spec.pose_columns, spec.point_columns) if spec.pose_columns else None
+        size = spec.state_size + (0 if relative_poses is None else relative_poses.size)
+        super().__init__(size, spec.gripper_velocities, spec.variance_floor)
+        self.relative_poses, self.size = relative_poses, size
+
+    def forward(self, values: Tensor, update: bool = False) -> Tensor:
+        if self.relative_poses is not None:
+            values = torch.cat([values, self.relative_poses(values)], dim=1)
+        return super().forward(values, update)
+
+
 class TunedStateAgent(SeparateCriticAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.relative_poses = RelativePoses(spec.pose_columns, spec.point_columns) if spec.pose_columns else None
-        size = spec.state_size + (0 if self.relative_poses is None else self.relative_poses.size)
-        self.normalizer = _normalizer(size, spec)
-        self.actor_mean, self.critic = _heads(size, spec)
+        self.normalizer = StateNormalizer(spec)
+        self.actor_mean, self.critic = _heads(self.normalizer.size, spec)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
-        state = inputs["state"]
-        if self.relative_poses is not None:
-            state = torch.cat([state, self.relative_poses(state)], dim=1)
-        return {"state": self.normalizer(state, update_statistics)}
+        return {"state": self.normalizer(inputs["state"], update_statistics)}
 
     def action_mean(self, inputs: Inputs) -> Tensor:
         return self.actor_mean(inputs["state"])
@@ -50,8 +60,8 @@ class Features(nn.Module):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__()
-        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
-        self.size = spec.state_size if spec.include_state else 0
+        self.normalizer = StateNormalizer(spec) if spec.include_state else None
+        self.size = 0 if self.normalizer is None else self.normalizer.size
         self.keypoints = None
         if spec.image_shape is not None:
             _, _, channels = checked_image_shape(spec, 8)
@@ -152,7 +162,7 @@ class TunedRgbAgent(SharedFeaturesAgent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
+        self.normalizer = StateNormalizer(spec) if spec.include_state else None
         self.encoder = PatchEncoder(spec, 64)
         size = 64 + spec.state_size * spec.include_state
         self.actor_mean, self.critic = _heads(size, spec)
@@ -176,8 +186,8 @@ class EstimatingRgbAgent(ActorCriticAgent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = _normalizer(spec.state_size, spec) if spec.include_state else None
-        self.privileged_normalizer = _normalizer(spec.privileged_size, spec)
+        self.normalizer = StateNormalizer(spec) if spec.include_state else None
+        self.privileged_normalizer = Normalizer(spec.privileged_size, spec.gripper_velocities, spec.variance_floor)
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
         self.actor_mean, self.critic = _heads(spec.privileged_size, spec)
@@ -205,10 +215,6 @@ class EstimatingRgbAgent(ActorCriticAgent):
             estimate, truth = self.encoder(inputs["rgb"][some], inputs["state"][some]), inputs["privileged"][some]
             losses["state_estimate"] = nn.functional.smooth_l1_loss(estimate, truth[:, self._known :], beta=0.1)
         return Prediction(self.action_mean(inputs), self.value(inputs), losses)
-
-
-def _normalizer(size: int, spec: AgentSpec) -> Normalizer:
-    return Normalizer(size, spec.gripper_velocities, spec.variance_floor)
 
 
 def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistics: bool) -> Tensor:

@@ -153,6 +153,8 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--include_depth applies only to ppo_rgb.py.")
         if self.privileged and (self.preset, self.obs_mode) != ("tuned", "rgb"):
             raise UsageError("--privileged applies only to RGB policies under --preset tuned.")
+        if self.relative_poses and (self.preset, self.obs_mode) != ("tuned", "state"):
+            raise UsageError("--relative_poses applies only to state policies under --preset tuned.")
         for name in self.env_kwargs.keys() & _SET_BY_FLAGS:
             source = "the script" if name == "obs_mode" else f"--{name}"
             raise UsageError(f"--env_kwargs cannot set {name}, which comes from {source}.")

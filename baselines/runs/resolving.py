@@ -61,7 +61,7 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
     fixed: dict[str, Any] = {
         name: env_kwargs.pop(name) for name in ("env_id", "obs_mode", "control_mode") if name in env_kwargs
     }
-    fixed["preset"] = checkpoint.spec.preset
+    fixed |= {"preset": checkpoint.spec.preset, "relative_poses": bool(checkpoint.spec.pose_columns)}
     if fixed["obs_mode"] == "rgb+depth":
         fixed |= {"obs_mode": "rgb", "include_depth": True}
     elif fixed["obs_mode"] == "rgb" and checkpoint.describes_env:

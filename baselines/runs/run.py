@@ -144,8 +144,14 @@ def evaluate_checkpoint(config: RunConfig, run: Run) -> Result:
 
 def _new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
     spec = replace(env.agent_spec(config.preset, config.include_state), gated_actor=config.demos is not None)
-    if config.relative_poses:
-        spec = env.with_relative_poses(spec)
+    if not config.relative_poses:
+        return spec
+    spec = env.with_relative_poses(spec)
+    if not spec.pose_columns and "relative_poses" in config.given_flags:
+        raise UsageError(
+            "--relative_poses needs a MuJoCo backend, no wrapper that may change the observations, and an observation "
+            "of 7 numbers whose name ends in _pose."
+        )
     return spec
 
 

@@ -28,7 +28,7 @@ SIZES = {
     "env_kwargs": {"max_episode_steps": 3},
 }
 PRESETS = {
-    "state": {"final_action_coef": 1.0},
+    "state": {"final_action_coef": 1.0, "relative_poses": True},
     "stopped by the KL limit": {"target_kl": 1e-3, "learning_rate": 0.02},
     "keypoints": {"obs_mode": "rgb", "image_size": 24, "include_depth": True},
     "privileged": {"obs_mode": "rgb", "image_size": 16, "privileged": True},
@@ -62,7 +62,8 @@ def iterate(flags, capture, make_agent=default_agent, extra_loss=None, device="c
     config, results = configure(**SIZES | flags), {}
     with make_env(config, Backend("mujoco_cpu", torch.device("cpu")), 5, None) as env, torch.random.fork_rng():
         torch.manual_seed(0)
-        agent = make_agent(env.agent_spec(config.preset)).to(device)
+        spec = env.agent_spec(config.preset)
+        agent = make_agent(env.with_relative_poses(spec) if config.relative_poses else spec).to(device)
         generator = torch.Generator(device).manual_seed(0)
         collector = Collector(*_started(env, config, agent), generator, capture=capture)
         learner = Learner(agent, config, generator, extra_loss, capture=capture if graph_update else None)

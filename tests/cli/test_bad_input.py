@@ -36,6 +36,7 @@ from manibench import cli
         ("ppo --evaluate --checkpoint missing.pt", ["missing.pt", "does not exist"]),
         ("ppo --checkpoint .", ["is a folder"]),
         ("ppo --privileged", ["--privileged"]),
+        ("ppo-rgb --relative_poses", ["--relative_poses"]),
         ("ppo --env_kwargs \"{'a': 1}\"", ["--env_kwargs", "double quotes"]),
         ("ppo --env_kwargs max_episode_steps", ["--env_kwargs"]),
         ("ppo --env_kwargs num_envs=3", ["--env_kwargs", "--num_envs"]),

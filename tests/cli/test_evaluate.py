@@ -59,7 +59,7 @@ def test_it_evaluates_in_maniskill_too(vulkan, tmp_path):
 @pytest.mark.parametrize(
     ("obs_mode", "flags"),
     [
-        ("state", ["--control_mode=pd_joint_pos"]),
+        ("state", ["--control_mode=pd_joint_pos", "--relative_poses"]),
         ("rgb", ["--env_id=StackCube-v1", "--include_depth", "--image_size=16"]),
         ("rgb", ["--env_kwargs=robot_uids=panda_wristcam", "--include_depth", "--image_size=32"]),
         ("rgb", ["--preset=maniskill", "--no_include_state", "--image_size=36"]),

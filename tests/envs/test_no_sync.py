@@ -119,7 +119,7 @@ def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
 @pytest.mark.parametrize(
     "spec",
     [
-        AgentSpec("tuned", 8, 35),
+        AgentSpec("tuned", 8, 35, pose_columns=(18, 28), point_columns=(25,)),
         AgentSpec("tuned", 8, 25, (16, 16, 3), privileged_size=35),
         AgentSpec("tuned", 8, 25, (16, 16, 3)),
         AgentSpec("tuned", 8, 25, (16, 16, 8), encoder="keypoints", depth_channels=2),
