@@ -20,9 +20,12 @@ from manibench.envs.world.bodies import BodyView
 from manibench.envs.world.world import World
 
 _ROD_RADIUS, _ROD_HEIGHT = 0.008, 0.016
-_SPACING, _CORNER_MARGIN = 0.004, 0.02
+_SPACING, _CORNER_MARGIN = 0.004, 0.014
 _STANDOFF = 0.01
 """The rod comes down this far from the body."""
+_TOUCH = 0.002
+_NEAREST_REACH = 0.31
+"""The Panda's elbow lets an upright rod come about this near to its base."""
 _FRICTION = 1.6
 """Between the rod and the body."""
 _SHORTEST_LEAD, _LONGEST_LEAD = 0.018, 0.05
@@ -69,6 +72,8 @@ def push_to(world: World, body: BodyView, goal: Tensor, outline: Outline) -> Mov
     is_down = robot.tool.p[:, 2] < outline.height - 0.004
     staying = (1 - aside / 0.025).clamp(min=0) * is_down[:, None]
     scores = progress / arc.norm(dim=1, keepdim=True) - _COST_PER_METRE * aside + _BONUS_FOR_STAYING * staying
+    from_root = (places - poses.to_local(body.pose, robot.root.p)[:, None, :2]).norm(dim=2)
+    scores -= (_NEAREST_REACH - from_root).clamp(min=0) / 0.02
     envs, best = torch.arange(len(rod), device=rod.device), scores.argmax(dim=1)
 
     def rod_at(point: Tensor) -> Tensor:
@@ -78,9 +83,13 @@ def push_to(world: World, body: BodyView, goal: Tensor, outline: Outline) -> Mov
         return moves.pointing_down(moves.raised(spot, _ROD_HEIGHT), poses.yaw_of(robot.tool.q) + then - now)
 
     motion = motions[envs, best] * (0.5 * progress[envs, best, None] + _SHORTEST_LEAD).clamp(max=_LONGEST_LEAD)
-    push = Move(rod_at(places[best] + motion[:, :2] + motion[:, 2:] * turning[best]), speed=0.6)
+    lead = motion[:, :2] + motion[:, 2:] * turning[best]
+    # Until the rod touches, nothing keeps it from passing along the side, so it goes straight in.
+    clearance = _dot(places[best] - rod, normals[best])
+    lead = torch.lerp(lead, _SHORTEST_LEAD * normals[best], (clearance / _TOUCH - 0.5).clamp(0, 1))
+    push = Move(rod_at(places[best] + lead), speed=0.6)
     start = rod_at(places[best] - _STANDOFF * normals[best])
-    approach = Move(reflexes.funnel(robot, start, outline.height + 0.014 - _ROD_HEIGHT, margin=0.002))
+    approach = Move(reflexes.funnel(robot, start, outline.height + 0.017 - _ROD_HEIGHT, margin=0.002))
     return reflexes.either(is_down & (aside[envs, best] < _STANDOFF + 0.008), push, approach)
 
 

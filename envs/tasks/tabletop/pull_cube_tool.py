@@ -112,8 +112,8 @@ class PullCubeTool(TabletopTask):
             way = point - robot.root.p
             return poses.arctan(way[:, 1], way[:, 0])
 
-        handle = poses.to_world(tool.pose, world.constant(0.1, 0.0, 0.008))
-        grasp = moves.tilted(moves.pointing_down(handle, bearing(handle)), 0.5)
+        handle = poses.to_world(tool.pose, world.constant(0.088, 0.0, 0.008))
+        grasp = moves.tilted(moves.pointing_down(handle, bearing(handle)), 0.3)
         frame = poses.join(centre, poses.from_yaw(bearing(centre)))
 
         def tool_at(x: float) -> Tensor:
@@ -124,6 +124,6 @@ class PullCubeTool(TabletopTask):
         in_hook = poses.to_local(tool.pose, centre)
         off_centre = (in_hook - world.constant(0.1125, 0.065, 0.0)).abs()
         caught = (off_centre < world.constant(0.0325, 0.03, 0.025)).all(dim=1)
-        reach = Move(reflexes.funnel(robot, tool_at(-0.11), height=0.052, margin=0.012, keep_off=0.16), CLOSED)
+        reach = Move(reflexes.funnel(robot, tool_at(-0.117), height=0.06, margin=0.018, keep_off=0.2), CLOSED)
         use = reflexes.either(caught, Move(tool_at(-0.2), CLOSED), reach)
         return [reflexes.either(robot.is_grasping(tool), use, reflexes.take(robot, grasp))]
