@@ -53,11 +53,12 @@ class TrajectoryDataset(Dataset):
         self._paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
         if not self._paths:
             raise UsageError("A dataset needs at least one trajectory file.")
-        self._obs_offsets = self._action_offsets = None
+        self._offsets: dict[str, range] = {}
+        """For each key that is a window, its steps from the present one."""
         if obs_horizon is not None:
-            self._obs_offsets = np.arange(1 - check_int("obs_horizon", obs_horizon, 1, 10_000), 1)
+            self._offsets["obs"] = range(1 - check_int("obs_horizon", obs_horizon, 1, 10_000), 1)
         if action_horizon is not None:
-            self._action_offsets = np.arange(check_int("action_horizon", action_horizon, 1, 10_000))
+            self._offsets["action"] = range(check_int("action_horizon", action_horizon, 1, 10_000))
         episodes = []
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(TrajectoryFile(path)) for path in self._paths]
@@ -82,23 +83,23 @@ class TrajectoryDataset(Dataset):
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        # It runs for every sample, so it keeps to Python's integers, which are quicker than NumPy's.
         index = range(len(self))[index]
         episode = int(self._starts.searchsorted(index, side="right")) - 1
         first, end = self._starts[episode : episode + 2].tolist()
         while self._packed.arrays is None:
             self._packed = PackedArrays(self._small_arrays(self._files()))
-        item: dict[str, Any] = {"episode": episode, "step": index - first}
+        item = {"episode": _tensor(episode), "step": _tensor(index - first)}
         rows: dict[str, Any] = {}
-        for key, offsets in (("obs", self._obs_offsets), ("action", self._action_offsets)):
-            if offsets is not None:
-                rows[key] = np.minimum(np.maximum(index + offsets, first), end - 1)
-                item[f"{key}_is_pad"] = rows[key] != index + offsets
+        for key, offsets in self._offsets.items():
+            window = range(index + offsets.start, index + offsets.stop)
+            rows[key] = [first if row < first else end - 1 if row >= end else row for row in window]
+            item[f"{key}_is_pad"] = _tensor([not first <= row < end for row in window])
         for key, arrays in self._packed.arrays.items():
-            chosen = rows.get(key, index)
-            item[key] = tree_map(lambda array, chosen=chosen: array[chosen], arrays)
+            item[key] = _take(arrays, rows.get(key, index))
         if "obs" not in item:
-            item["obs"] = self._read_observations(episode, np.asarray(rows.get("obs", index) - first))
-        return tree_map(lambda array: torch.from_numpy(np.array(array)), item)
+            item["obs"] = self._read_observations(episode, np.asarray(rows.get("obs", index)) - first)
+        return item
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": None}
@@ -111,7 +112,7 @@ class TrajectoryDataset(Dataset):
     def _read_observations(self, episode: int, steps: np.ndarray) -> Any:
         number, position, _ = self._episodes[episode].tolist()
         span = self._files()[number].read(position, "obs", slice(steps.min(), steps.max() + 1))
-        return tree_map(lambda array: array[steps - steps.min()], span)
+        return _take(span, steps - steps.min())
 
     def _small_arrays(self, files: list[TrajectoryFile]) -> Iterator[dict[str, Any]]:
         """Of each episode, a row for each step of all but observations that hold images."""
@@ -135,3 +136,14 @@ class TrajectoryDataset(Dataset):
                 if sample is None or any(np.size(array) >= _IMAGE_VALUES for array in leaves(sample)):
                     del keys[name]
         return keys
+
+
+def _take(arrays: Any, rows: Any) -> Any:
+    """Copies of these rows, as tensors, of an array or of nested dicts of arrays."""
+    if isinstance(arrays, dict):
+        return {key: _take(each, rows) for key, each in arrays.items()}
+    return _tensor(arrays.take(rows, axis=0))
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(values))
