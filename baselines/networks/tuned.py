@@ -228,5 +228,11 @@ def _heads(inputs: int, spec: AgentSpec) -> tuple[nn.Module, nn.Module]:
     """An actor and a critic."""
     elu = functools.partial(nn.ELU, inplace=True)  # Its backward pass then needs no exponential.
     actions = spec.action_size
-    actor = GatedNetwork(inputs, actions) if spec.gated_actor else mlp([inputs, 128, 128, actions], elu, 0.01)
+    actor: nn.Module
+    if not spec.gated_actor:
+        actor = mlp([inputs, 128, 128, actions], elu, 0.01)
+    elif spec.pose_columns:  # There are then several times as many inputs.
+        actor = GatedNetwork(inputs, actions, width=128, blocks=3)
+    else:
+        actor = GatedNetwork(inputs, actions)
     return actor, mlp([inputs, 128, 128, 1], elu, 0.1)

@@ -11,7 +11,8 @@ from helpers import assert_identical, read_metrics, run_ppo
 from manibench import cli
 from manibench.baselines import AgentSpec, load_policy
 from manibench.baselines.algorithms.bc.agent import ChunkAgent
-from manibench.baselines.algorithms.ppo.imitation import DemonstrationStarts
+from manibench.baselines.algorithms.ppo.imitation import DemonstrationStarts, imitation_loss
+from manibench.baselines.algorithms.ppo.presets import configure
 from manibench.baselines.networks.agent import with_memory
 from manibench.baselines.policies.checkpoints import read_checkpoint
 from manibench.baselines.policies.inputs import AgentInputs
@@ -54,6 +55,20 @@ def test_the_inputs_are_what_was_observed_in_the_recording(demos, make_env, tmp_
     torch.testing.assert_close(got.inputs["state"], observations, rtol=0, atol=1e-4)
     assert_identical(got.actions, labels)
     assert got.last_rows.unique().tolist() == (torch.tensor(got.lengths).cumsum(0) - 1).tolist()
+
+
+def test_where_the_labels_go_two_ways_the_loss_is_least_on_the_commoner():
+    labels, guesses = torch.tensor([[1.0]] * 3 + [[-1.0]] * 2), torch.linspace(-1, 1, 201)
+    losses = torch.stack([imitation_loss(guess.expand(5, 1), labels) for guess in guesses])
+    assert guesses[losses.argmin()] > 0.9  # Their mean is 0.2.
+    assert imitation_loss(labels, labels) == pytest.approx(0, abs=1e-7)
+
+
+def test_an_intricate_tasks_preset_has_relative_poses_from_state_and_not_from_pixels(tmp_path):
+    path = str(record(tmp_path / "t.h5", env_id="PullCubeTool-v1", count=1))
+    assert configure(demos=path).relative_poses
+    assert not configure(demos=path, obs_mode="rgb").relative_poses
+    assert not configure(demos=path, relative_poses=False).relative_poses
 
 
 def test_a_share_of_episodes_start_from_the_demonstrations_and_the_rest_as_ever(demos, make_env):

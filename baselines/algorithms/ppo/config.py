@@ -37,8 +37,8 @@ class ImitationSettings:
     """Updates that fit the actor to the demonstrations before PPO begins."""
     cloned_logstd: Annotated[float, Real(-10, 2)] = -2.3
     """The log of the standard deviation with which the cloned actor explores."""
-    imitation_coef: Weight = 4.0
-    """Weight of a loss on the squared distance from the demonstrations' actions."""
+    imitation_coef: Weight = 1.0
+    """Weight of a loss on the distance from the demonstrations' actions."""
     demo_starts: Share = 0.3
     """The share of training episodes that start from a state of the demonstrations. Evaluation never does."""
 

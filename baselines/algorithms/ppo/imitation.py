@@ -17,12 +17,16 @@ from manibench.wrappers.base import BatchedWrapper
 IMITATION_SAMPLES = 128
 """Of the demonstrations, in each of PPO's minibatches."""
 _CLONING_SAMPLES, _CLONING_RATE = 256, 3e-3
+_ROUNDING = 0.05
 _START_STREAM = 101
 
 
 def imitation_loss(mean: Tensor, labels: Tensor) -> Tensor:
-    """The squared distance between actions [n, size], as a mean over n."""
-    return (mean - labels).square().sum(dim=1).mean()
+    """The distance between actions [n, size], rounded off near zero, as a mean over n.
+
+    Where the demonstrations go two ways, a squared distance is least between them, and this is least on the commoner.
+    """
+    return ((mean - labels).square().sum(dim=1) + _ROUNDING**2).sqrt().mean() - _ROUNDING
 
 
 def clone(agent: Agent, demos: Demonstrations, settings: ImitationSettings, generator: torch.Generator) -> None:

@@ -103,10 +103,16 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.003,
     },
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
-    ("PokeCube-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
+    ("PokeCube-v1", "state"): {"total_timesteps": 2_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
     ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
-    ("StackCube-v1", "state"): _GRASPING | {"total_timesteps": 3_000_000, "final_action_coef": 0.1},
+    ("StackCube-v1", "state"): {
+        **_GRASPING,
+        "total_timesteps": 4_500_000,
+        "gamma": 0.85,
+        "learning_rate": 1.6e-3,
+        "final_action_coef": 0.04,
+    },
     # Small actions find the grasp, but this slow arm needs large ones to reach a far cube in time.
     ("PickCubeSO100-v1", "state"): {
         "total_timesteps": 3_000_000,
@@ -160,12 +166,13 @@ _FROM_DEMOS: dict[str, Any] = {
     "evaluations": 2,
 }
 """It takes the place of the task's own values, which are for finding a solution from scratch."""
+_INTRICATE: dict[str, Any] = {"relative_poses": True, "clone_steps": 12_000, "learning_rate": 3e-5}
 _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
-    "PlugCharger-v1": {"clone_steps": 30_000, "cloned_logstd": -3.5, "learning_rate": 2e-5},  # It has 0.5 mm to spare.
-    "PullCubeTool-v1": {"clone_steps": 12_000},
-    "PushT-v1": {"clone_steps": 20_000},
+    "PlugCharger-v1": _INTRICATE | {"cloned_logstd": -3.5, "learning_rate": 1e-5},  # It has 0.5 mm to spare.
+    "PullCubeTool-v1": _INTRICATE,
+    "PushT-v1": _INTRICATE | {"clone_steps": 30_000, "total_timesteps": 2_000_000, "evaluations": 4},
     "StackCube-v1": {"clone_steps": 8000},
-    "StackPyramid-v1": {"clone_steps": 12_000},
+    "StackPyramid-v1": _INTRICATE,
 }
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
@@ -223,7 +230,7 @@ def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         for_task = for_task | _TUNED_RANDOMISED.get(task, {})
     if flags.get("demos") is not None:
-        for_task = _FROM_DEMOS | _FROM_DEMOS_TASKS.get(env_id, {})
+        for_task = _FROM_DEMOS | _FROM_DEMOS_TASKS.get(env_id, {}) | ({"relative_poses": False} if visual else {})
         if env_id in TASKS and not TASKS[env_id].has_dense_reward():
             flags["env_kwargs"] = {"reward_mode": "sparse"} | flags["env_kwargs"]
     for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
