@@ -168,9 +168,10 @@ _FROM_DEMOS: dict[str, Any] = {
 """It takes the place of the task's own values, which are for finding a solution from scratch."""
 _INTRICATE: dict[str, Any] = {"relative_poses": True, "clone_steps": 12_000, "learning_rate": 3e-5}
 _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
+    "PlaceSphere-v1": {"learning_rate": 3e-5},
     "PlugCharger-v1": _INTRICATE | {"cloned_logstd": -3.5, "learning_rate": 1e-5},  # It has 0.5 mm to spare.
     "PullCubeTool-v1": _INTRICATE,
-    "PushT-v1": _INTRICATE | {"clone_steps": 30_000, "total_timesteps": 2_000_000, "evaluations": 4},
+    "PushT-v1": _INTRICATE | {"clone_steps": 30_000},
     "StackCube-v1": {"clone_steps": 8000},
     "StackPyramid-v1": _INTRICATE,
 }
