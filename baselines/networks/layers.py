@@ -106,7 +106,7 @@ class Normalizer(nn.Module):
     def __init__(self, size: int, ignored: Sequence[int] = (), floor: float = 1e-4) -> None:
         """The `ignored` columns come out as 0."""
         super().__init__()
-        self._floor = floor
+        self.size, self._floor = size, floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))

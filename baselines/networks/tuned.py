@@ -24,25 +24,22 @@ _CACHED_VALUES = 128 * 64 * 64 * 3
 """A CPU encodes images in chunks of about this size, which stay in its cache."""
 
 
-class StateNormalizer(Normalizer):
-    """Standardises the state and, after its columns, any relative poses that the spec asks for."""
+class RelativePoseNormalizer(Normalizer):
+    """Standardises the state and, after its columns, its relative poses."""
 
     def __init__(self, spec: AgentSpec) -> None:
-        relative_poses = RelativePoses(spec.pose_columns, spec.point_columns) if spec.pose_columns else None
-        size = spec.state_size + (0 if relative_poses is None else relative_poses.size)
-        super().__init__(size, spec.gripper_velocities, spec.variance_floor)
-        self.relative_poses, self.size = relative_poses, size
+        relative_poses = RelativePoses(spec.pose_columns, spec.point_columns)
+        super().__init__(spec.state_size + relative_poses.size, spec.gripper_velocities, spec.variance_floor)
+        self.relative_poses = relative_poses
 
     def forward(self, values: Tensor, update: bool = False) -> Tensor:
-        if self.relative_poses is not None:
-            values = torch.cat([values, self.relative_poses(values)], dim=1)
-        return super().forward(values, update)
+        return super().forward(torch.cat([values, self.relative_poses(values)], dim=1), update)
 
 
 class TunedStateAgent(SeparateCriticAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = StateNormalizer(spec)
+        self.normalizer = _state_normalizer(spec)
         self.actor_mean, self.critic = _heads(self.normalizer.size, spec)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
@@ -60,7 +57,7 @@ class Features(nn.Module):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__()
-        self.normalizer = StateNormalizer(spec) if spec.include_state else None
+        self.normalizer = _state_normalizer(spec) if spec.include_state else None
         self.size = 0 if self.normalizer is None else self.normalizer.size
         self.keypoints = None
         if spec.image_shape is not None:
@@ -162,7 +159,7 @@ class TunedRgbAgent(SharedFeaturesAgent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = StateNormalizer(spec) if spec.include_state else None
+        self.normalizer = _state_normalizer(spec) if spec.include_state else None
         self.encoder = PatchEncoder(spec, 64)
         size = 64 + spec.state_size * spec.include_state
         self.actor_mean, self.critic = _heads(size, spec)
@@ -186,7 +183,7 @@ class EstimatingRgbAgent(ActorCriticAgent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = StateNormalizer(spec) if spec.include_state else None
+        self.normalizer = _state_normalizer(spec) if spec.include_state else None
         self.privileged_normalizer = Normalizer(spec.privileged_size, spec.gripper_velocities, spec.variance_floor)
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
@@ -215,6 +212,12 @@ class EstimatingRgbAgent(ActorCriticAgent):
             estimate, truth = self.encoder(inputs["rgb"][some], inputs["state"][some]), inputs["privileged"][some]
             losses["state_estimate"] = nn.functional.smooth_l1_loss(estimate, truth[:, self._known :], beta=0.1)
         return Prediction(self.action_mean(inputs), self.value(inputs), losses)
+
+
+def _state_normalizer(spec: AgentSpec) -> Normalizer:
+    if spec.pose_columns:
+        return RelativePoseNormalizer(spec)
+    return Normalizer(spec.state_size, spec.gripper_velocities, spec.variance_floor)
 
 
 def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistics: bool) -> Tensor:

@@ -162,6 +162,7 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 def _digest_of_layers(agent: Agent) -> str:
+    """Checkpoints store it, so the names of our layers and of their classes must stay as they are."""
     classes = [
         (name, type(layer).__name__, type(layer).__module__.startswith(("manibench.", "torch.")))
         for name, layer in agent.named_modules()

@@ -23,14 +23,14 @@ def test_each_does_as_well_as_when_it_was_made(name):
     assert EPISODES * evaluate(load_policy(name), episodes=EPISODES, num_threads=1).success_once >= fewest
 
 
-def test_they_are_small_and_say_how_they_were_made():
+def test_they_load_and_are_small_and_say_how_they_were_made():
     assert sum(file.stat().st_size for file in FOLDER.glob("*.pt")) < 12e6
     for name in pretrained_policies():
         checkpoint = read_checkpoint(name)
         assert checkpoint.training is None
         assert checkpoint.env_kwargs["env_id"] in name
         assert checkpoint.env_kwargs["env_id"] in " ".join(checkpoint.provenance["commands"])
-        assert (checkpoint.spec.image_shape is not None) == name.endswith(":rgb")
+        assert (load_policy(name).agent.spec.image_shape is not None) == name.endswith(":rgb")
 
 
 def test_an_unknown_name_lists_those_that_exist():
