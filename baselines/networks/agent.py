@@ -28,8 +28,9 @@ class AgentSpec:
     privileged_size: int = 0
     """The size of the full state observation, if training may read it. Its first `state_size` columns are `state`."""
     gripper_velocities: tuple[int, ...] = ()
-    """The columns of `state` that hold them, and the task's `noisy_in_physx`. The tuned networks ignore these: during a
-    grasp PhysX reports up to 0.3 m/s for fingers that are at rest, so a policy that reads them does not transfer."""
+    """The state's columns that hold them, the task's `noisy_in_physx`, and the orientations in its `ball_poses`. The
+    tuned networks ignore these: during a grasp PhysX reports up to 0.3 m/s for fingers that are at rest, so a policy
+    that reads them does not transfer."""
     variance_floor: float = 1e-4
     """Added to each column's variance by the tuned networks' normalisers."""
     encoder: str = "patches"

@@ -86,9 +86,13 @@ class AgentInputs(BatchedObservationWrapper):
         """For a state policy. Poses and points are known by ManiSkill's way of naming them; there may be none."""
         if self.changes_observations or not isinstance(self.base_env, TaskEnv):
             return spec
-        terms = [(name, span) for _, name, span in _state_layout(self.base_env, ground_truth=True)]
-        poses = [span.start for name, span in terms if len(span) == 7 and name.endswith(("_pose", "_tcp"))]
-        points = [span.start for name, span in terms if len(span) == 3 and name.endswith("_pos") and "_to_" not in name]
+        poses, points = [], []
+        for _, name, span in _state_layout(self.base_env):
+            is_point = len(span) == 3 and name.endswith("_pos") and "_to_" not in name
+            if is_point or name in self.base_env.task.ball_poses:
+                points.append(span.start)
+            elif len(span) == 7 and name.endswith(("_pose", "_tcp")):
+                poses.append(span.start)
         return replace(spec, pose_columns=tuple(poses), point_columns=tuple(points)) if poses else spec
 
 
@@ -108,18 +112,20 @@ def _ignored_columns(env: BatchedEnv) -> tuple[int, ...]:
     if not isinstance(env, TaskEnv):
         return ()
     columns: list[int] = []
-    for robot, name, span in _state_layout(env, ground_truth=False):
+    for robot, name, span in _state_layout(env):
         if name in env.task.noisy_in_physx:
             columns += span
+        elif name in env.task.ball_poses:
+            columns += span[3:]
         elif name == "qvel" and robot and (gripper := robot.description.gripper):
             columns += [span[number] for number in robot.joint_numbers(gripper.joints)]
     return tuple(columns)
 
 
-def _state_layout(env: TaskEnv, ground_truth: bool) -> Iterator[tuple[RobotView | None, str, range]]:
-    """For each term of the flat state: the robot that it describes, if any, its name and its columns."""
+def _state_layout(env: TaskEnv) -> Iterator[tuple[RobotView | None, str, range]]:
+    """For each term of the whole state: the robot that it describes, if any, its name and its columns."""
     info, start = env.get_info(), 0
-    extra = env.task.observe(env.world, info) | (env.task.observe_state(env.world, info) if ground_truth else {})
+    extra = env.task.observe(env.world, info) | env.task.observe_state(env.world, info)
     for robot, part in itertools.zip_longest(env.world.robots, [*env.simulation.observe_robots(), extra]):
         for name, value in part.items():
             end = start + flatten({name: value}).shape[1]

@@ -55,6 +55,9 @@ class Task(ABC):
     """The time limit that `expert` needs, if that is longer than the task's."""
     noisy_in_physx: ClassVar[tuple[str, ...]] = ()
     """Entries of `observe_robot` and `observe` that PhysX reports wrongly in contact. Tuned networks ignore them."""
+    ball_poses: ClassVar[tuple[str, ...]] = ()
+    """Entries of the observation that are poses of balls. Tuned networks ignore their orientation, which has no effect
+    and differs between the engines: in PhysX a ball may spin between the fingers that grip it."""
     maniskill_names: ClassVar[Mapping[str, str]] = {}
     """For attributes of ManiSkill's task, the fields that stand for them. Setting one is an error that says so."""
     refinement: ClassVar[int] = 1

@@ -6,7 +6,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from helpers import run_ppo
-from manibench.baselines import Method, configure, load_policy, train
+from manibench.baselines import Method, configure, default_agent, load_policy, train
 from manibench.baselines.networks.relative_poses import RelativePoses
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs import UsageError
@@ -37,6 +37,22 @@ def test_the_columns_hold_the_tasks_poses_and_points(make_env):
     torch.testing.assert_close(
         [state[:, first : first + 3] for first in spec.point_columns], [world.actor("goal_site").p]
     )
+
+
+@pytest.mark.parametrize(("task", "ball"), [("PlaceSphere-v1", "sphere"), ("RollBall-v1", "ball")])
+def test_a_tuned_policy_sees_where_a_ball_is_and_not_how_it_is_turned(make_env, task, ball):
+    env = AgentInputs(make_env(task, num_envs=1))
+    agent = default_agent(env.with_relative_poses(env.agent_spec("tuned")))
+
+    def action_with(pose):
+        state = env.base_env.get_state_dict()
+        state["actors"][ball][:, :7] = torch.tensor(pose)
+        env.base_env.set_state_dict(state)
+        return agent.action_mean(agent.prepare(env.get_obs()))
+
+    action = action_with([0.0, 0.1, 0.1, 1.0, 0.0, 0.0, 0.0])
+    assert torch.equal(action, action_with([0.0, 0.1, 0.1, 0.5, 0.5, -0.5, 0.5]))
+    assert not torch.equal(action, action_with([0.0, 0.2, 0.1, 1.0, 0.0, 0.0, 0.0]))
 
 
 def test_a_checkpoint_keeps_its_choice(tmp_path, capsys):

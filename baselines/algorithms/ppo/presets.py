@@ -103,7 +103,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.003,
     },
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
-    ("PokeCube-v1", "state"): {"total_timesteps": 2_200_000, "partial_reset": False},
+    ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
     ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
     ("StackCube-v1", "state"): {

@@ -37,6 +37,7 @@ class PlaceSphere(TabletopTask):
     sensors = base_camera((0.3, 0.0, 0.2), (-0.1, 0.0, 0.0))
     render_cameras = render_camera((0.6, -0.2, 0.2), (0.0, 0.0, 0.2))
     graspable = ("sphere",)
+    ball_poses = ("obj_pose",)
     maniskill_names: ClassVar = {
         "inner_side_half_len": "bin_half_size",
         "short_side_half_size": "wall_half_width",

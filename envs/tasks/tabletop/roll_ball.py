@@ -41,6 +41,7 @@ class RollBall(TabletopTask):
 
     max_episode_steps = 80
     max_reward = 30.0
+    ball_poses = ("ball_pose",)
     sensors = base_camera((-0.1, 0.9, 0.3), (0.0, 0.0, 0.0))
     render_cameras = render_camera((-0.6, 1.3, 0.8), (0.0, 0.13, 0.0))
     variables: ClassVar = {"reached_status": 1}
