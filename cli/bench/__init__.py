@@ -17,13 +17,8 @@ from manibench.baselines.runs.description import package_versions
 from manibench.cli.bench.experts import measure_experts
 from manibench.cli.bench.launches import measure_launches
 from manibench.cli.bench.learning import measure_learning, measure_recipe
-from manibench.cli.bench.memory import measure_growth, measure_leaks
 from manibench.cli.bench.plots import Rows, draw_plots
-from manibench.cli.bench.processes import measure_startup
-from manibench.cli.bench.ray_tracer import measure_renderers
 from manibench.cli.bench.scaling import measure_scaling
-from manibench.cli.bench.sharing import measure_sharing
-from manibench.cli.bench.split import measure_split
 from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.bench.tasks import measure_cameras, measure_tasks
 from manibench.cli.table import print_table
@@ -35,7 +30,7 @@ from manibench.envs.utils.errors import check_choice, check_float, check_int
 from manibench.envs.utils.files import atomic_path, check_writable
 from manibench.envs.utils.machine import usable_cores
 
-_TASK_STEPS, _CAMERA_STEPS, _EXPERT_EPISODES, _TRACED_ENVS_ON_A_CPU = 50, 15, 256, 16
+_TASK_STEPS, _CAMERA_STEPS, _EXPERT_EPISODES = 50, 15, 256
 
 
 @dataclass(frozen=True)
@@ -57,23 +52,13 @@ class Options:
     maniskill: bool = True
     """Also time ManiSkill on physx_cpu, on all cores. It needs Vulkan."""
     all: bool = False
-    """Turn on --scaling, --renderers, --startup, --split, --sharing, --tasks, --experts and --memory."""
+    """Turn on --scaling, --tasks and --experts."""
     scaling: bool = False
     """Also vary the number of envs, the threads and the camera's size."""
-    renderers: bool = False
-    """Also time our rasterizer against MuJoCo Warp's ray tracer."""
-    startup: bool = False
-    """Also time the training commands to their first step."""
-    split: bool = False
-    """Also split a training run's time into its stages, and give the share of it that uses only one core."""
-    sharing: bool = False
-    """Also time training beside a busy process, and beside a second run."""
     tasks: bool = False
     """Also time every task for 50 steps, and a wrist camera against a fixed one. It takes minutes."""
     experts: bool = False
     """Also measure each scripted expert's success on 256 seeds. It takes minutes."""
-    memory: bool = False
-    """Also look for leaks, and measure memory by the number of envs, on mujoco_cpu. It takes minutes."""
     learn: tuple[Literal["state", "rgb"], ...] = ()
     """Also train from these observations, once for each seed. It takes minutes."""
     seeds: tuple[int, ...] = (9351, 4796, 1788)
@@ -118,10 +103,9 @@ def _check(options: Options) -> None:
         raise UsageError("--recipe_seconds needs --learn, which it is compared with.")
     if options.learn and not options.seeds:
         raise UsageError("--learn needs at least one of --seeds.")
-    trains = options.learn or options.all or options.split or options.sharing or options.startup
-    if trains and not TASKS[options.env_id].has_dense_reward():
+    if options.learn and not TASKS[options.env_id].has_dense_reward():
         raise UsageError(f"{options.env_id} has no dense reward, so its training cannot be timed.")
-    if trains and options.import_module is not None:
+    if options.learn and options.import_module is not None:
         raise UsageError("Training is timed only on the built-in tasks, so leave out --import_module.")
     if options.plot is not None:
         check_choice("--plot's suffix", options.plot.suffix, (".png", ".svg", ".pdf"))
@@ -138,24 +122,11 @@ def _tables(options: Options, backend: Backend, num_envs: int) -> Iterator[tuple
         yield "launches", f"{task}, operations that Python starts", measure_launches(task, backend)
     if options.scaling or options.all:
         yield "scaling", f"{task}, by size", measure_scaling(task, backend, num_envs, _CAMERA_STEPS)
-    if options.renderers or options.all:
-        traced = num_envs if backend.device.type == "cuda" else min(num_envs, _TRACED_ENVS_ON_A_CPU)
-        yield "renderers", "Drawing 128x128 images of PushCube-v1", measure_renderers(backend, traced, _CAMERA_STEPS)
-    if options.startup or options.all:
-        yield "startup", f"{task}, start-up with warm caches", measure_startup(task, backend)
-    if options.split or options.all:
-        yield "split", f"{task}, time in training", [measure_split(task, backend, mode) for mode in ("state", "rgb")]
-    if options.sharing or options.all:
-        shared = [measure_sharing(task, backend, mode) for mode in ("state", "rgb")]
-        yield "sharing", f"{task}, training on a machine that is doing other things", shared
     if options.tasks or options.all:
         yield "tasks", "Each task from state, random actions", measure_tasks(backend, num_envs, _TASK_STEPS, peer)
         yield "cameras", "Drawing 128x128 images of StackCube-v1", measure_cameras(backend, num_envs, _CAMERA_STEPS)
     if options.experts or options.all:
         yield "experts", "Scripted experts", measure_experts(backend, min(num_envs, _EXPERT_EPISODES))
-    if options.memory or options.all:
-        yield "leaks", "Memory over long use", measure_leaks()
-        yield "memory_by_envs", "Memory by the number of envs", measure_growth()
     if options.learn:
         runs = [
             measure_learning(task, backend, m, seed, options.run_dir) for m in options.learn for seed in options.seeds

@@ -21,7 +21,7 @@ def draw_plots(results: Mapping[str, Any], path: Path) -> None:
         (_curve, [row for row in results.get("scaling", []) if row["varied"] == name]) for name in _AXES
     ]
     panels += [(_bars, results.get("stepping", [])), (_bars, results.get("tasks", []))]
-    panels = [(draw, rows) for draw, rows in (*panels, (_split, results.get("split", []))) if rows]
+    panels = [(draw, rows) for draw, rows in panels if rows]
     columns, lines = min(max(1, len(panels)), _PANELS_IN_A_ROW), max(1, math.ceil(len(panels) / _PANELS_IN_A_ROW))
     figure = Figure(figsize=(max(7, 4.4 * columns), 3.3 * lines + 0.3), layout="constrained")
     for position, (draw, rows) in enumerate(panels, 1):
@@ -51,13 +51,3 @@ def _bars(panel: Axes, rows: Rows) -> None:
     panel.set(xlabel="steps a second", xlim=(10, None))
     panel.tick_params(axis="y", labelsize=7)
     panel.invert_yaxis()
-
-
-def _split(panel: Axes, rows: Rows) -> None:
-    names, bottom = [row["observation"] for row in rows], [0.0] * len(rows)
-    for stage in (key for key in rows[0] if key.endswith("_%")):
-        shares = [row[stage] for row in rows]
-        panel.bar(names, shares, bottom=bottom, label=stage.removesuffix("_%"))
-        bottom = [sum(pair) for pair in zip(bottom, shares, strict=True)]
-    panel.set(ylabel="% of a training run", ylim=(0, 100))
-    panel.legend(fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5), reverse=True)
