@@ -4,6 +4,7 @@ The filters read each pixel's contrast, its difference from four pixels around i
 scene, so cameras may move, and it changes little with the light or with the colour of a large surface.
 """
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -53,8 +54,12 @@ class Keypoints(nn.Module):
         coordinate's derivatives by its filter's four weights. Neither has a gradient: see `with_gradient`.
         """
         filters = self.filters.detach() / _TEMPERATURE
-        if images.device.type == "cpu" and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():  # Neither `torch.compile` nor an export can trace Warp's kernels.
+            sums = weighted_sums(images, filters, self._faintest)
+        elif images.is_cpu:
             sums = _weighted_sums_on_cpu(images, filters, self._faintest, self.num_threads)
+        elif has_gpu_kernel(images.device):
+            sums = _weighted_sums_on_gpu(images, filters, self._faintest)
         else:
             sums = weighted_sums(images, filters, self._faintest)
         means = sums[:, :, : 1 + self.coordinates] / (1 + sums[:, :, :1, :1])  # As if one blank pixel lay at zero.
@@ -120,6 +125,40 @@ def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, faintest: int, num_th
         for job in jobs:
             job.result()
     return sums
+
+
+@functools.cache
+def has_gpu_kernel(device: torch.device) -> bool:
+    """Whether this is a GPU that Warp can use. Some builds of torch accept older drivers and older GPUs."""
+    if device.type != "cuda":
+        return False
+    import warp as wp
+
+    from manibench.envs.utils.warp_runtime import describe_gpu
+
+    if describe_gpu(device) is None:
+        return False
+    return wp.device_from_torch(device).arch >= min(wp.get_cuda_supported_archs())
+
+
+def _weighted_sums_on_gpu(images: Tensor, filters: Tensor, faintest: int) -> Tensor:
+    """The kernel adds up each column, and torch adds the columns. This has never run on a GPU.
+
+    It runs on torch's current stream and in torch's memory, and never waits. So a CUDA graph can capture it, once a
+    first call has loaded the kernel.
+    """
+    import warp as wp
+
+    from manibench.baselines.networks.keypoint_gpu_kernel import PLACES, VALUES, column_sums
+    from manibench.envs.utils.warp_runtime import launch, start_warp
+
+    start_warp()
+    reach = _reach(images)
+    columns = (len(images), len(filters), images.shape[2] - 2 * reach)
+    sums = filters.new_empty(*columns, PLACES * VALUES * FILTERS)
+    arguments = [wp.from_torch(images), wp.from_torch(filters), reach, faintest, _LARGEST_SCORE, wp.from_torch(sums)]
+    launch(column_sums, (*columns, FILTERS), images.device, *arguments)
+    return sums.sum(dim=2).unflatten(2, (PLACES, VALUES, FILTERS))
 
 
 def _reach(images: Tensor) -> int:

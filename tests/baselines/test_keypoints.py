@@ -1,13 +1,19 @@
-"""The keypoint encoder: its CPU kernel against torch, its slopes against autograd, and its points by hand."""
+"""The keypoint encoder: its kernels against torch, its slopes against autograd, and its points by hand."""
+
+import functools
+import types
 
 import pytest
 import torch
+import warp as wp
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import assert_identical
-from manibench.baselines.networks import keypoints
+from manibench.baselines.networks import keypoint_gpu_kernel, keypoints
 from manibench.baselines.networks.keypoints import Keypoints
+from manibench.baselines.runs.graphs import capture_on_cuda
+from manibench.envs.utils import warp_runtime
 
 RED, BLUE = 0, 2
 """Of the filters as they start."""
@@ -23,16 +29,60 @@ def unevenly_filtered(cameras, with_depth):
     return encoder
 
 
+def assert_same_sums(ours, expected):
+    scale = (1 + expected[:, :, :1, :1]) * torch.tensor([1, 1000, 1000, 1000, 1000])[:, None]
+    torch.testing.assert_close(ours.cpu() / scale, expected / scale, rtol=0, atol=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "device"),
+    [
+        pytest.param(functools.partial(keypoints._weighted_sums_on_cpu, num_threads=1), "cpu", id="the CPU's"),
+        pytest.param(keypoints._weighted_sums_on_gpu, "cpu", id="the GPU's on a CPU"),
+        pytest.param(keypoints._weighted_sums_on_gpu, "cuda", id="the GPU's", marks=pytest.mark.cuda),
+    ],
+)
 @given(st.integers(8, 50), st.integers(8, 150), st.integers(1, 3), st.booleans(), st.sampled_from([40, 256]))
-def test_the_cpus_kernel_gives_torchs_sums(height, width, cameras, with_depth, high):
+def test_a_kernel_gives_torchs_sums(kernel, device, height, width, cameras, with_depth, high):
     images = noise(height, 2, height, width, cameras * (4 if with_depth else 3), high=high)
     filters = unevenly_filtered(cameras, with_depth).filters.detach() / 32
-    ours, expected = (
-        keypoints._weighted_sums_on_cpu(images, filters, 160, 1),
-        keypoints.weighted_sums(images, filters, 160),
-    )
-    scale = (1 + expected[:, :, :1, :1]) * torch.tensor([1, 1000, 1000, 1000, 1000])[:, None]
-    torch.testing.assert_close(ours / scale, expected / scale, rtol=0, atol=3e-5)
+    ours = kernel(images.to(device), filters.to(device), 160)
+    assert_same_sums(ours, keypoints.weighted_sums(images, filters, 160))
+
+
+def test_the_gpus_kernel_takes_strided_tensors_and_an_empty_batch():
+    images = noise(0, 6, 4, 20, 12).permute(0, 2, 3, 1)[1::2]
+    filters = (unevenly_filtered(1, with_depth=True).filters.detach() / 32).mT.contiguous().mT
+    ours = keypoints._weighted_sums_on_gpu(images, filters, 260)
+    assert_same_sums(ours, keypoints.weighted_sums(images, filters, 260))
+    assert keypoints._weighted_sums_on_gpu(images[:0], filters, 260).shape == (0, 1, 4, 5, 8)
+
+
+def test_the_gpus_kernel_compiles_for_gpus(tmp_path):
+    warp_runtime.start_warp()
+    wp.compile_aot_module(keypoint_gpu_kernel, arch=[75, 80, 90], module_dir=tmp_path, use_ptx=False)
+    assert sorted(path.name.split(".")[-2] for path in tmp_path.rglob("*.cubin")) == ["sm75", "sm80", "sm90"]
+
+
+@pytest.mark.parametrize(
+    ("seen_by_warp", "arch", "expected"), [(True, 75, True), (True, 70, False), (False, 75, False)]
+)
+def test_the_kernel_is_only_for_gpus_that_warp_can_use(monkeypatch, seen_by_warp, arch, expected):
+    warp_runtime.start_warp()
+    monkeypatch.setattr(warp_runtime, "describe_gpu", lambda _: "a GPU" if seen_by_warp else None)
+    monkeypatch.setattr(wp, "device_from_torch", lambda _: types.SimpleNamespace(arch=arch))
+    assert keypoints.has_gpu_kernel.__wrapped__(torch.device("cuda:0")) == expected
+
+
+@pytest.mark.cuda
+def test_a_graph_of_the_gpus_kernel_repeats_its_bits_on_new_images_and_filters():
+    encoder, images = Keypoints(2, with_depth=True).cuda(), noise(0, 16, 64, 64, 8).cuda()
+    assert keypoints.has_gpu_kernel(images.device)
+    replay, replayed = capture_on_cuda(lambda: dict(enumerate(encoder(images))))
+    images.copy_(noise(1, *images.shape))
+    encoder.load_state_dict(unevenly_filtered(2, with_depth=True).state_dict())
+    replay()
+    assert_identical(replayed, dict(enumerate(encoder(images))))
 
 
 def test_threads_and_batch_sizes_change_nothing():
