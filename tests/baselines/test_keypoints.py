@@ -1,6 +1,7 @@
 """The keypoint encoder: its kernels against torch, its slopes against autograd, and its points by hand."""
 
 import functools
+import math
 import types
 
 import pytest
@@ -34,7 +35,7 @@ def assert_same_sums(ours, expected):
     torch.testing.assert_close(ours.cpu() / scale, expected / scale, rtol=0, atol=3e-5)
 
 
-@pytest.mark.parametrize(
+each_kernel = pytest.mark.parametrize(
     ("kernel", "device"),
     [
         pytest.param(functools.partial(keypoints._weighted_sums_on_cpu, num_threads=1), "cpu", id="the CPU's"),
@@ -42,12 +43,23 @@ def assert_same_sums(ours, expected):
         pytest.param(keypoints._weighted_sums_on_gpu, "cuda", id="the GPU's", marks=pytest.mark.cuda),
     ],
 )
+
+
+@each_kernel
 @given(st.integers(8, 50), st.integers(8, 150), st.integers(1, 3), st.booleans(), st.sampled_from([40, 256]))
 def test_a_kernel_gives_torchs_sums(kernel, device, height, width, cameras, with_depth, high):
     images = noise(height, 2, height, width, cameras * (4 if with_depth else 3), high=high)
     filters = unevenly_filtered(cameras, with_depth).filters.detach() / 32
     ours = kernel(images.to(device), filters.to(device), 160)
     assert_same_sums(ours, keypoints.weighted_sums(images, filters, 160))
+
+
+@each_kernel
+def test_a_kernel_cuts_off_scores_whose_exponentials_would_overflow(kernel, device):
+    images = torch.zeros(1, 8, 8, 3, dtype=torch.uint8, device=device)
+    images[0, 4, 4] = 255  # It scores 3,060, and its four neighbours -765.
+    sums = kernel(images, torch.ones(1, 4, 8, device=device), 160)
+    assert sums[0, 0, 0, 0].tolist() == pytest.approx([math.exp(60)] * 8, rel=1e-5)
 
 
 def test_the_gpus_kernel_takes_strided_tensors_and_an_empty_batch():
