@@ -1,42 +1,93 @@
-"""Train with PPO, change it with a `Method`, and score any policy with `evaluate`."""
+"""Train with PPO, change it with a `Method`, run your own algorithm in `started`, and score with `evaluate`."""
 
-from manibench.baselines.algorithms.bc import agent as _  # noqa: F401  # So that its checkpoints load.
-from manibench.baselines.algorithms.ppo.config import Config
-from manibench.baselines.algorithms.ppo.minibatches import Minibatch
-from manibench.baselines.algorithms.ppo.presets import configure, parse_args
-from manibench.baselines.algorithms.ppo.rollout import Rollout
-from manibench.baselines.algorithms.ppo.trainer import train
+from collections.abc import Sequence
+from typing import Any
+
 from manibench.baselines.evaluation.protocol import evaluate
 from manibench.baselines.evaluation.scores import Evaluation, Outcome
+from manibench.baselines.learning.imitation import Cloner, clone_actor, imitation_loss
+from manibench.baselines.learning.minibatches import Minibatch, Minibatches
+from manibench.baselines.learning.rollout import Collector, Rollout, check_rollout_fits
+from manibench.baselines.learning.step import GradientStep
 from manibench.baselines.networks import default_agent
-from manibench.baselines.networks.agent import Agent, AgentSpec, Prediction
+from manibench.baselines.networks.agent import Agent, AgentSpec, Gaussian, Prediction
 from manibench.baselines.networks.tuned import GruAgent
 from manibench.baselines.policies.loading import load_policy
-from manibench.baselines.policies.method import Method
+from manibench.baselines.policies.method import ActionChunks, Method
 from manibench.baselines.policies.policy import Policy
 from manibench.baselines.policies.pretrained import pretrained_policies
+from manibench.baselines.presets import ppo_preset
+from manibench.baselines.runs.config import EpisodeSettings, RunConfig
+from manibench.baselines.runs.demonstrations import Demonstrations
 from manibench.baselines.runs.flags import plain_errors
-from manibench.baselines.runs.run import Result
+from manibench.baselines.runs.resolving import make_config, parse_config
+from manibench.baselines.runs.run import Result, Run, started
+from manibench.baselines.runs.training_env import TrainingEnv
+from manibench.baselines.settings import Between, Count, Positive, Share, Weight
+
+# isort: split
+from manibench.baselines.ppo import Config, gae, ppo_loss, train  # Last, as it imports the names above from here.
 
 __all__ = [
+    "ActionChunks",
     "Agent",
     "AgentSpec",
+    "Between",
+    "Cloner",
+    "Collector",
     "Config",
+    "Count",
+    "Demonstrations",
+    "EpisodeSettings",
     "Evaluation",
+    "Gaussian",
+    "GradientStep",
     "GruAgent",
     "Method",
     "Minibatch",
+    "Minibatches",
     "Outcome",
     "Policy",
+    "Positive",
     "Prediction",
     "Result",
     "Rollout",
+    "Run",
+    "RunConfig",
+    "Share",
+    "TrainingEnv",
+    "Weight",
+    "check_rollout_fits",
+    "clone_actor",
     "configure",
     "default_agent",
     "evaluate",
+    "gae",
+    "imitation_loss",
     "load_policy",
+    "make_config",
     "parse_args",
+    "parse_config",
     "plain_errors",
+    "ppo_loss",
+    "ppo_preset",
     "pretrained_policies",
+    "started",
     "train",
 ]
+
+
+def configure(**flags: Any) -> Config:
+    """`make_config` for PPO.
+
+    Example:
+        train(configure(env_id="PickCube-v1", obs_mode="rgb", num_envs=64))
+    """
+    return make_config(Config, **flags)
+
+
+def parse_args(
+    obs_mode: str, argv: Sequence[str] | None = None, prog: str | None = None, *, method: type[Method] | None = None
+) -> Config:
+    """`parse_config` for PPO, with `obs_mode` "state" or "rgb"."""
+    return parse_config(Config, argv, prog, obs_mode=obs_mode, method=method)

@@ -1,21 +1,26 @@
 """PPO from camera images: `python baselines/ppo_rgb.py --env_id PushCube-v1`. `--help` lists the flags.
 
-To try an idea, copy this file and replace `make_agent` or `extra_loss`. For wrappers, flags and metrics as well, copy
-examples/own_method.py. docs/methods.md explains both.
+The algorithm is ppo.py's. Pixels change what the agent reads, and so its network:
+
+- `inputs["rgb"]` is uint8 [n, height, width, 3 x cameras], and `inputs["state"]` shrinks to what a real robot knows.
+- An encoder turns the images into features. `default_agent` chooses ManiSkill's NatureCNN under `--preset maniskill`,
+  one that estimates the simulator's state under `--privileged`, and otherwise keypoints.
+
+To try your own, copy this file and pass `method=SmallCnn` to both calls in `main`:
+
+    class SmallCnn(Method):
+        def make_encoder(self, spec):  # From floats [n, channels, height, width] to [n, any size].
+            return nn.Sequential(nn.Conv2d(spec.image_shape[2], 16, 8, 4), nn.ReLU(), nn.Flatten(), nn.LazyLinear(64))
 """
 
 from collections.abc import Sequence
 
-from manibench.baselines import default_agent, parse_args, plain_errors, train
+from manibench.baselines import parse_args, plain_errors, train
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     with plain_errors():
-        train(
-            parse_args("rgb", argv, prog),
-            make_agent=default_agent,  # (AgentSpec) -> Agent
-            extra_loss=None,  # (Agent, Minibatch, Prediction) -> scalar tensor
-        )
+        train(parse_args("rgb", argv, prog, method=None), method=None)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -79,6 +80,27 @@ def gather(value: T) -> list[T]:
     if count() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def broadcast(value: T) -> T:
+    """The first rank's value, on every rank."""
+    return gather(value)[0]
+
+
+def to_numbers(scalars: Mapping[str, Tensor | float]) -> dict[str, float]:
+    """Fetch this rank's tensors, with one transfer from each device."""
+    numbers = {name: float(scalar) for name, scalar in scalars.items() if not isinstance(scalar, Tensor)}
+    tensors = {name: scalar for name, scalar in scalars.items() if isinstance(scalar, Tensor)}
+    for device in {tensor.device for tensor in tensors.values()}:
+        there = {name: tensor.reshape(()) for name, tensor in tensors.items() if tensor.device == device}
+        numbers |= zip(there, map(float, torch.stack(list(there.values())).tolist()), strict=True)
+    return numbers
+
+
+def mean_numbers(scalars: Mapping[str, Tensor | float]) -> dict[str, float]:
+    """Each one's mean over the ranks that have it."""
+    gathered = gather(to_numbers(scalars))
+    return {name: statistics.fmean(each[name] for each in gathered if name in each) for name in scalars}
 
 
 def all_agree(verdict: bool) -> bool:

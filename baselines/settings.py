@@ -11,33 +11,19 @@ from manibench.envs.utils.errors import LARGEST_INT, check_choice, check_float, 
 
 
 @dataclass(frozen=True)
-class Whole:
-    """The range of an integer flag."""
-
-    low: int = 1
-    high: int = LARGEST_INT
-
-    def check(self, flag: str, value: object) -> None:
-        check_int(flag, value, self.low, self.high)
-
-
-@dataclass(frozen=True)
-class Real:
-    """The range of a float flag."""
+class Between:
+    """The range of a flag, which is checked before a run starts: `layers: Annotated[int, Between(1, 8)] = 2`."""
 
     low: float = 0
     high: float = math.inf
     excludes_ends: bool = False
 
-    def check(self, flag: str, value: object) -> None:
-        check_float(flag, value, self.low, self.high, open_=self.excludes_ends)
 
-
-Count = Annotated[int, Whole()]
-StepCount = Annotated[int, Whole(1, 2**62)]
-Positive = Annotated[float, Real(excludes_ends=True)]
-Weight = Annotated[float, Real()]
-Share = Annotated[float, Real(0, 1)]
+Count = Annotated[int, Between(1)]
+StepCount = Annotated[int, Between(1, 2**62)]
+Positive = Annotated[float, Between(0, excludes_ends=True)]
+Weight = Annotated[float, Between(0)]
+Share = Annotated[float, Between(0, 1)]
 
 
 def check_field(settings: type, name: str, value: Any) -> None:
@@ -51,8 +37,10 @@ def check_field(settings: type, name: str, value: Any) -> None:
     if typing.get_origin(hint) is Literal and all(isinstance(choice, str) for choice in typing.get_args(hint)):
         check_choice(f"--{name}", value, typing.get_args(hint))
     for note in getattr(hint, "__metadata__", ()):
-        if isinstance(note, Whole | Real):
-            note.check(f"--{name}", value)
+        if isinstance(note, Between) and typing.get_args(hint)[0] is int:
+            check_int(f"--{name}", value, int(note.low), LARGEST_INT if note.high == math.inf else int(note.high))
+        elif isinstance(note, Between):
+            check_float(f"--{name}", value, note.low, note.high, open_=note.excludes_ends)
 
 
 @functools.cache

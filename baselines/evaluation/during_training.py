@@ -10,7 +10,7 @@ import torch
 
 from manibench.baselines.evaluation.episodes import Player
 from manibench.baselines.evaluation.settings import EvaluationSettings, VideoSettings
-from manibench.baselines.evaluation.totals import EpisodeTotals, to_numbers
+from manibench.baselines.evaluation.totals import EpisodeTotals
 from manibench.baselines.evaluation.video_grid import VideoGrid
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.policies.policy import Policy
@@ -73,6 +73,7 @@ class Evaluator:
         env, episodes = self._env, EpisodeTotals()
         if self._warming_up is not None:
             self._warming_up.result()
+        policy.set_up_wrappers(env.env)
         player = Player(env, policy.eval())
         player.reset(seed=self._seed)
         unfinished = torch.ones(env.num_envs, dtype=torch.bool, device="cpu")
@@ -91,8 +92,7 @@ class Evaluator:
             unfinished[env.ended] = True
         episodes.add(info.get("final_info", info)["episode"], env.base_env.indices(unfinished))
         policy.reset()
-        means = {name: total / episodes.count for name, total in to_numbers(episodes.totals()).items()}
-        return means | {"episodes": episodes.count}, self._video(policy, title)
+        return episodes.means(), self._video(policy, title)
 
     def _video(self, policy: Policy, title: str) -> Path | None:
         if self._filming is not None:

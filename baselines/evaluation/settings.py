@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from manibench.baselines.settings import Count, Share, Whole
+from manibench.baselines.settings import Between, Count, Share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +14,7 @@ class VideoSettings:
     """Record each evaluation."""
     render_mode: str = "all"
     """What videos show: rgb_array, sensors or all."""
-    num_video_envs: Annotated[int, Whole(1, 64)] = 16
+    num_video_envs: Annotated[int, Between(1, 64)] = 16
     """The most envs that a video shows."""
     save_train_video_freq: Count | None = None
     """Also record every n-th training rollout."""
@@ -39,7 +39,7 @@ class EvaluationSettings(VideoSettings):
     """End the run at the first evaluation whose success_once is at least this, such as 0.95."""
     eval_partial_reset: bool = False
     """End an evaluation episode at success."""
-    eval_reconfiguration_freq: Annotated[int, Whole(0)] | None = 1
+    eval_reconfiguration_freq: Annotated[int, Between(0)] | None = 1
     """As --reconfiguration_freq, for evaluation."""
-    protocol_episodes: Annotated[int, Whole(0, 10**6)] = 256
+    protocol_episodes: Annotated[int, Between(0, 10**6)] = 256
     """Score the final policy by the benchmark's protocol on this many episodes, for `manibench report`."""

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from manibench.baselines import ranks
+
 
 class EpisodeTotals:
     """Adds up the vector env's `episode` metrics, without waiting for the device."""
@@ -24,11 +26,11 @@ class EpisodeTotals:
         names = self._added[0][0]
         return {name: torch.cat([episode[name] for episode, _ in self._added])[rows].float().sum() for name in names}
 
-
-def to_numbers(scalars: dict[str, Tensor]) -> dict[str, float]:
-    """Fetch tensors with one transfer from each device."""
-    numbers: dict[str, float] = {}
-    for device in {scalar.device for scalar in scalars.values()}:
-        there = {name: scalar for name, scalar in scalars.items() if scalar.device == device}
-        numbers |= zip(there, torch.stack(list(there.values())).tolist(), strict=True)
-    return numbers
+    def means(self, over_ranks: bool = False) -> dict[str, float]:
+        """With the number of `episodes`; or nothing, if none ended."""
+        own = ranks.to_numbers(self.totals()) | {"episodes": self.count}
+        parts = [part for part in (ranks.gather(own) if over_ranks else [own]) if part["episodes"]]
+        if not parts:
+            return {}
+        count = sum(part["episodes"] for part in parts)
+        return {name: sum(part[name] for part in parts) / count for name in parts[0]} | {"episodes": count}

@@ -1,5 +1,6 @@
 """What an algorithm needs from a network."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -31,14 +32,15 @@ class AgentSpec:
     """The state's columns that hold them, the task's `noisy_in_physx`, and the orientations in its `ball_poses`. The
     tuned networks ignore these: during a grasp PhysX reports up to 0.3 m/s for fingers that are at rest, so a policy
     that reads them does not transfer."""
-    variance_floor: float = 1e-4
-    """Added to each column's variance by the tuned networks' normalisers."""
-    encoder: str = "patches"
+    variance_floor: float = 1e-3
+    """Added to each column's variance by the tuned networks' normalisers. With less, a cube that is lifted for the
+    first time looks like nothing that the critic has seen."""
+    encoder: str = "keypoints"
     """How the tuned network reads images when it has no privileged state: `keypoints` or `patches`."""
     depth_channels: int = 0
-    """How many of the image's channels, the last ones, are depth. Checkpoints before format 3 always say 0."""
-    faintest_contrast: int = 160
-    """The keypoint encoder ignores pixels with less."""
+    """How many of the image's channels, the last ones, are depth."""
+    faintest_contrast: int = 260
+    """The keypoint encoder ignores pixels with less, as nearly all of the table's grain has."""
     gated_actor: bool = False
     """Whether the tuned networks' actor is a `GatedNetwork`. It is in runs that learn from demonstrations."""
     pose_columns: tuple[int, ...] = ()
@@ -64,13 +66,44 @@ class Prediction:
     """Scalars that are added to PPO's loss, and logged under `losses/`."""
 
 
+class Gaussian:
+    """The distribution of n actions. Your own needs the same four methods.
+
+    `mean` is [n, action_size], and `logstd` has that shape or [1, action_size].
+    """
+
+    def __init__(self, mean: Tensor, logstd: Tensor) -> None:
+        self.mean = mean
+        self.logstd = logstd
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """Actions, from standard normal noise of their shape. The run draws that, so that it resumes exactly."""
+        return self.mean + noise * self.logstd.exp()
+
+    def log_probability(self, actions: Tensor) -> Tensor:
+        """[n]"""
+        standardised = (actions - self.mean) * torch.exp(-self.logstd)
+        return (-0.5 * standardised.square() - self.logstd - 0.5 * math.log(2 * math.pi)).sum(dim=1)
+
+    def entropy(self) -> Tensor:
+        """A scalar: the mean over n."""
+        total = (self.logstd + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        return total if len(self.logstd) == 1 else total / len(self.logstd)
+
+    def mode(self) -> Tensor:
+        """The actions that evaluation takes."""
+        return self.mean
+
+
 class Agent(nn.Module):
-    """A Gaussian policy and a critic. A subclass defines `action_mean` and `value`.
+    """A policy and a critic. A subclass defines `action_mean` and `value`.
 
     An agent with memory also sets `memory_size` and defines `remember`.
     """
 
     memory_size = 0
+    learns_from_images = True
+    """Whether the agent reads `rgb` again after `prepare`, so that a rollout must store the images."""
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__()
@@ -102,6 +135,14 @@ class Agent(nn.Module):
     def value(self, inputs: Inputs) -> Tensor:
         """[n]"""
         raise NotImplementedError
+
+    def distribution(self, mean: Tensor, inputs: Inputs) -> Gaussian:
+        """Of the actions, from the `action_mean` of these inputs."""
+        return Gaussian(mean, self.actor_logstd)
+
+    def best_action(self, inputs: Inputs) -> Tensor:
+        """The distribution's mode."""
+        return self.distribution(self.action_mean(inputs), inputs).mode()
 
     def forward(self, inputs: Inputs) -> Prediction:
         """Override this to share work between the actor and the critic, or to add losses."""

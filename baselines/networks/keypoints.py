@@ -47,6 +47,15 @@ class Keypoints(nn.Module):
         self.num_threads = 1
         """For a CPU. The result does not depend on it."""
 
+    def scratch_bytes(self, image_shape: tuple[int, int, int]) -> int:
+        """The memory that `forward` needs for each image."""
+        height, width, channels = image_shape
+        if self.filters.is_cpu:
+            return 0
+        if has_gpu_kernel(self.filters.device):
+            return 1920 * len(self.filters) * width  # Its sums for each column.
+        return 64 * height * width * channels  # torch holds every pixel's scores at once.
+
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """From uint8 [n, H, W, channels], laid out as `Inputs["rgb"]`, to the points and their slopes.
 

@@ -1,8 +1,10 @@
 """Building blocks."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +78,23 @@ class ActorCriticAgent(Agent):
 
 class SeparateCriticAgent(ActorCriticAgent):
     """The critic shares no parameter with the actor, and `forward` adds no loss, so the two can learn side by side."""
+
+    _critic_thread: Executor | None = None
+
+    @contextlib.contextmanager
+    def valuing_on(self, thread: Executor) -> Iterator[None]:
+        """Within this, `forward` runs the critic on that thread."""
+        vars(self)["_critic_thread"] = thread  # A module's own `__setattr__` is slow.
+        try:
+            yield
+        finally:
+            del vars(self)["_critic_thread"]
+
+    def forward(self, inputs: Inputs) -> Prediction:
+        if self._critic_thread is None or not torch.is_grad_enabled():  # The other thread always has gradients on.
+            return super().forward(inputs)
+        value = self._critic_thread.submit(self.value, inputs)
+        return Prediction(self.action_mean(inputs), value.result())
 
 
 class SharedFeaturesAgent(ActorCriticAgent):

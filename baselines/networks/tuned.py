@@ -19,6 +19,7 @@ from manibench.baselines.networks.layers import (
     mlp,
 )
 from manibench.baselines.networks.relative_poses import RelativePoses
+from manibench.envs.utils.errors import UsageError
 
 _CACHED_VALUES = 128 * 64 * 64 * 3
 """A CPU encodes images in chunks of about this size, which stay in its cache."""
@@ -90,6 +91,8 @@ class Features(nn.Module):
 class KeypointAgent(SeparateCriticAgent):
     """The state networks, on the robot's state and on keypoints whose filters learn from the actor's gradients."""
 
+    learns_from_images = False
+
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.features = Features(spec)
@@ -103,6 +106,62 @@ class KeypointAgent(SeparateCriticAgent):
 
     def value(self, inputs: Inputs) -> Tensor:
         return self.critic(self.features(inputs, train_filters=False))[:, 0]
+
+
+class EncodedFeatures(nn.Module):
+    """As `Features`, with a user's encoder: of the images, beside the robot's state, or else of the state."""
+
+    def __init__(self, spec: AgentSpec, encoder: nn.Module) -> None:
+        super().__init__()
+        self.normalizer = _state_normalizer(spec) if spec.include_state else None
+        self.encoder = encoder
+        self._reads_images = spec.image_shape is not None
+        example = {"state": torch.zeros(2, spec.state_size)}
+        if spec.image_shape is not None:
+            example["rgb"] = torch.zeros(2, *spec.image_shape, dtype=torch.uint8)
+        with torch.no_grad():
+            self.size = self.eval()(self.prepare(example, update_statistics=False)).shape[1]
+        self.train()
+
+    def prepare(self, inputs: Inputs, update_statistics: bool) -> Inputs:
+        state = {"state": _robot_state(self.normalizer, inputs, update_statistics)}
+        return state | {"rgb": inputs["rgb"]} if self._reads_images else state
+
+    def forward(self, prepared: Inputs) -> Tensor:
+        """[n, size]"""
+        given = prepared["rgb"].permute(0, 3, 1, 2).float().div_(255) if self._reads_images else prepared["state"]
+        encoded = self.encoder(given)
+        if encoded.ndim != 2:
+            raise UsageError(f"An encoder must give [n, features], got {list(encoded.shape)}. End it in nn.Flatten().")
+        return torch.cat([prepared["state"], encoded], dim=1) if self._reads_images else encoded
+
+
+class EncoderAgent(ActorCriticAgent):
+    """The tuned actor and critic on a user's encoder. Where there is privileged state, the critic reads that alone."""
+
+    def __init__(self, spec: AgentSpec, encoder: nn.Module) -> None:
+        super().__init__(spec)
+        self.features = EncodedFeatures(spec, encoder)
+        self.actor_mean, self.critic = _heads(self.features.size, spec)
+        if spec.privileged_size:
+            self.privileged_normalizer = Normalizer(spec.privileged_size, spec.gripper_velocities, spec.variance_floor)
+            _, self.critic = _heads(spec.privileged_size, spec)
+
+    def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
+        prepared = self.features.prepare(inputs, update_statistics)
+        if "privileged" in inputs:
+            prepared["privileged"] = self.privileged_normalizer(inputs["privileged"], update_statistics)
+        return prepared
+
+    def action_mean(self, inputs: Inputs) -> Tensor:
+        return self.actor_mean(self.features(inputs))
+
+    def value(self, inputs: Inputs) -> Tensor:
+        return self.critic(inputs["privileged"] if self.spec.privileged_size else self.features(inputs))[:, 0]
+
+    def forward(self, inputs: Inputs) -> Prediction:
+        features = self.features(inputs)
+        return Prediction(self.actor_mean(features), self.critic(inputs.get("privileged", features))[:, 0])
 
 
 class GruAgent(SharedFeaturesAgent):

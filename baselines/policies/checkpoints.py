@@ -1,5 +1,6 @@
 """The checkpoint file. docs/formats.md describes it."""
 
+import collections
 import dataclasses
 import io
 import os
@@ -12,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manibench.baselines.migrations import upgrade_checkpoint
 from manibench.baselines.networks.agent import AgentSpec
 from manibench.baselines.policies.pretrained import checkpoint_file
-from manibench.baselines.policies.record import MethodRecord, record_from_class_name
+from manibench.baselines.policies.record import MethodRecord
+from manibench.baselines.policies.wrapper_state import WrapperStates
 from manibench.envs.utils.errors import DamagedFileError, UsageError
 from manibench.envs.utils.files import atomic_path
-from manibench.envs.utils.tensors import leaves, tree_map
+from manibench.envs.utils.tensors import tree_map
 
-FORMAT, FORMAT_VERSION = "manibench-checkpoint", 3
+FORMAT, FORMAT_VERSION = "manibench-checkpoint", 4
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,9 @@ class Checkpoint:
     provenance: dict[str, Any]
     """The backend, and the versions of the package, the task and the preset."""
     training: dict[str, Any] | None = None
-    """What `--resume` needs: the `optimizer`, and each of the `ranks`' generators and envs."""
+    """What `--resume` needs: each of the `ranks`' generators, envs and kept objects."""
     method: MethodRecord = field(default_factory=MethodRecord)
+    wrapper_states: WrapperStates = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
     """That of the file that it was read from, or 0 for ManiSkill's."""
 
@@ -61,6 +65,20 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 def on_cpu(tree: Any) -> Any:
     return tree_map(lambda leaf: leaf.detach().cpu() if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def check_storable(state: Any, what: str) -> None:
+    """Raise for anything that `read_checkpoint` would refuse to load, as loading it could run code."""
+    if type(state) in (dict, collections.OrderedDict):
+        state = [*state.keys(), *state.values()]
+    if type(state) in (list, tuple):
+        for each in state:
+            check_storable(each, what)
+    elif not isinstance(state, Tensor) and type(state) not in (bool, int, float, str, bytes, type(None)):
+        raise UsageError(
+            f"{what} holds a {type(state).__module__}.{type(state).__name__}, which a checkpoint cannot. Give only "
+            "tensors, numbers, strings, lists and dicts."
+        )
 
 
 def numbered_checkpoints(folder: Path) -> list[Path]:
@@ -103,16 +121,9 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             f"up to version {FORMAT_VERSION}. Upgrade manibench."
         )
     try:
-        content.setdefault("training", None)  # Version 1 has none.
-        if content["format_version"] < 3:
-            content["method"] = record_from_class_name(content["agent_class"])
-        else:
-            content["method"] = MethodRecord(**content["method"])
-        fields = {each.name: content[each.name] for each in dataclasses.fields(Checkpoint)}
-        fields["spec"] = AgentSpec(**fields["spec"])
-        if "control_mode" in fields["env_kwargs"]:  # For several robots it may be a dict of one mode for each.
-            fields["env_kwargs"]["control_mode"] = next(leaves(fields["env_kwargs"]["control_mode"]))
-        return Checkpoint(**fields)
+        content = upgrade_checkpoint(content)
+        content |= {"spec": AgentSpec(**content["spec"]), "method": MethodRecord(**content["method"])}
+        return Checkpoint(**{each.name: content[each.name] for each in dataclasses.fields(Checkpoint)})
     except (KeyError, TypeError, StopIteration) as error:
         raise UsageError(f"The checkpoint {path} is damaged: {error!r}.") from error
 
@@ -132,7 +143,7 @@ def export_for_maniskill(source: Path, target: Path) -> None:
     """Write the bare state dict that ManiSkill's `ppo.py` or `ppo_rgb.py` takes as `--checkpoint`."""
     checkpoint = read_checkpoint(source)
     check_no_wrappers(checkpoint, source, "ManiSkill's scripts")
-    if checkpoint.spec.preset != "maniskill" or checkpoint.method.network is not None:
+    if checkpoint.spec.preset != "maniskill" or checkpoint.method.network or checkpoint.method.distribution:
         raise UsageError(
             f"{source} holds a {checkpoint.agent_class}, which ManiSkill's scripts cannot load. "
             "Train with --preset maniskill and its own network."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from manibench.baselines.networks.agent import AgentSpec, Inputs
-from manibench.envs import BatchedEnv
+from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.utils.tensors import flatten
 from manibench.envs.world.robot import RobotView
@@ -47,21 +47,53 @@ def depth_as_bytes(depth: Tensor) -> Tensor:
 class AgentInputs(BatchedObservationWrapper):
     """Observations become an agent's `Inputs`."""
 
-    def __init__(self, env: gymnasium.Env, *, with_depth: bool = False, privileged: bool = False) -> None:
+    def __init__(
+        self, env: gymnasium.Env, *, with_depth: bool = False, privileged: bool = False, spec: AgentSpec | None = None
+    ) -> None:
+        """`spec` is that of a network that exists already, and decides what `privileged` holds."""
         super().__init__(env)
         self._with_depth = with_depth
-        self._privileged = privileged
-        self.changes_observations = not all(isinstance(w, TaskMeter | ActionRepeatWrapper) for w in wrappers_of(env))
-        """Whether the wrappers inside it may have changed what the task observes."""
+        self._privileged = False
+        self.may_change_observations = not all(isinstance(w, TaskMeter | ActionRepeatWrapper) for w in wrappers_of(env))
+        """Whether the wrappers inside it are of a kind that can."""
         # Only a reset is sure to pass through any kind of wrapper.
-        self.base_env.update_obs_space(self.reset()[0] if self.changes_observations else self.get_obs())
+        inputs = self.reset()[0] if self.may_change_observations else self.get_obs()
+        self._state_size = self._own_state_size = inputs["state"].shape[1] if "state" in inputs else 0
+        self._copies = [0]
+        """The columns of `state` at which the task's own state stands unchanged: several under `FrameStack`."""
+        if self.may_change_observations:
+            own = policy_inputs(self.base_env.get_obs()).get("state")
+            self._own_state_size = 0 if own is None else own.shape[1]
+            self._copies = _places_of(own, inputs["state"]) if own is not None and "state" in inputs else []
+        self._privileged = privileged
+        if privileged:
+            truth = self.base_env.get_state_obs()  # It begins with the columns of an unwrapped env's `state`.
+            self._repeats_state = not self._has_own_state if spec is None else spec.privileged_size > truth.shape[1]
+            inputs = self._with_privileged(inputs)
+        self.base_env.update_obs_space(inputs)
+
+    @property
+    def hides_ignored_columns(self) -> bool:
+        """Whether the wrappers keep a tuned network from finding the columns that it should ignore."""
+        return not self._copies and any(column < self._own_state_size for column in _ignored_columns(self.base_env))
+
+    @property
+    def _has_own_state(self) -> bool:
+        return self._copies == [0] and self._state_size == self._own_state_size
 
     def observation(self, observation: Any) -> Inputs:
         inputs = policy_inputs(observation, self._with_depth)
-        if self._privileged:
-            truth = self.base_env.get_state_obs()  # It begins with the columns of an unwrapped env's `state`.
-            inputs["privileged"] = torch.cat([inputs["state"], truth], dim=1) if self.changes_observations else truth
-        return inputs
+        return self._with_privileged(inputs) if self._privileged else inputs
+
+    def _with_privileged(self, inputs: Inputs) -> Inputs:
+        truth = self.base_env.get_state_obs()
+        return inputs | {"privileged": torch.cat([inputs["state"], truth], dim=1) if self._repeats_state else truth}
+
+    def _ignored(self) -> tuple[int, ...]:
+        columns = _ignored_columns(self.base_env)
+        if self._has_own_state:
+            return columns
+        return tuple(start + column for start in self._copies for column in columns if column < self._own_state_size)
 
     def agent_spec(self, preset: str, include_state: bool = True) -> AgentSpec:
         """The sizes of a new network for this env."""
@@ -74,17 +106,13 @@ class AgentInputs(BatchedObservationWrapper):
             image_shape=image_shape,
             include_state="state" in spaces.spaces and (include_state or image_shape is None),
             privileged_size=spaces["privileged"].shape[0] if self._privileged else 0,
-            gripper_velocities=() if self.changes_observations else _ignored_columns(self.base_env),
-            # With less, a cube that is lifted for the first time looks like nothing that the critic has seen.
-            variance_floor=1e-3,
-            encoder="keypoints",
-            faintest_contrast=260,  # Nearly all of the table's grain stays below this.
+            gripper_velocities=self._ignored(),
             depth_channels=image_shape[2] // 4 if image_shape and self._with_depth else 0,
         )
 
     def with_relative_poses(self, spec: AgentSpec) -> AgentSpec:
         """For a state policy. Poses and points are known by ManiSkill's way of naming them; there may be none."""
-        if self.changes_observations or not isinstance(self.base_env, TaskEnv):
+        if not self._has_own_state or not isinstance(self.base_env, TaskEnv):
             return spec
         poses, points = [], []
         for _, name, span in _state_layout(self.base_env):
@@ -97,9 +125,28 @@ class AgentInputs(BatchedObservationWrapper):
 
 
 def action_bounds(env: Any) -> Tensor:
-    """[2, action size]: the lowest and the highest action. Several robots' actions stand side by side."""
-    space: Any = gymnasium.spaces.flatten_space(env.single_action_space)
-    return torch.from_numpy(np.stack([space.low, space.high])).float()
+    """[2, action size]: the lowest and the highest action that the outermost wrapper takes.
+
+    Several robots' actions stand side by side.
+    """
+    space = env.action_space
+    parts = list(space.values()) if isinstance(space, gymnasium.spaces.Dict) else [space]
+    bounds = []
+    for part in parts:
+        if not isinstance(part, gymnasium.spaces.Box) or len(part.shape) not in (1, 2):
+            raise UsageError(f"A wrapper's action_space must be a Box of shape [num_envs, size] or [size], got {part}.")
+        rows = np.stack([np.atleast_2d(part.low), np.atleast_2d(part.high)])
+        if (rows != rows[:, :1]).any():
+            raise UsageError("A wrapper's action_space must have the same bounds for every env.")
+        bounds.append(rows[:, 0])
+    return torch.from_numpy(np.concatenate(bounds, axis=1)).float()
+
+
+def _places_of(own: Tensor, state: Tensor) -> list[int]:
+    """The first columns of the copies of `own` in `state`."""
+    size = own.shape[1]
+    starts = range(state.shape[1] - size + 1)
+    return [start for start in starts if torch.equal(state[:, start : start + size].to(own), own)]
 
 
 def _frames_as_channels(images: Tensor) -> Tensor:

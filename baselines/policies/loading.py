@@ -10,18 +10,20 @@ from typing import Any
 import gymnasium
 import torch
 
+from manibench.baselines.migrations import UNRECORDED
 from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import Agent, AgentSpec, MakeAgent
 from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
 from manibench.baselines.policies.inputs import AgentInputs, action_bounds
-from manibench.baselines.policies.method import Method, Parts, Wrap, parts_of, unwrapped
+from manibench.baselines.policies.method import Method, Wrap, as_method, build_agent, unwrapped, with_functions
 from manibench.baselines.policies.policy import Policy
 from manibench.baselines.policies.record import (
     HOW_TO_SUPPLY,
     MethodRecord,
+    builds_agent,
     check_wrappers,
     describe_wrappers,
-    find_parts,
+    find_method,
     own_network,
 )
 from manibench.envs import make
@@ -60,37 +62,40 @@ def load_policy(
         raise UsageError(f"{path} names its own task, so it takes no env_kwargs.")
     record = checkpoint.method
     flags = record.flags if isinstance(method, type) and method.__name__ == record.method_class else {}
-    parts = with_recorded_parts(parts_of(method, flags, make_agent=make_agent), checkpoint, path)
+    whole = with_recorded_parts(as_method(method, flags, make_agent=make_agent), checkpoint, path)
     with torch.random.fork_rng(devices=[]):  # Layers draw their first weights from the global generator.
-        agent = parts.make_agent(checkpoint.spec)
+        agent = build_agent(whole, checkpoint.spec)
     load_weights(agent, checkpoint, path)
-    wrap = unwrapped if parts.wrap is unwrapped else functools.partial(_wrap_as_recorded, parts.wrap, record, path)
+    wrap = functools.partial(_wrap_as_recorded, whole.wrap, record, path) if whole.replacement("wrap") else unwrapped
     policy = Policy(agent.to(device), checkpoint.action_bounds, checkpoint.env_kwargs, wrap)
+    policy.wrapper_states = checkpoint.wrapper_states
     policy.is_from_physx = checkpoint.is_from_physx
     return policy.eval()
 
 
-def with_recorded_parts(given: Parts, checkpoint: Checkpoint, path: FilePath) -> Parts:
-    """Fill in the network and the wrappers that the user did not give. Raise if the checkpoint's cannot be found."""
-    record, found = checkpoint.method, find_parts(checkpoint.method)
-    parts = found if given.is_default else given
-    if parts.make_agent is default_agent:
-        parts = replace(parts, make_agent=found.make_agent)
-    if parts.wrap is unwrapped:
-        parts = replace(parts, wrap=found.wrap)
-    if parts.wrap is unwrapped and record.wrappers:
+def with_recorded_parts(given: Method, checkpoint: Checkpoint, path: FilePath) -> Method:
+    """Fill in what the policy needs and the user did not give. Raise if the checkpoint's cannot be found."""
+    record, found = checkpoint.method, find_method(checkpoint.method)
+    method = found if given.is_plain else given
+    if not builds_agent(method) and builds_agent(found):
+        method = with_functions(method, make_agent=found.make_agent)
+    missing = (part for part in ("wrap", "distribution") if not method.replacement(part))
+    method = with_functions(method, **{part: found.replacement(part) for part in missing})
+    if record.wrappers and not method.replacement("wrap"):
         names = ", ".join(wrapper["name"] for wrapper in record.wrappers)
         raise UsageError(f"{path} was trained with the wrappers of {record.method_class}: {names}. {HOW_TO_SUPPLY}")
-    if given.make_agent is default_agent and checkpoint.format_version > 0:
+    if record.distribution and not method.replacement("distribution"):
+        raise UsageError(f"{path} was trained with {record.distribution}. {HOW_TO_SUPPLY}")
+    if not builds_agent(given) and checkpoint.format_version > 0:
         with torch.random.fork_rng(devices=[]):
-            agent = parts.make_agent(checkpoint.spec)
-        same_layers = checkpoint.format_version < 3 or own_network(agent) == record.network
+            agent = method.make_agent(checkpoint.spec)
+        same_layers = record.network in (UNRECORDED, own_network(agent))
         if type(agent).__name__ != checkpoint.agent_class or not same_layers:
             raise UsageError(
                 f"The checkpoint {path} holds a {checkpoint.agent_class} of your own, which this "
                 f"{type(agent).__name__} is not. {HOW_TO_SUPPLY}"
             )
-    return parts
+    return method
 
 
 def load_weights(agent: Agent, checkpoint: Checkpoint, path: FilePath) -> None:
@@ -116,7 +121,7 @@ def _changes_since(checkpoint: Checkpoint) -> list[str]:
     if backend.startswith("mujoco") and env_id in TASKS and then.get("task_version") != TASKS[env_id].version:
         changes.append(f"{env_id} has changed from version {then.get('task_version')} to {TASKS[env_id].version}")
     sees_colours = "rgb" in checkpoint.env_kwargs.get("obs_mode", "") and checkpoint.describes_env
-    if sees_colours and backend != "physx_cuda" and then.get("lighting_version", 1) != LIGHTING_VERSION:
+    if sees_colours and backend != "physx_cuda" and then["lighting_version"] != LIGHTING_VERSION:
         changes.append("the cameras' lighting has changed")
     return changes
 

@@ -1,21 +1,29 @@
-"""What a researcher changes: the network, a loss, wrappers, flags and metrics."""
+"""What a researcher changes: the network, the losses, the advantages, wrappers, flags and metrics."""
 
+import copy
 import dataclasses
+import functools
 import inspect
 import json
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
-from torch import Tensor
+from torch import Tensor, nn
 
 from manibench.baselines.networks import default_agent
-from manibench.baselines.networks.agent import Agent, AgentSpec, MakeAgent, Prediction
-from manibench.envs.utils.errors import UsageError
+from manibench.baselines.networks.agent import Agent, AgentSpec, Gaussian, Inputs, Prediction
+from manibench.baselines.networks.chunks import ChunkAgent
+from manibench.baselines.networks.tuned import EncoderAgent
+from manibench.envs.utils.errors import UsageError, check_int
 
 Wrap = Callable[[gymnasium.Env], gymnasium.Env]
+
+LEARNING_PARTS = ("estimate_advantages", "minibatch_loss", "extra_loss", "metrics")
+"""Those that an algorithm calls, or does not."""
+_PARTS = ("make_agent", "make_encoder", "distribution", "wrap", *LEARNING_PARTS)
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,33 @@ class Method:
 
     def make_agent(self, spec: AgentSpec) -> Agent:
         """Build the network."""
-        return default_agent(spec)
+        return EncoderAgent(spec, self.make_encoder(spec)) if self.replacement("make_encoder") else default_agent(spec)
+
+    def make_encoder(self, spec: AgentSpec) -> nn.Module:
+        """A module that gives features [n, any size], for the tuned actor and critic.
+
+        It reads the images, as floats [n, channels, height, width] from 0 to 1; or without images the standardised
+        state.
+        """
+        raise NotImplementedError
+
+    def distribution(self, agent: Agent, mean: Tensor, inputs: Inputs) -> Gaussian:
+        """The distribution of actions, in place of the agent's: any object with the four methods of `Gaussian`."""
+        raise NotImplementedError
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         """Wrap a batched env. Training, evaluation and the loaded policy all do this."""
         return env
+
+    def estimate_advantages(self, rollout: Any, config: Any) -> Tensor:
+        """[steps, envs] from a `Rollout`, in place of `gae`. The critic's target is their sum with its values."""
+        raise NotImplementedError
+
+    def minibatch_loss(
+        self, agent: Agent, batch: Any, prediction: Prediction, config: Any
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """A `Minibatch`'s loss and the scalars to log, in place of `ppo_loss`. `--target_kl` watches `approx_kl`."""
+        raise NotImplementedError
 
     def extra_loss(self, agent: Agent, batch: Any, prediction: Prediction) -> Tensor:
         """A scalar that is added to the loss of each `Minibatch`, and logged as `losses/extra`."""
@@ -52,52 +82,70 @@ class Method:
         """Scalars to log as `method/NAME`, after the update on each `Rollout`."""
         raise NotImplementedError
 
+    def replacement(self, part: str) -> Callable[..., Any] | None:
+        """The function of that name, if this method has its own. An algorithm asks for its parts with this."""
+        is_own = part in vars(self) or getattr(type(self), part) is not getattr(Method, part)
+        return getattr(self, part) if is_own else None
 
-BUILT_IN: dict[str, type[Method]] = {}
-"""Our own methods by name, which checkpoints find without `--import_module`."""
+    def replacements(self) -> dict[str, Callable[..., Any]]:
+        """All such functions, by name."""
+        return {part: function for part in _PARTS if (function := self.replacement(part))}
 
-MethodType = typing.TypeVar("MethodType", bound=type[Method])
+    @property
+    def is_plain(self) -> bool:
+        """Whether it changes nothing."""
+        return type(self) is Method and not vars(self)
 
 
-def built_in(method: MethodType) -> MethodType:
-    BUILT_IN[method.__name__] = method
-    return method
+@dataclass(frozen=True)
+class ActionChunks(Method):
+    """Behaviour cloning's method, whose network predicts several actions at once. A subclass may add an encoder."""
+
+    chunk_size: int = 8
+    """The actions that the network predicts at once."""
+    play: int = 1
+    """How many of them it plays before it looks again."""
+
+    def make_agent(self, spec: AgentSpec) -> Agent:
+        check_int("--chunk_size", self.chunk_size, 1, 1000)
+        if self.replacement("distribution"):
+            raise UsageError("A network that predicts chunks of actions has no distribution to replace.")
+        encoder = self.make_encoder(spec) if self.replacement("make_encoder") else None
+        return ChunkAgent(spec, self.chunk_size, check_int("--play", self.play, 1, self.chunk_size), encoder)
 
 
 def unwrapped(env: gymnasium.Env) -> gymnasium.Env:
     return env
 
 
-@dataclass(frozen=True)
-class Parts:
-    """A method as plain functions, whether it came as a `Method` or as arguments of `train`."""
-
-    make_agent: MakeAgent = default_agent
-    wrap: Wrap = unwrapped
-    extra_loss: Callable[[Agent, Any, Prediction], Tensor] | None = None
-    metrics: Callable[[Agent, Any], Mapping[str, Tensor | float]] | None = None
-    class_name: str | None = None
-    flags: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def is_default(self) -> bool:
-        return self == Parts()
-
-
-def parts_of(method: Method | type[Method] | None, flags: Mapping[str, Any], **functions: Any) -> Parts:
+def as_method(method: Method | type[Method] | None, flags: Mapping[str, Any], **functions: Any) -> Method:
     """Join a method and the `functions` that were given beside it. A class is built from `flags`."""
-    given = {name: value for name, value in functions.items() if value != getattr(Parts(), name)}
+    given = {name: function for name, function in functions.items() if function not in (None, default_agent)}
     if method is None:
-        return Parts(**given)
+        return with_functions(Method(), **given)
     instance = build_method(method, flags) if isinstance(method, type) else method
-    kind, values = type(instance), flag_values(instance)
-    if differing := [name for name, value in flags.items() if values.get(name) != _plain(name, value)]:
-        raise UsageError(f"The settings have other values of {', '.join(differing)} than this {kind.__name__} has.")
-    names = ("make_agent", "wrap", "extra_loss", "metrics")
-    own = {name: getattr(instance, name) for name in names if getattr(kind, name) is not getattr(Method, name)}
-    for name in own.keys() & given.keys():
-        raise UsageError(f"{kind.__name__} has its own {name}, so do not pass another.")
-    return Parts(**own, **given, class_name=kind.__name__, flags=values)
+    name, values = type(instance).__name__, flag_values(instance)
+    if differing := [flag for flag, value in flags.items() if values.get(flag) != _plain(flag, value)]:
+        raise UsageError(f"The settings have other values of {', '.join(differing)} than this {name} has.")
+    for part in given.keys() & instance.replacements().keys():
+        raise UsageError(f"{name} has its own {part}, so do not pass another.")
+    if "make_agent" in given and instance.replacement("make_encoder"):
+        raise UsageError(f"The given make_agent would not use the make_encoder of {name}.")
+    return with_functions(instance, **given)
+
+
+def with_functions(method: Method, **functions: Callable[..., Any] | None) -> Method:
+    """A copy with these parts replaced. None leaves one as it is."""
+    changed = copy.copy(method)
+    vars(changed).update({name: function for name, function in functions.items() if function is not None})
+    return changed
+
+
+def build_agent(method: Method, spec: AgentSpec) -> Agent:
+    agent = method.make_agent(spec)
+    if method.replacement("distribution"):
+        vars(agent)["distribution"] = functools.partial(method.distribution, agent)
+    return agent
 
 
 def build_method(method: type[Method], flags: Mapping[str, Any]) -> Method:
@@ -122,6 +170,8 @@ def flag_values(method: Method | type[Method]) -> dict[str, Any]:
         raise UsageError(f"Put @dataclass(frozen=True) above {kind.__name__}, so that its fields become flags.")
     values = {}
     for each in dataclasses.fields(kind):
+        if hasattr(Method, each.name):
+            raise UsageError(f"{each.name} is one of Method's own names. Give the flag of {kind.__name__} another.")
         if each.default is dataclasses.MISSING:
             raise UsageError(f"The flag {each.name} of {kind.__name__} needs a plain default, such as 0 or ().")
         values[each.name] = _plain(each.name, getattr(method, each.name))

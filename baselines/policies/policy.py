@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from manibench.baselines.networks.agent import Agent, with_memory
 from manibench.baselines.policies.inputs import policy_inputs
 from manibench.baselines.policies.method import Wrap, unwrapped
+from manibench.baselines.policies.wrapper_state import WrapperStates, load_wrapper_states, users_wrappers
 from manibench.envs import make
 from manibench.envs.backends import backend_for_stored
 from manibench.envs.utils.errors import UsageError
@@ -32,8 +33,9 @@ class Policy(nn.Module):
         self.agent = agent
         self.env_kwargs = env_kwargs
         """`make(**policy.env_kwargs)` builds the task that the policy was trained on, without its wrappers."""
-        self.wrap = wrap
-        """`policy.wrap(env)` puts an env in the wrappers that the policy was trained with."""
+        self._wrap = wrap
+        self.wrapper_states: WrapperStates = {}
+        """What the wrappers' `state_dict()` gave in training."""
         self.is_from_physx = False
         """Whether it was trained in ManiSkill's own engine."""
         self.register_buffer("action_bounds", action_bounds.to(agent.actor_logstd.device))
@@ -47,6 +49,19 @@ class Policy(nn.Module):
         """The task that the policy was trained on, in its wrappers."""
         arguments_of_make["sim_backend"] = self.backend(arguments_of_make.get("sim_backend", "auto"))
         return self.wrap(make(**merged(self.env_kwargs, arguments_of_make)))
+
+    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        """Put an env in the wrappers that the policy was trained with."""
+        wrapped = self._wrap(env)
+        self.set_up_wrappers(wrapped)
+        return wrapped
+
+    def set_up_wrappers(self, env: gymnasium.Env) -> None:
+        """Give the wrappers their state from training, and call `eval()` on those that have it."""
+        for wrapper in users_wrappers(env):
+            if hasattr(wrapper, "eval"):
+                wrapper.eval()
+        load_wrapper_states(env, self.wrapper_states)
 
     def backend(self, asked: str = "auto") -> str:
         """The `sim_backend` to run it on."""
@@ -86,4 +101,4 @@ class Policy(nn.Module):
         if memory is None or memory.shape[0] != count:
             memory = self.action_bounds.new_zeros(count, self.agent.memory_size)
         prepared, memory = with_memory(self.agent, self.agent.prepare(moved), memory)
-        return self.agent.action_mean(prepared).clamp(*self.action_bounds), memory
+        return self.agent.best_action(prepared).clamp(*self.action_bounds), memory

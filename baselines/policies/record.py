@@ -8,7 +8,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -17,7 +17,7 @@ import torch
 from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import Agent
 from manibench.baselines.networks.tuned import GruAgent
-from manibench.baselines.policies.method import BUILT_IN, Method, Parts, parts_of
+from manibench.baselines.policies.method import ActionChunks, Method, build_method, flag_values, with_functions
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.user_modules import imported_modules
 from manibench.wrappers import ActionRepeatWrapper, FrameStack
@@ -27,10 +27,6 @@ from manibench.wrappers.task_meter import TaskMeter
 _REBUILT_WRAPPERS = {"FrameStack": (FrameStack, "num_stack"), "ActionRepeatWrapper": (ActionRepeatWrapper, "repeat")}
 """Ours, with the argument that is recorded. They need no code of the user's."""
 
-_OUR_AGENTS = ("TunedStateAgent", "TunedRgbAgent", "EstimatingRgbAgent", "ManiSkillStateAgent", "ManiSkillRgbAgent")
-"""The presets' networks before checkpoints had a record."""
-UNRECORDED = "unrecorded"
-
 HOW_TO_SUPPLY = "Name the file that defines it with --import_module; or in Python, pass the make_agent or the method."
 
 
@@ -39,6 +35,8 @@ class MethodRecord:
     algorithm: str = "ppo"
     label: str | None = None
     """`--method`"""
+    script: str | None = None
+    """The name of the file that has the algorithm, if it is not one of ours."""
     method_class: str | None = None
     flags: dict[str, Any] = field(default_factory=dict)
     agent: str | None = None
@@ -47,15 +45,18 @@ class MethodRecord:
     """What built it, if not the preset."""
     network: str | None = None
     """A digest of its layers, if they are not the preset's."""
+    distribution: str | None = None
+    """What gives it, if not the agent."""
     loss: str | None = None
     wrappers: list[dict[str, Any]] = field(default_factory=list)
     """Innermost first. Each has a `name`, and ours have an `argument`."""
 
     def summary(self) -> str:
         """In a few words. It is empty for an algorithm as it comes."""
-        if self.method_class in BUILT_IN:
-            return ""
-        words = [self.method_class] if self.method_class else []
+        words = [self.script] if self.script else []
+        if self.method_class == ActionChunks.__name__:
+            return "".join(words)
+        words += [self.method_class] if self.method_class else []
         if self.network is not None and self.agent is not None:
             words.append(self.agent)
         elif self.make_agent is not None and not self.method_class:
@@ -65,25 +66,28 @@ class MethodRecord:
         return " + ".join([*words, *map(_wrapper_text, self.wrappers)])
 
 
-def record_of(algorithm: str, label: str | None, parts: Parts, agent: Agent, env: gymnasium.Env) -> MethodRecord:
-    """`env` is what `parts.wrap` returned."""
-    by_preset = parts.make_agent is default_agent
+def record_of(
+    algorithm: str, label: str | None, script: str | None, method: Method, agent: Agent, env: gymnasium.Env
+) -> MethodRecord:
+    """`env` is what `method.wrap` returned."""
+    names = {part: _name_of(function) for part, function in method.replacements().items()}
     return MethodRecord(
         algorithm=algorithm,
         label=label,
-        method_class=parts.class_name,
-        flags=parts.flags,
+        script=script,
+        method_class=class_name(method),
+        flags=flag_values(method),
         agent=type(agent).__name__,
-        make_agent=None if by_preset else _name_of(parts.make_agent),
-        network=None if by_preset else own_network(agent),
-        loss=None if parts.extra_loss is None else _name_of(parts.extra_loss),
+        make_agent=names.get("make_agent"),
+        network=own_network(agent) if builds_agent(method) else None,
+        distribution=names.get("distribution"),
+        loss=names.get("extra_loss"),
         wrappers=describe_wrappers(env, around=find_wrapper(env, TaskMeter)),
     )
 
 
-def record_from_class_name(agent_class: str) -> MethodRecord:
-    """All that a checkpoint before format 3 says."""
-    return MethodRecord(agent=agent_class, network=None if agent_class in _OUR_AGENTS else UNRECORDED)
+def class_name(method: Method) -> str | None:
+    return None if type(method) is Method else type(method).__name__
 
 
 def own_network(agent: Agent) -> str | None:
@@ -113,18 +117,25 @@ def check_wrappers(record: MethodRecord, present: list[dict[str, Any]], source: 
         raise UsageError(f"{source} was trained with these wrappers: {then}. Here they are: {now}. {HOW_TO_SUPPLY}")
 
 
-def find_parts(record: MethodRecord) -> Parts:
+def find_method(record: MethodRecord) -> Method:
     """As much of the recorded method as we have or the user has imported. The rest is left at its default."""
-    if (method := _find(record.method_class, Method) or BUILT_IN.get(record.method_class or "")) is not None:
-        parts = parts_of(method, record.flags)
+    built_in = ActionChunks if record.method_class == ActionChunks.__name__ else None
+    if (kind := _find(record.method_class, Method) or built_in) is not None:
+        method = build_method(kind, record.flags)
+    elif record.wrappers and all("argument" in wrapper for wrapper in record.wrappers):
+        method = with_functions(Method(), wrap=functools.partial(_rebuild_wrappers, record.wrappers))
     else:
-        parts = Parts()
-        if record.wrappers and all("argument" in wrapper for wrapper in record.wrappers):
-            parts = Parts(wrap=functools.partial(_rebuild_wrappers, record.wrappers))
-    if parts.make_agent is default_agent:
-        ours = GruAgent if record.agent == GruAgent.__name__ else default_agent
-        parts = replace(parts, make_agent=_find(record.make_agent, Agent) or _find(record.agent, Agent) or ours)
-    return replace(parts, extra_loss=parts.extra_loss or _find(record.loss))
+        method = Method()
+    if not builds_agent(method):
+        ours = GruAgent if record.agent == GruAgent.__name__ else None
+        method = with_functions(
+            method, make_agent=_find(record.make_agent, Agent) or _find(record.agent, Agent) or ours
+        )
+    return method if method.replacement("extra_loss") else with_functions(method, extra_loss=_find(record.loss))
+
+
+def builds_agent(method: Method) -> bool:
+    return bool(method.replacement("make_agent") or method.replacement("make_encoder"))
 
 
 def _find(name: str | None, base: type | None = None) -> Any:

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
+import torch
 from tyro.conf import Suppress
 
 from manibench.baselines import ranks
 from manibench.baselines.evaluation.settings import EvaluationSettings
-from manibench.baselines.settings import Count, Positive, StepCount, Whole, check_field, field_types
+from manibench.baselines.settings import Between, Count, Positive, StepCount, check_field, field_types
+from manibench.envs import BatchedEnv
 from manibench.envs.core.modes import RENDER_MODES
 from manibench.envs.scene.camera import MAX_IMAGE_SIZE
 from manibench.envs.utils.errors import UsageError, check_choice
@@ -34,7 +36,7 @@ class TaskSettings:
     """What an action means."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Other arguments of make(): a JSON object, or pairs such as max_episode_steps=80 sensor_configs.fov=1.2."""
-    image_size: Annotated[int, Whole(1, MAX_IMAGE_SIZE)] | None = None
+    image_size: Annotated[int, Between(1, MAX_IMAGE_SIZE)] | None = None
     """Width and height of the policy's cameras. None keeps the task's."""
     include_state: bool = True
     """Give an RGB policy the robot's joints and tool pose too."""
@@ -47,6 +49,42 @@ class TaskSettings:
     """Tuned state only: the networks also read the observation's poses as seen from each other."""
     randomize: bool = False
     """Vary masses, friction, colours, lighting and camera poses. --env_kwargs randomization.mass=0.5 sets one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeSettings:
+    """Training episodes.
+
+    `Run.make_env` takes these. A config that inherits them has them as flags.
+    """
+
+    num_envs: Count = 512
+    """Parallel training envs, on all ranks together."""
+    partial_reset: bool = True
+    """End a training episode at success."""
+    partial_reset_until: StepCount | None = None
+    """After this many env steps, episodes go on past success, so that the policy learns to stay there."""
+    stagger_episodes: bool = False
+    """Shorten each env's first episode by a different amount, so that every rollout sees all stages of the task."""
+    reconfiguration_freq: Annotated[int, Between(0)] | None = None
+    """Resets between rebuilds of the scene, for tasks whose objects vary."""
+
+    def check(self, task: BatchedEnv, env_kwargs: dict[str, Any]) -> None:
+        """Raise unless this task can be trained on with these settings."""
+        if self.num_envs % ranks.count():
+            raise UsageError(
+                f"--num_envs ({self.num_envs}) is shared among {ranks.count()} ranks, so it must be a multiple."
+            )
+        if task.reward_mode == "none" and "reward_mode" not in env_kwargs:
+            raise UsageError(
+                f"{task.env_kwargs['env_id']} has no dense reward, in ManiSkill or here. To train on success alone, "
+                "which is rarely found by chance, add --env_kwargs reward_mode=sparse. --demos gives it a start."
+            )
+        if task.sim_backend == "physx_cuda" and self.reconfiguration_freq and self.partial_reset:
+            raise UsageError(
+                "physx_cuda rebuilds all its scenes together or not at all, so --reconfiguration_freq needs "
+                "--no_partial_reset."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +111,9 @@ class MachineSettings:
     """Use cuDNN's deterministic algorithms."""
     tf32: bool = False
     """Multiply matrices in TF32 on a GPU."""
-    num_threads: Annotated[int, Whole(1, 1024)] | None = None
+    num_threads: Annotated[int, Between(1, 1024)] | None = None
     """CPU threads for simulation, cameras and the critic. By default, all usable cores."""
-    torch_threads: Annotated[int, Whole(1, 1024)] | None = None
+    torch_threads: Annotated[int, Between(1, 1024)] | None = None
     """CPU threads within each of torch's operations. By default, as --num_threads."""
 
 
@@ -91,7 +129,7 @@ class FileSettings:
     """Write checkpoints: at each evaluation, by the clock, and when the run is interrupted."""
     checkpoint_minutes: Positive = 5.0
     """The longest time between checkpoints."""
-    keep_checkpoints: Annotated[int, Whole(3)] = 5
+    keep_checkpoints: Annotated[int, Between(3)] = 5
     """How many of the latest to keep, beside best_ckpt.pt and final_ckpt.pt."""
     resume: str | None = None
     """A run's folder, to carry on exactly where it stopped; or `auto`, to start this command's run or carry it on."""
@@ -115,21 +153,32 @@ class TrackingSettings:
 class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSettings, DemoSettings, TaskSettings, ABC):
     """Methods and checkpoints.
 
-    An algorithm's config adds its own flags to these, and says how long its iterations are.
+    An algorithm's config is a frozen dataclass that inherits these flags. Each field that it adds is another flag, with
+    the docstring below it as its help. It must set `algorithm` and `batch_size`.
     """
 
     algorithm: ClassVar[str]
+    """Its name in folders and reports."""
+    preset_versions: ClassVar[dict[str, int]] = {"tuned": 1}
+    """The presets that it has. Raise a number whenever that preset's values or networks change."""
+    method_parts: ClassVar[tuple[str, ...]] = ()
+    """Which of a `Method`'s losses, advantages and metrics it calls. One that has any other is refused."""
     derived: ClassVar[tuple[str, ...]] = ("batch_size", "num_iterations")
     """The properties that config.json holds beside the flags."""
     most_used: ClassVar[tuple[str, ...]] = ("env_id", "seed", "total_timesteps", "exp_name", "track", "resume")
     """The flags that --help lists first."""
+    shown: ClassVar[tuple[str, ...]] = ("total_timesteps", "num_eval_envs", "eval_freq", "seed")
+    """Those that a run prints as it starts."""
+    size_flags: ClassVar[tuple[str, ...]] = ("num_eval_envs",)
+    """Those to lower when memory runs out."""
     examples: ClassVar[tuple[str, ...]] = ()
+    """For --help."""
 
     preset: Literal["tuned", "maniskill"] = "tuned"
     """`tuned`: our fastest way to solve the task. `maniskill`: ManiSkill's networks and defaults."""
     method: str | None = None
     """A name for what this run tries, by which `manibench report` lists it."""
-    seed: Annotated[int, Whole(0, 2**32 - 1)] = 1
+    seed: Annotated[int, Between(0, 2**32 - 1)] = 1
     """Seeds the envs, the weights and the sampling."""
     total_timesteps: StepCount = 10_000_000
     """Env steps to train for, rounded down to whole iterations."""
@@ -146,6 +195,7 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
     def __post_init__(self) -> None:
         for name in field_types(type(self)):
             check_field(type(self), name, getattr(self, name))
+        check_choice("--preset", self.preset, self.preset_versions)
         check_choice("--render_mode", self.render_mode, RENDER_MODES)
         if self.method is not None and not (self.method.strip() and self.method.isprintable()):
             raise UsageError(f"--method must be a name on one line, got {self.method!r}.")
@@ -168,6 +218,25 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--demos is for training, so it cannot go with --evaluate.")
         if self.evaluate and ranks.count() > 1:
             raise UsageError("--evaluate runs in one process. Start it without torchrun.")
+        if not self.evaluate and self.num_iterations < 1:
+            sizes = " x ".join(f"--{name} {getattr(self, name)}" for name in self.size_flags if "eval" not in name)
+            raise UsageError(
+                f"--total_timesteps is {self.total_timesteps:,}, but an iteration has {self.batch_size:,} samples"
+                + (f" ({sizes})." if sizes else ".")
+            )
+
+    @classmethod
+    def with_preset(cls, flags: dict[str, Any], sim_backend: str, device: torch.device) -> dict[str, Any]:
+        """The given `flags`, with a preset's values for others. The rest get the fields' defaults.
+
+        `sim_backend` is the chosen simulator, and `device` the networks'.
+        """
+        return flags
+
+    @property
+    def memory_advice(self) -> str:
+        flags = [f"--{name} ({getattr(self, name)})" for name in self.size_flags]
+        return f"Lower {', '.join(flags)}{' or --image_size' if self.obs_mode == 'rgb' else ''}."
 
     @property
     def is_resumed(self) -> bool:

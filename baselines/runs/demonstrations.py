@@ -1,10 +1,13 @@
 """`--demos`: a trajectory file's steps, observed again in the run's own env."""
 
+import contextlib
 import hashlib
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium
 import torch
 from torch import Tensor
 
@@ -14,11 +17,14 @@ from manibench.baselines.runs.config import DemoSettings
 from manibench.data.trajectories.batch import Batch, load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError
+from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.utils.memory import check_fits
 from manibench.envs.utils.tensors import leaves, tree_map
+from manibench.wrappers.base import BatchedWrapper
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _EPISODES_AT_ONCE = 1024, 128
+_START_STREAM = 101
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,19 @@ class Demonstrations:
         """Random rows, int64 [count]."""
         return torch.randint(len(self), (count,), generator=generator, device=self.actions.device)
 
+    def actions_from(self, rows: Tensor, steps: int) -> Tensor:
+        """[rows, steps, action_size]: the actions from each row on. Past an episode's end its last one repeats."""
+        ahead = torch.arange(steps, device=rows.device)
+        return self.actions[torch.minimum(rows[:, None] + ahead, self.last_rows[rows, None])]
+
     def prepared(self, agent: Agent, rows: Tensor) -> Inputs:
+        """These rows' inputs, after the agent's `prepare`."""
         with torch.no_grad():
             return agent.prepare({key: value.index_select(0, rows) for key, value in self.inputs.items()}, False)
 
     @torch.no_grad()
-    def fit_normalisers(self, agent: Agent) -> None:
+    def fit_normalizers(self, agent: Agent) -> None:
+        """Show every step to the agent's running statistics."""
         for start in range(0, len(self), _ROWS_AT_ONCE):
             agent.prepare({key: value[start : start + _ROWS_AT_ONCE] for key, value in self.inputs.items()}, True)
 
@@ -57,13 +70,19 @@ class Demonstrations:
         return hashlib.sha256(self.actions.cpu().numpy().tobytes()).hexdigest()[:16]
 
 
-def load_demonstrations(settings: DemoSettings, env: AgentInputs, device: torch.device) -> Demonstrations:
-    """Only the file's states and actions are read, so it may have any observations, or none. `env` is left anywhere."""
-    task = env.base_env
-    if not isinstance(task, TaskEnv):
-        raise UsageError(f"--demos needs a MuJoCo backend, and this run is on {task.sim_backend}.")
-    with TrajectoryFile(str(settings.demos)) as file:
+def load_demonstrations(
+    settings: DemoSettings, make_env: Callable[[int], AgentInputs], device: torch.device
+) -> Demonstrations:
+    """Only the file's states and actions are read, so it may have any observations, or none.
+
+    `make_env` is given a number of envs.
+    """
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(TrajectoryFile(str(settings.demos)))
         chosen = _chosen_episodes(file, settings.num_demos)
+        env = stack.enter_context(make_env(min(len(chosen), _EPISODES_AT_ONCE)))
+        if not isinstance(task := env.base_env, TaskEnv):
+            raise UsageError(f"--demos needs a MuJoCo backend, and this run is on {task.sim_backend}.")
         lengths = [file.episodes[index]["elapsed_steps"] for index in chosen]
         row_bytes = sum(leaf[0].nbytes for leaf in leaves({"inputs": env.get_obs(), "state": task.get_state_dict()}))
         needs = {f"{sum(lengths):,} steps of demonstrations": 2 * sum(lengths) * row_bytes}
@@ -83,10 +102,37 @@ def load_demonstrations(settings: DemoSettings, env: AgentInputs, device: torch.
     return Demonstrations(rows["inputs"], actions, last_rows, rows["states"], lengths)
 
 
-def check_same_demos(training: dict[str, Any], digest: str | None) -> None:
-    """`training` is a checkpoint's."""
-    if training.get("demos") != digest:
-        raise UsageError("the file that --demos names has other episodes than when the run began")
+class DemonstrationStarts(BatchedWrapper):
+    """When envs are reset without a seed, a share of them start from a random state of the demonstrations.
+
+    The choice depends only on each env's seed and episode.
+    """
+
+    def __init__(self, env: gymnasium.Env, demos: Demonstrations, share: float) -> None:
+        super().__init__(env)
+        self._states = tree_map(lambda rows: rows.to(self.device), demos.states)
+        self._count, self._share = len(demos), share
+        self.from_demos = torch.zeros(self.num_envs, dtype=torch.bool, device="cpu")
+        """Which envs' present episodes began so."""
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        options = options or {}
+        seeds, episodes, _ = self.base_env.episode_seeds().T
+        random, due = EpisodeRandom(seeds, episodes, _START_STREAM), self.base_env.mask_of(options.get("env_idx"))
+        chosen = due & (random.uniform(1)[:, 0] < self._share) & (seed is None)
+        self.from_demos = torch.where(due.cpu(), chosen.cpu(), self.from_demos)
+        if not chosen.any():
+            return super().reset(seed, options)
+        rows = random.integers(self._count)[chosen]
+        start = {"env_states": tree_map(lambda states: states[rows], self._states)}
+        result = super().reset(None, options | {"env_idx": chosen, "reset_to_env_states": start})
+        return super().reset(None, options | {"env_idx": others}) if (others := due & ~chosen).any() else result
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"from_demos": self.from_demos}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.from_demos = state["from_demos"]
 
 
 def _chosen_episodes(file: TrajectoryFile, count: int | None) -> list[int]:

@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 import importlib.metadata
+import os
+import sys
+import uuid
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from manibench.baselines import ranks
 from manibench.baselines.evaluation.scores import Evaluation
+from manibench.baselines.migrations import UNRECORDED
 from manibench.baselines.policies.checkpoints import Checkpoint
-from manibench.baselines.policies.record import MethodRecord
-from manibench.baselines.runs.config import RunConfig
-from manibench.baselines.runs.run_files import RUN_FORMAT_VERSION
-from manibench.envs import BatchedEnv
+from manibench.baselines.runs.run_files import RUN_FORMAT_VERSION, write_json
+from manibench.baselines.runs.setup import Setup
 from manibench.envs.rendering.rig import LIGHTING_VERSION
 from manibench.envs.utils.assets import MANISKILL_VERSION, installed_maniskill
 
@@ -27,32 +27,75 @@ def package_versions() -> dict[str, str]:
     return {name: _version(name) for name in packages} | {"mani-skill": maniskill}
 
 
-def provenance(env: BatchedEnv, preset: str, preset_version: int) -> dict[str, Any]:
-    """What decides whether two results can be compared."""
-    return {
-        "sim_backend": env.sim_backend,
-        "task_version": env.task_version,
-        "lighting_version": LIGHTING_VERSION,
-        "preset": preset,
-        "preset_version": preset_version,
-        "versions": package_versions(),
-    }
-
-
-def describe(config: RunConfig, record: MethodRecord, env: BatchedEnv, device: torch.device) -> dict[str, Any]:
-    """The content of config.json, but for the provenance."""
+def write_description(setup: Setup, folder: Path, earlier: dict[str, Any] | None) -> tuple[dict, dict]:
+    """Write config.json, which was `earlier` if the run is resumed. Returns it, and the checkpoints' provenance."""
+    config, task = setup.config, setup.eval_env.base_env
+    provenance = _provenance(setup, earlier)
     flags = dataclasses.asdict(config)
     del flags["own_flags"], flags["given_flags"]
-    return {
+    began_on = earlier["began_on_task_version"] or earlier["task_version"] if earlier else task.task_version
+    # `wandb agent` chooses its runs' ids.
+    new_id = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
+    described = {
         "format_version": RUN_FORMAT_VERSION,
-        "config": flags | record.flags | {name: getattr(config, name) for name in config.derived},
+        "config": flags | setup.record.flags | {name: getattr(config, name) for name in config.derived},
         "given_flags": config.given_flags,
-        "method_record": dataclasses.asdict(record),
-        "env_kwargs": env.env_kwargs,
-        "device": str(device),
-        "sim_device": str(env.device),
+        "method_record": dataclasses.asdict(setup.record),
+        "env_kwargs": task.env_kwargs,
+        "device": str(setup.device),
+        "sim_device": str(task.device),
         "ranks": ranks.count(),
+        **provenance,
+        "code": _describe_code(setup, folder, earlier),
+        "began_on_task_version": None if began_on == task.task_version else began_on,
+        "run_id": (earlier and earlier["run_id"]) or new_id or uuid.uuid4().hex[:12],
     }
+    write_json(folder / "config.json", described)
+    return described, provenance
+
+
+def _provenance(setup: Setup, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """What decides whether two results can be compared."""
+    config, task = setup.config, setup.eval_env.base_env
+    version = config.preset_versions[config.preset]
+    if earlier and earlier["preset_version"] != version:
+        print(f"The {config.preset} preset has changed since this run began. It keeps its own settings.")
+    inherited = setup.start.provenance.get("demos") if setup.start else None
+    return {
+        "sim_backend": task.sim_backend,
+        "task_version": task.task_version,
+        "lighting_version": LIGHTING_VERSION,
+        "preset": config.preset,
+        "preset_version": earlier["preset_version"] if earlier else version,
+        "versions": package_versions(),
+        "demos": Path(config.demos).name if config.demos else inherited,
+        "code": setup.code.digest,
+    }
+
+
+def _describe_code(setup: Setup, folder: Path, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """`earlier` lists the other code that has trained this run. A run that is only looked over keeps its record."""
+    config, before = setup.config, earlier and earlier["code"]
+    is_complete = setup.start is not None and setup.start.step == config.num_iterations * config.batch_size
+    if before and (before["digest"] == setup.code.digest or is_complete):
+        return before
+    described, patch = setup.code.describe()
+    if patch:
+        (folder / f"code_{setup.code.digest}.diff").write_text(patch, encoding="utf-8")
+    if not earlier:
+        return described | {"earlier": []}
+    if not before:
+        print("This run began in a release that did not record its code. It goes on with today's.", file=sys.stderr)
+        return described | {"earlier": [{"digest": UNRECORDED}]}
+    names = before["files"].keys() | described["files"].keys()
+    edited = sorted(name for name in names if before["files"].get(name) != described["files"].get(name))
+    edited += ["manibench"] if before["package"] != described["package"] else []
+    print(
+        f"Warning: the code has changed since this run was last trained: {', '.join(edited)}. It goes on with the new "
+        "code, and reports will list it apart from runs that had only one version.",
+        file=sys.stderr,
+    )
+    return described | {"earlier": [*before.pop("earlier"), before]}
 
 
 def describe_score(evaluation: Evaluation, checkpoint: Checkpoint, path: Path) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def draw_learning_curve(config: RunConfig, folder: Path) -> None:
         figure.savefig(scratch, format="png", dpi=100)
 
 
-def farewell(config: RunConfig, folder: Path) -> str:
+def final_summary(config: RunConfig, folder: Path) -> str:
     checkpoint = folder / "final_ckpt.pt"
     files = {"Checkpoint": checkpoint, "Videos": folder / "videos", "Learning curve": folder / _CURVE}
     lines = [f"{name + ':':16}{path}" for name, path in files.items() if path.exists()]

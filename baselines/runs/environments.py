@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from manibench.baselines.networks.agent import AgentSpec
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.policies.method import Wrap, unwrapped
 from manibench.baselines.runs.config import RunConfig, TaskSettings
@@ -13,9 +14,14 @@ from manibench.wrappers.task_meter import TaskMeter
 
 
 def make_env(
-    config: RunConfig, backend: Backend, num_envs: int, reconfiguration_freq: int | None, wrap: Wrap = unwrapped
+    config: RunConfig,
+    backend: Backend,
+    num_envs: int,
+    reconfiguration_freq: int | None,
+    wrap: Wrap = unwrapped,
+    spec: AgentSpec | None = None,
 ) -> AgentInputs:
-    """From the inside out: the task, a `TaskMeter`, the method's wrappers, and `AgentInputs`."""
+    """From the inside out: the task, a `TaskMeter`, the method's wrappers, and `AgentInputs`, for any given `spec`."""
     env = make(
         **_task_arguments(config),
         num_envs=num_envs,
@@ -29,7 +35,7 @@ def make_env(
         wrapped = wrap(TaskMeter(env, ignore_terminations=False))
         if getattr(wrapped, "unwrapped", None) is not env:
             raise UsageError(f"A method's wrap must return the env that it is given, in wrappers, got {wrapped!r}.")
-        return AgentInputs(wrapped, with_depth=config.include_depth, privileged=config.privileged)
+        return AgentInputs(wrapped, with_depth=config.include_depth, privileged=config.privileged, spec=spec)
     except BaseException:
         env.close()
         raise

@@ -32,7 +32,8 @@ def help_page(kind: type[RunConfig], defaults: Mapping[str, Any], prog: str, met
         groups[str(base.__doc__).partition("\n")[0].rstrip(".")] = names
 
     hints = typing.get_type_hints(kind) | (typing.get_type_hints(method) if method else {})
-    lines = [f"usage: {prog} [flags]", "", *textwrap.wrap(str(kind.__doc__), width), "", "Examples:"]
+    lines = [f"usage: {prog} [flags]", "", *textwrap.wrap(" ".join(str(kind.__doc__).split()), width)]
+    lines += ["", "Examples:"] if kind.examples else []
     lines += [f"  {prog} {example}" for example in kind.examples]
     for title, names in groups.items():
         lines += ["", f"{title}:"] if names else []

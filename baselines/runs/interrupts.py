@@ -1,6 +1,7 @@
 """Turns the signals that ask a run to stop into one exception."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Signals:
-    """The first SIGINT, SIGTERM or SIGUSR1 raises `Interrupted` at once. A second Ctrl-C breaks off the clean-up."""
+    """The first SIGINT, SIGTERM or SIGUSR1 raises `Interrupted` unless it is held back. A second Ctrl-C always does."""
 
     def __init__(self) -> None:
         self.caught: int | None = None
@@ -24,14 +25,12 @@ class Signals:
         self._last: int | None = None
         self._raises_at_once = True
 
-    @contextlib.contextmanager
-    def held_back(self, hold: bool) -> Iterator[None]:
-        """With `hold`, the first signal is only noted in `caught`, so that several ranks can stop at the same point."""
-        self._raises_at_once = not hold
-        try:
-            yield
-        finally:
-            self._raises_at_once = True
+    def hold_back(self) -> None:
+        """From now on the first signal is only noted in `caught`, so that the run can stop where it can be saved."""
+        self._raises_at_once = False
+
+    def release(self) -> None:
+        self._raises_at_once = True
 
     def handle(self, number: int, frame: Any) -> None:
         is_first, is_second_ctrl_c = self.caught is None, number == self._last == signal.SIGINT
@@ -39,6 +38,8 @@ class Signals:
         self._last = number
         if (is_first and self._raises_at_once) or is_second_ctrl_c:
             raise Interrupted(number)
+        if is_first and number == signal.SIGINT:  # `print` may not be entered twice.
+            os.write(2, b"\nStopping after this iteration. Ctrl-C again stops now, back at the last checkpoint.\n")
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
-"""The flags that come from a resumed run or from a checkpoint. An algorithm's preset supplies the rest."""
+"""From flags to a config: the given ones, then a resumed run's, a checkpoint's or the demos', then a preset's."""
 
-import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.policies.method import Method
 from manibench.baselines.runs.config import RunConfig
+from manibench.baselines.runs.devices import choose_devices
+from manibench.baselines.runs.flags import parse_flags
 from manibench.baselines.runs.resuming import resumed_flags
 from manibench.baselines.settings import check_field
 from manibench.data.trajectories.reader import TrajectoryFile
@@ -13,29 +16,69 @@ from manibench.envs import UsageError, import_tasks
 from manibench.envs.backends import backend_for_stored
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.fields import field_defaults
+from manibench.envs.tasks.registry import ancestors
+from manibench.envs.utils.plain import plain
 from manibench.envs.utils.tensors import merged
 
+Kind = TypeVar("Kind", bound=RunConfig)
 
-def with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str, Any]:
-    """The given flags, checked, with those of `resume` or `checkpoint`. The result always has an `env_id`."""
+
+def make_config(kind: type[Kind], /, **flags: Any) -> Kind:
+    """A run's settings: the given flags, by the names of the fields of `kind`, then a checkpoint's, then the preset's.
+
+    With `resume`, they are the run's own. It builds no env and does not test the GPU, but assumes that one works.
+    """
+    return _resolve(kind, flags, test_gpu=False)
+
+
+def parse_config(
+    kind: type[Kind],
+    argv: Sequence[str] | None = None,
+    prog: str | None = None,
+    *,
+    obs_mode: str | None = None,
+    method: type[Method] | None = None,
+) -> Kind:
+    """The settings that the command line asks for. `method`'s fields are flags too. `obs_mode` is the script's own.
+
+    The first time that it meets a GPU, it tests the simulator there, as the verdict decides the preset's sizes.
+    """
+    fixed = {} if obs_mode is None else {"obs_mode": obs_mode}
+    shown = vars(make_config(kind, **fixed, cuda=False)) | {"cuda": True}
+    return _resolve(kind, fixed | parse_flags(kind, shown, argv, prog, method), test_gpu=True)
+
+
+def _resolve(kind: type[Kind], given: dict[str, Any], test_gpu: bool) -> Kind:
+    flags = _with_stored_flags(kind, given)
+    machine = flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device")
+    backend, device = choose_devices(flags["env_id"], *machine, flags.get("env_kwargs", {}).get("robot_uids"), test_gpu)
+    return kind(**kind.with_preset(flags, backend.name, device))
+
+
+def _with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str, Any]:
+    """The given flags, checked, with those of `resume`, `checkpoint` or `demos`. The result always has an `env_id`."""
     for name, value in given.items():
         check_field(kind, name, value)
     flags = dict(given)
     if "env_id" in flags:
         flags["env_id"] = str(flags["env_id"]).removeprefix("manibench/")
+    if (module := flags.get("import_module")) is not None:
+        import_tasks(module)  # Its tasks decide the backend and the preset.
+        if str(module).endswith(".py"):
+            flags["import_module"] = str(Path(module).absolute())
     if flags.get("resume") is not None:
         flags = resumed_flags(kind, flags | {"resume": str(flags["resume"])})
     if flags.get("checkpoint") is not None and flags.get("resume") in (None, "auto"):
         flags = _with_checkpoint(flags | {"checkpoint": str(flags["checkpoint"])})
     if flags.get("demos") is not None and flags.get("resume") in (None, "auto"):
         flags = _with_demos(flags)
-    if (module := flags.get("import_module")) is not None:
-        if "import_module" not in given:
-            print(f"Importing {module}, the --import_module that this run began with.", file=sys.stderr)
-        import_tasks(module)  # Its tasks decide the backend and the preset.
-        if str(module).endswith(".py"):  # So that --resume finds it from any folder.
-            flags["import_module"] = str(Path(module).absolute())
     return {"env_id": kind.env_id, "given_flags": sorted(given.keys() - {"own_flags"})} | flags
+
+
+def _is_variant(env_id: str | None, original: str | None) -> bool:
+    if env_id is None or original is None or env_id == original or original not in TASKS:
+        return False
+    return not {env_id, *ancestors(env_id)}.isdisjoint({original, *ancestors(original)})
 
 
 def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
@@ -55,12 +98,18 @@ def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's weights fit only its own task, inputs and network, so it supplies those, and flags must agree."""
+    """A checkpoint's weights fit only its own task, inputs and network, so it supplies those, and flags must agree.
+
+    The task may be a variant: a subclass of the checkpoint's, or the reverse, or another with the same base.
+    """
     checkpoint = read_checkpoint(flags["checkpoint"])
     env_kwargs = dict(checkpoint.env_kwargs)
     fixed: dict[str, Any] = {
         name: env_kwargs.pop(name) for name in ("env_id", "obs_mode", "control_mode") if name in env_kwargs
     }
+    if _is_variant(flags.get("env_id"), fixed.get("env_id")):
+        defaults = plain(field_defaults(TASKS[fixed.pop("env_id")]))
+        env_kwargs = {name: value for name, value in env_kwargs.items() if (name, value) not in defaults.items()}
     fixed |= {"preset": checkpoint.spec.preset, "relative_poses": bool(checkpoint.spec.pose_columns)}
     if fixed["obs_mode"] == "rgb+depth":
         fixed |= {"obs_mode": "rgb", "include_depth": True}

@@ -7,13 +7,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from manibench.baselines.migrations import UNRECORDED
 from manibench.baselines.policies.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint
-from manibench.baselines.policies.method import Parts
-from manibench.baselines.policies.record import HOW_TO_SUPPLY, UNRECORDED, MethodRecord, find_parts
+from manibench.baselines.policies.method import Method
+from manibench.baselines.policies.record import HOW_TO_SUPPLY, MethodRecord, class_name, find_method
 from manibench.baselines.runs.config import RunConfig
-from manibench.baselines.runs.run_files import damage, read_description, read_method
+from manibench.baselines.runs.run_files import damage, has_trained, read_description, read_method
 from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.utils.tensors import merged
+from manibench.envs.utils.user_modules import imported_modules
 
 _ADJUSTABLE = (
     "total_timesteps", "num_threads", "torch_threads", "device", "checkpoint_minutes", "keep_checkpoints", "track",
@@ -34,12 +36,18 @@ def resumed_flags(kind: type[RunConfig], flags: dict[str, Any]) -> dict[str, Any
         if damage(folder) is not None:
             return flags
     description = read_description(folder)
-    if (algorithm := read_method(folder).algorithm) != kind.algorithm:
-        raise UsageError(f"{folder} is a run of {algorithm}. Resume it with `manibench {algorithm} --resume`.")
-    # A flag that is newer than the run gets the config's default, which is the earlier behaviour, and not the preset's.
-    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    stored = {name: description["config"].get(name, default) for name, default in defaults.items()}
-    stored |= {"own_flags": read_method(folder).flags, "given_flags": description.get("given_flags", [])}
+    record = read_method(folder)
+    if record.algorithm != kind.algorithm:
+        script = record.script or f"`manibench {record.algorithm} --resume`"
+        raise UsageError(f"{folder} is a run of {record.algorithm}. Resume it with {script}.")
+    names = [field.name for field in dataclasses.fields(kind)]
+    stored = {name: description["config"][name] for name in names if name in description["config"]}
+    stored |= {"own_flags": record.flags, "given_flags": description["given_flags"]}
+    if (module := stored["import_module"]) not in (None, *imported_modules) and flags.get("import_module") is None:
+        raise UsageError(
+            f"{folder} began with --import_module {module!r}. A run's folder is never taken as leave to run code, so "
+            "give that flag again."
+        )
     flags = {name: value for name, value in flags.items() if name != "own_flags"} | flags.get("own_flags", {})
     began_with = stored | stored["own_flags"]
     backend = {"sim_backend": description["sim_backend"]}
@@ -75,35 +83,38 @@ def checkpoint_to_resume(config: RunConfig) -> tuple[Path, Checkpoint] | None:
         return path, checkpoint
     if problems:
         raise problems[0]
-    if (folder / "final_ckpt.pt").exists() or _has_trained(folder):
+    if (folder / "final_ckpt.pt").exists() or has_trained(folder):
         raise UsageError(f"{folder} has no ckpt_N.pt to resume from. Start a new run with --checkpoint.")
     return None
 
 
-def parts_to_resume(config: RunConfig, given: Parts) -> Parts:
+def method_to_resume(config: RunConfig, given: Method) -> Method:
     """Where the user gave no method, as much of the run's own as can be found. Raise if its class is missing."""
     if not config.is_resumed:
         return given
     record = read_method(Path(str(config.resume)))
-    parts = find_parts(record) if given.is_default else given
-    _check_same(config, "method", record.method_class, parts.class_name)
-    return parts
+    method = find_method(record) if given.is_plain else given
+    _check_same(config, "method", record.method_class, class_name(method))
+    return method
 
 
 def check_same_method(config: RunConfig, now: MethodRecord) -> None:
-    """Raise if a resumed run would go on with another network, loss or wrappers."""
+    """Raise if a resumed run would go on with another algorithm, network, loss or wrappers."""
     if not config.is_resumed:
         return
     folder = Path(str(config.resume))
     began = read_method(folder)
-    if "method_record" not in read_description(folder):  # Its metrics tell only whether it had a loss.
-        if _has_trained(folder):
+    if (began.script is None) != (now.script is None):
+        _check_same(config, "script", began.script or "of manibench", now.script or "that of manibench")
+    if read_description(folder)["method_is_inferred"]:  # Its metrics tell only whether it had a loss.
+        if has_trained(folder):
             _check_same(config, "extra_loss", began.loss, now.loss and UNRECORDED)
         return
     _check_same(config, "extra_loss", began.loss, now.loss)
     _check_same(config, "wrappers", began.wrappers, now.wrappers)
     _check_same(config, "agent", began.agent, now.agent)
     _check_same(config, "layers", began.network or "of the preset", now.network or "of the preset")
+    _check_same(config, "distribution", began.distribution or "of the agent", now.distribution or "of the agent")
 
 
 def check_same_backend(path: Path, provenance: dict[str, Any], env: BatchedEnv) -> None:
@@ -120,10 +131,6 @@ def _check_same(config: RunConfig, part: str, began: object, now: object) -> Non
             f"{config.resume} began with the {part} {began}, and would go on with {now}. Resume it with the script "
             f"that began it. {HOW_TO_SUPPLY} To change the method, start a new run with --checkpoint."
         )
-
-
-def _has_trained(folder: Path) -> bool:
-    return (folder / "metrics.jsonl").exists() and b"losses/" in (folder / "metrics.jsonl").read_bytes()
 
 
 def _agrees(name: str, value: Any, stored: dict[str, Any], description: dict[str, Any]) -> bool:

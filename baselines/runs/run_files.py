@@ -6,14 +6,15 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from manibench.baselines.migrations import UNRECORDED, upgrade_description
 from manibench.baselines.policies.checkpoints import numbered_checkpoints, read_checkpoint
-from manibench.baselines.policies.record import UNRECORDED, MethodRecord
+from manibench.baselines.policies.record import MethodRecord
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.schedule import is_good_enough
 from manibench.envs import UsageError
@@ -72,6 +73,11 @@ def claimed_folder(config: RunConfig) -> Iterator[Path]:
                 return
 
 
+def checkpoint_path(folder: Path, iterations_done: int) -> Path:
+    """Checkpoints are numbered as in ManiSkill, by the iteration that they come before."""
+    return folder / f"ckpt_{iterations_done + 1}.pt"
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
@@ -92,24 +98,29 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format version {version!r}, and this manibench reads {RUN_FORMAT_VERSION}. Upgrade manibench."
         )
-    return description
+    return upgrade_description(description, lambda: _inferred_record(folder))
 
 
 def read_method(folder: Path) -> MethodRecord:
-    """The run's record. One from before there were records gets what its checkpoint and its metrics tell."""
-    description = read_description(folder)
-    if "method_record" in description:
-        try:
-            return MethodRecord(**description["method_record"])
-        except TypeError as error:
-            raise UsageError(f"{folder / 'config.json'} is damaged: {error!r}.") from error
+    try:
+        return MethodRecord(**read_description(folder)["method_record"])
+    except TypeError as error:
+        raise UsageError(f"{folder / 'config.json'} is damaged: {error!r}.") from error
+
+
+def _inferred_record(folder: Path) -> dict[str, Any]:
+    """What a run's checkpoint and its metrics tell of its method."""
     record = MethodRecord()
     for path in sorted(folder.glob("*ckpt*.pt")):
         with contextlib.suppress(UsageError):
             record = read_checkpoint(path).method
             break
     had_loss = any("losses/extra" in row for row in read_metrics(folder))
-    return replace(record, loss=UNRECORDED if had_loss else None)
+    return asdict(record) | {"loss": UNRECORDED if had_loss else None}
+
+
+def has_trained(folder: Path) -> bool:
+    return any(row["step"] for row in read_metrics(folder))
 
 
 def read_score(folder: Path, step: int) -> dict[str, Any] | None:
@@ -142,7 +153,7 @@ def is_finished(folder: Path) -> bool:
         return False
     config = read_description(folder)["config"]
     last = rows[-1]
-    stopped = is_good_enough({"success_once": last.get("eval/success_once", -1.0)}, config.get("stop_at_success"))
+    stopped = is_good_enough({"success_once": last.get("eval/success_once", -1.0)}, config["stop_at_success"])
     return "eval/episodes" in last and (stopped or last["step"] >= config["num_iterations"] * config["batch_size"])
 
 
@@ -152,11 +163,11 @@ def damage(folder: Path) -> str | None:
         return f"{folder} has no config.json."
     try:
         saves = read_description(folder)["config"].get("save_model", True)
-        has_trained = any(row["step"] for row in read_metrics(folder))
+        has_begun = has_trained(folder)
     except DamagedFileError as error:
         return str(error)
     checkpoints = numbered_checkpoints(folder)
-    if is_finished(folder) or (saves and not has_trained and not checkpoints):
+    if is_finished(folder) or (saves and not has_begun and not checkpoints):
         return None
     for path in reversed(checkpoints):
         with contextlib.suppress(DamagedFileError):

@@ -10,12 +10,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # The import that torch's manual gives for it.
 
-from manibench.baselines import Config, configure, default_agent
-from manibench.baselines.algorithms.ppo.rollout import Collector
-from manibench.baselines.algorithms.ppo.training_env import start_training_env
-from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines import Collector, Config, Method, TrainingEnv, configure, default_agent
+from manibench.baselines.ppo import Learner
 from manibench.baselines.runs.environments import make_env
-from manibench.baselines.runs.graphs import capture_on_cuda
 from manibench.cli.bench.timing import random_actions
 from manibench.envs import make
 from manibench.envs.core.backend import Backend
@@ -31,14 +28,14 @@ def measure_launches(env_id: str, backend: Backend) -> list[dict[str, Any]]:
     """The counts do not depend on the number of envs. Views are left out, as they launch nothing."""
     counts = {"a step with a camera and an auto-reset": count_step(env_id, backend)}
     place = {"env_id": env_id, "sim_backend": backend.name, "device": str(backend.device)}
-    config = configure(**place, obs_mode="rgb", num_envs=_ENVS, num_steps=4, num_minibatches=8, update_epochs=3)
+    sizes = {"num_envs": _ENVS, "num_steps": 4, "num_minibatches": 8, "update_epochs": 3}
+    config = configure(**place, **sizes, obs_mode="rgb", target_kl=1e9)  # It is checked, and never passed.
     with collector_and_learner(config, backend) as (collector, learner):
-        learner.stops_early = False
         rollout = collector.collect(config.num_steps)
         for _ in range(_WARM_UPDATES if config.cudagraphs else 1):
-            learner.update(rollout, rollout.rewards)
+            learner.update(rollout, progress=0)
         with counted() as counts["an update of 24 minibatches, from pixels"]:
-            learner.update(rollout, rollout.rewards)
+            learner.update(rollout, progress=0)
     return [
         {"what": what, "torch_operations": each.total() - each["warp"], "Warp_launches": each["warp"]}
         for what, each in counts.items()
@@ -66,12 +63,10 @@ def collector_and_learner(config: Config, backend: Backend) -> Iterator[tuple[Co
         torch.random.fork_rng(devices=[]),
     ):
         agent = default_agent(env.agent_spec(config.preset, config.include_state)).to(backend.device)
-        vector_env, observation = start_training_env(env, config, None)
-        generator = torch.Generator(backend.device).manual_seed(0)
-        capture = capture_on_cuda if config.cudagraphs else None
-        keep_images = config.privileged or config.preset != "tuned"
-        collector = Collector(vector_env, agent, observation, generator, keep_images, capture)
-        yield collector, Learner(agent, config, generator, capture=capture)
+        generator, graphs = torch.Generator(backend.device).manual_seed(0), config.cudagraphs
+        envs = TrainingEnv(env, config, config.seed)
+        collector = Collector(envs, agent, generator, keep_images=agent.learns_from_images, graphs=graphs)
+        yield collector, Learner(config, agent, Method(), generator, graphs=graphs)
 
 
 @contextlib.contextmanager

@@ -114,7 +114,7 @@ def kernels(setting: Setting) -> Rows:
         def iterate(count: int) -> None:
             for _ in range(count):
                 rollout = collector.collect(config.num_steps)
-                learner.update(rollout, rollout.rewards)["policy_loss"].item()
+                learner.update(rollout, progress=0)["policy_loss"].item()
 
         iterate(iterations_before)
         with profile(activities=[activity]) as profiled:

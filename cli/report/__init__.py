@@ -27,6 +27,8 @@ class Options:
     """A folder for table.md, overall.md, results.json, by_steps.png and by_time.png."""
     import_module: str | None = None
     """A module, or a .py file, with your own task or method. Only a run that has no protocol.json needs it."""
+    ignore_code: bool = False
+    """Pool runs that have the same settings, even if the code was edited between them."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -35,7 +37,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         import_tasks(options.import_module)
     runs = read_runs(options.runs)
     check_writable(options.output / "table.md")
-    groups = group_runs(runs)
+    groups = group_runs(runs, options.ignore_code)
     options.output.mkdir(parents=True, exist_ok=True)
     for name, title, rows in (
         ("table", "Times and steps: median and range. Success: mean over seeds, and 95 % interval", by_task(groups)),

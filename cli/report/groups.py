@@ -5,7 +5,7 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from manibench.cli.report.runs import Curve, FinishedRun, protocol_score
@@ -39,8 +39,16 @@ class Group:
         return {"label": self.label, "settings": self.settings, "seeds": curves, "protocol": scores}
 
 
-def group_runs(runs: Sequence[FinishedRun]) -> list[Group]:
+def group_runs(runs: Sequence[FinishedRun], ignore_code: bool = False) -> list[Group]:
     """Pool the runs that differ in nothing that affects learning but their seed."""
+    codes: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        codes[json.dumps(run.settings | {"code": None}, sort_keys=True)].add(run.settings["code"])
+    if any(len(each) > 1 for each in codes.values()):
+        advice = "They are pooled." if ignore_code else "They are listed apart. --ignore_code pools them."
+        print(f"Some runs have the same settings, but were made by different code. {advice}", file=sys.stderr)
+    if ignore_code:
+        runs = [replace(run, settings=run.settings | {"code": None}) for run in runs]
     by_settings: dict[str, dict[int, FinishedRun]] = defaultdict(dict)
     for run in runs:
         if by_settings[json.dumps(run.settings, sort_keys=True)].setdefault(run.seed, run) is not run:
@@ -91,6 +99,8 @@ def _name(run: FinishedRun) -> str:
     words = [run.settings[name] for name in _ALWAYS_NAMED]
     if run.settings["privileged"]:
         words[0] += " with simulator state in training"
-    if run.settings["demos"]:
+    if run.settings["from_demos"]:
         words[0] += ", from demonstrations"
+    if run.settings["checkpoint"]:
+        words[0] += ", from a checkpoint"
     return ", ".join([run.settings["method"] or run.record.summary() or run.record.algorithm.upper(), *words])

@@ -1,7 +1,6 @@
 """Reads the finished runs, and scores those that have no score yet."""
 
 import contextlib
-import dataclasses
 import math
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from manibench.baselines import Config, evaluate, load_policy
 from manibench.baselines.evaluation.settings import EvaluationSettings
+from manibench.baselines.migrations import UNRECORDED
 from manibench.baselines.policies.checkpoints import read_checkpoint
 from manibench.baselines.policies.record import MethodRecord
 from manibench.baselines.runs import run_files
@@ -75,15 +75,20 @@ def protocol_score(run: FinishedRun) -> dict[str, Any] | None:
     return score
 
 
+def _code(code: dict[str, Any] | None) -> str:
+    """The digests of the code that trained the run, in order."""
+    return UNRECORDED if code is None else " then ".join(each["digest"] for each in (*code["earlier"], code))
+
+
 def _read_run(folder: Path) -> FinishedRun:
     description, record = run_files.read_description(folder), run_files.read_method(folder)
-    # A flag that is newer than the run has the default that gives the earlier behaviour.
-    flags = {each.name: each.default for each in dataclasses.fields(Config)} | description["config"]
+    flags = description["config"]
     settings = {name: value for name, value in flags.items() if name not in _INCIDENTAL}
     settings |= {name: description.get(name) for name in _PROVENANCE}
     settings |= {name: getattr(record, name) for name in ("algorithm", "method_class", "network", "loss", "wrappers")}
+    settings |= {"from_demos": bool(description["demos"] or flags["demos"]), "code": _code(description["code"])}
     settings |= {"make_agent": record.make_agent, "agent": record.network and record.agent}
     rows = [row for row in run_files.read_metrics(folder) if "eval/episodes" in row]
     curve = {name: [math.nan if row.get(name) is None else row[name] for row in rows] for name in COLUMNS}
-    given = [*description.get("given_flags", []), *record.flags]
+    given = [*description["given_flags"], *record.flags]
     return FinishedRun(folder, flags["seed"], settings, given, record, curve)

@@ -1,18 +1,13 @@
-"""Presets: the value of every flag that the user did not give."""
+"""PPO's presets: the value of every flag that the user did not give. With a change, raise `Config.preset_versions`."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
-from manibench.baselines.algorithms.ppo.config import Config
-from manibench.baselines.policies.method import Method
-from manibench.baselines.runs.devices import choose_devices
-from manibench.baselines.runs.flags import parse_flags
-from manibench.baselines.runs.resolving import with_stored_flags
-from manibench.envs.tasks.registry import TASKS, ancestors
+import torch
 
-PRESET_VERSIONS = {"tuned": 5, "maniskill": 1}
-"""Raised whenever a preset's values or networks change."""
+from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.envs.tasks.registry import TASKS, ancestors
 
 _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
 """For state and for RGB. Its other values are the defaults of `Config`."""
@@ -27,6 +22,7 @@ _TUNED: dict[str, Any] = {
     "ent_coef": 0.005,
     "action_coef": 0.01,
     "stagger_episodes": True,
+    "bootstrap_failures": False,
     "num_eval_envs": 256,
     "eval_at_train_success": 0.72,
     "num_video_envs": 2,
@@ -105,7 +101,6 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
-    ("PullCubeTool-v1", "state"): _GRASPING | {"gamma": 0.95},
     ("StackCube-v1", "state"): {
         **_GRASPING,
         "total_timesteps": 4_500_000,
@@ -128,15 +123,10 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.0,
         "rollout_samples": 4096,
     },
-    ("PushT-v1", "state"): {"partial_reset": False, "gamma": 0.97, "ent_coef": 0.0, "rollout_samples": 4096},
-    ("PegInsertionSide-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000},
-    ("TwoRobotPickCube-v1", "state"): _GRASPING | {"ent_coef": 0.0},
-    ("TwoRobotStackCube-v1", "state"): _GRASPING | {"total_timesteps": 1_000_000, "ent_coef": 0.0},
     # Each level is a subclass of an earlier one, and so has its values unless it is listed.
     ("RotateValveLevel0-v1", "state"): _VALVES | {"total_timesteps": 1_200_000},
     ("RotateValveLevel1-v1", "state"): _VALVES | {"total_timesteps": 2_000_000},
     ("TriFingerRotateCubeLevel0-v1", "state"): _HANDS | {"total_timesteps": 3_000_000},
-    ("TriFingerRotateCubeLevel2-v1", "state"): _HANDS | {"total_timesteps": 800_000},
     ("SO100GraspCube-v1", "state"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
     ("SO100GraspCube-v1", "rgb"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
 }
@@ -162,21 +152,32 @@ _FROM_DEMOS: dict[str, Any] = {
     "ent_coef": 0.0,
     "action_coef": 0.0,
     "partial_reset": False,
-    "eval_at_train_success": None,  # Episodes that start from a demonstration's last states would set it off.
+    "update_normalizers": False,
+    "eval_at_train_success": None,  # The cloned policy would set it off at once.
     "evaluations": 2,
 }
 """It takes the place of the task's own values, which are for finding a solution from scratch."""
-_INTRICATE: dict[str, Any] = {"relative_poses": True, "clone_steps": 12_000, "learning_rate": 3e-5}
+_PRECISE_TASKS: dict[str, Any] = {"relative_poses": True, "clone_steps": 12_000, "learning_rate": 3e-5}
 _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
     "PlaceSphere-v1": {"learning_rate": 3e-5},
-    "PlugCharger-v1": _INTRICATE | {"cloned_logstd": -3.5, "learning_rate": 1e-5},  # It has 0.5 mm to spare.
-    "PullCubeTool-v1": _INTRICATE,
-    "PushT-v1": _INTRICATE | {"clone_steps": 30_000},
+    "PlugCharger-v1": _PRECISE_TASKS | {"cloned_logstd": -3.5, "learning_rate": 1e-5},  # It has 0.5 mm to spare.
+    "PullCubeTool-v1": _PRECISE_TASKS,
+    "PushT-v1": _PRECISE_TASKS | {"clone_steps": 30_000},
     "StackCube-v1": {"clone_steps": 8000},
-    "StackPyramid-v1": _INTRICATE,
+    "StackPyramid-v1": _PRECISE_TASKS,
 }
+_FINE_TUNING: dict[str, Any] = {
+    "partial_reset": False,
+    "partial_reset_until": None,
+    "update_normalizers": False,
+    "eval_untrained": True,
+    "eval_at_train_success": None,
+}
+_FINE_TUNING_RATE = 3e-4
+"""Times the policy's standard deviation: the less it explores, the less a step may change its actions."""
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
+_GPU_BACKENDS = ("mujoco_warp", "physx_cuda")
 _TUNED_GPU: dict[str, Any] = {"num_envs": 2048}
 # Progress follows the number of iterations more than the number of samples, so rollouts are short.
 _ROLLOUT_SAMPLES, _FEWEST_STEPS, _EVALUATIONS = 2048, 4, 8
@@ -189,62 +190,53 @@ _ABSOLUTE_MODES = ("pd_joint_pos", "pd_joint_pos_vel", "pd_ee_pose")
 """Those in which an action of zero does not mean keeping still."""
 
 
-def configure(**flags: Any) -> Config:
-    """A run's settings: the given flags, by their names in `Config`, then the checkpoint's, then the preset's.
-
-    With `resume`, they are the run's own. It builds no env and does not test the GPU, but assumes that one works.
-
-    Example:
-        train(configure(env_id="PickCube-v1", obs_mode="rgb", num_envs=64))
-    """
-    return _resolve(flags, test_gpu=False)
-
-
-def parse_args(
-    obs_mode: str, argv: Sequence[str] | None = None, prog: str | None = None, *, method: type[Method] | None = None
-) -> Config:
-    """The settings that the command line asks for, for `obs_mode` "state" or "rgb". `method`'s fields are flags too.
-
-    The first time that it meets a GPU, it tests the simulator there, as the verdict decides the preset's sizes.
-    """
-    shown = vars(configure(obs_mode=obs_mode, cuda=False)) | {"cuda": True}
-    return _resolve({"obs_mode": obs_mode} | parse_flags(Config, shown, argv, prog, method), test_gpu=True)
-
-
 def task_with_preset(env_id: str, obs_mode: str) -> str:
     """The task whose tuned values apply: this one, or else the nearest that it is a subclass of and that has some."""
     return next((name for name in (env_id, *ancestors(env_id)) if (name, obs_mode) in _TUNED_TASKS), env_id)
 
 
-def _resolve(given: dict[str, Any], test_gpu: bool) -> Config:
-    flags = with_stored_flags(Config, given)
+def ppo_preset(flags: dict[str, Any], sim_backend: str, device: torch.device) -> dict[str, Any]:
+    """The given flags, with the preset's values for the others. It is the `with_preset` of PPO's `Config`."""
     env_id, obs_mode = flags["env_id"], flags.get("obs_mode", "state")
-    machine = flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device")
-    backend, learner = choose_devices(env_id, *machine, flags.get("env_kwargs", {}).get("robot_uids"), test_gpu)
     visual = obs_mode == "rgb"
-    on_this_machine: dict[str, Any] = {"cudagraphs": learner.type == "cuda"}
+    on_this_machine: dict[str, Any] = {"cudagraphs": device.type == "cuda"}
     if flags.get("preset") == "maniskill":
-        return Config(**_MANISKILL[visual] | on_this_machine | flags)
-    for_gpu = (flags.get("sized_for") or backend.device.type) == "cuda"
-    task = task_with_preset(env_id, obs_mode), obs_mode
-    for_task = _TUNED_TASKS.get(task, {})
-    if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
-        for_task = for_task | _TUNED_RANDOMISED.get(task, {})
-    if flags.get("demos") is not None:
-        for_task = _FROM_DEMOS | _FROM_DEMOS_TASKS.get(env_id, {}) | ({"relative_poses": False} if visual else {})
-        if env_id in TASKS and not TASKS[env_id].has_dense_reward():
-            flags["env_kwargs"] = {"reward_mode": "sparse"} | flags["env_kwargs"]
-    for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if backend.name == "physx_cpu" else {}
-    values = _TUNED | (_TUNED_RGB if visual else {}) | for_task | for_backend | on_this_machine | flags
+        return _MANISKILL[visual] | {"update_normalizers": flags.get("demos") is None} | on_this_machine | flags
+    if flags.get("demos") is not None and env_id in TASKS and not TASKS[env_id].has_dense_reward():
+        flags = flags | {"env_kwargs": {"reward_mode": "sparse"} | flags["env_kwargs"]}
+    for_gpu = (flags.get("sized_for") or (device.type if sim_backend in _GPU_BACKENDS else "cpu")) == "cuda"
+    for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if sim_backend == "physx_cpu" else {}
+    values = _TUNED | (_TUNED_RGB if visual else {}) | _for_task(flags) | for_backend | on_this_machine | flags
     if "partial_reset" in flags and "partial_reset_until" not in flags:
         values["partial_reset_until"] = None
     if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
         values["action_coef"] = 0.0
     if (values.get("control_mode") in _ABSOLUTE_MODES or "action_coef" in flags) and "final_action_coef" not in flags:
         values["final_action_coef"] = None
-    if backend.name == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
+    if sim_backend == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:
         values["stagger_episodes"] = False  # It rebuilds all its scenes together or not at all.
-    return Config(**_with_sizes(values, flags.keys(), for_gpu))
+    return _with_sizes(values, flags.keys(), for_gpu)
+
+
+def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
+    """The task's row: for learning from scratch, from demonstrations, or from a checkpoint."""
+    env_id, obs_mode = flags["env_id"], flags.get("obs_mode", "state")
+    task = task_with_preset(env_id, obs_mode), obs_mode
+    from_scratch = _TUNED_TASKS.get(task, {})
+    if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
+        from_scratch = from_scratch | _TUNED_RANDOMISED.get(task, {})
+    from_demos = _FROM_DEMOS | _FROM_DEMOS_TASKS.get(env_id, {})
+    if flags.get("demos") is not None:
+        return from_demos | ({"relative_poses": False} if obs_mode == "rgb" else {})
+    if flags.get("checkpoint") is None or flags.get("evaluate") or flags.get("resume") not in (None, "auto"):
+        return from_scratch
+    # The critic's values are right only for the discount and the losses with which its training ended.
+    checkpoint = read_checkpoint(flags["checkpoint"])
+    ended_with = dict(from_demos if checkpoint.provenance.get("demos") else from_scratch)
+    if (final := ended_with.pop("final_action_coef", None)) is not None:
+        ended_with["action_coef"] = final
+    deviation = checkpoint.weights["actor_logstd"].mean().exp().item()
+    return ended_with | _FINE_TUNING | {"learning_rate": float(f"{_FINE_TUNING_RATE * deviation:.2g}")}
 
 
 def _with_sizes(values: dict[str, Any], given: Collection[str], for_gpu: bool) -> dict[str, Any]:

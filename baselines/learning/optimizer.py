@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from manibench.baselines import ranks
+from manibench.baselines.networks.agent import Agent
 from manibench.envs.utils.tensors import tree_map
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
@@ -22,10 +24,22 @@ _FEWEST_OUTPUTS, _MOST_INPUTS = 64, 1024
 State = dict[str, dict[str, Tensor]]
 
 
-def guess_hidden_layers(module: nn.Module) -> list[nn.Linear]:
-    """For a network that does not say. Few outputs suggest a last layer, and many inputs an image's features."""
-    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
-    return [x for x in layers if x.out_features >= _FEWEST_OUTPUTS and x.in_features <= _MOST_INPUTS]
+def muon_layers(module: nn.Module) -> list[nn.Linear]:
+    """Those that an agent names, or else a guess, which is printed.
+
+    Few outputs suggest a last layer, and many inputs an image's features.
+    """
+    if isinstance(module, Agent) and (named := module.hidden_layers()) is not None:
+        return named
+    guessed = {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Linear) and layer.out_features >= _FEWEST_OUTPUTS and layer.in_features <= _MOST_INPUTS
+    }
+    if ranks.index() == 0:
+        names = ", ".join(guessed) or "no layer"
+        print(f"Muon trains {names}, by a guess from the sizes. Define the agent's hidden_layers to choose.")
+    return list(guessed.values())
 
 
 class Optimizer:

@@ -1,25 +1,23 @@
-"""The network, which predicts several actions at once and plays the first few before it looks again."""
-
-from dataclasses import dataclass
+"""A network for behaviour cloning: it predicts several actions, and plays the first few before it looks again."""
 
 import torch
 from torch import Tensor, nn
 
 from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs
 from manibench.baselines.networks.layers import GatedNetwork, hidden_of, mlp
-from manibench.baselines.networks.tuned import Features
-from manibench.baselines.policies.method import Method, built_in
-from manibench.envs.utils.errors import UsageError, check_int
+from manibench.baselines.networks.tuned import EncodedFeatures, Features
+from manibench.envs.utils.errors import UsageError
 
 
 class ChunkAgent(Agent):
     """Its memory is the number of actions that are left to play, and then the chunk from the present action on."""
 
-    def __init__(self, spec: AgentSpec, chunk_size: int, play: int) -> None:
+    def __init__(self, spec: AgentSpec, chunk_size: int, play: int, encoder: nn.Module | None = None) -> None:
         super().__init__(spec)
         self.chunk_size, self._play = chunk_size, play
         self.memory_size = 1 + play * spec.action_size
-        self.features = Features(spec)
+        self.features = Features(spec) if encoder is None else EncodedFeatures(spec, encoder)
+        self.learns_from_images = encoder is not None
         inputs, outputs = self.features.size, chunk_size * spec.action_size
         # The plain network is for checkpoints of the preset's first version.
         self.head = GatedNetwork(inputs, outputs) if spec.gated_actor else mlp([inputs, 256, 256, 256, outputs], nn.ELU)
@@ -47,18 +45,3 @@ class ChunkAgent(Agent):
 
     def value(self, inputs: Inputs) -> Tensor:
         raise UsageError("A policy from `manibench bc` has no critic, so PPO cannot train it. Give PPO --demos.")
-
-
-@built_in
-@dataclass(frozen=True)
-class ActionChunks(Method):
-    """As a method, these flags are saved with the checkpoint, and every command can build the network again."""
-
-    chunk_size: int = 8
-    """The actions that the network predicts at once."""
-    play: int = 1
-    """How many of them it plays before it looks again."""
-
-    def make_agent(self, spec: AgentSpec) -> Agent:
-        check_int("--chunk_size", self.chunk_size, 1, 1000)
-        return ChunkAgent(spec, self.chunk_size, check_int("--play", self.play, 1, self.chunk_size))

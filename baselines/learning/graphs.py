@@ -58,7 +58,7 @@ class _Graph:
 
 
 class Graphed:
-    """Calls `function(inputs)` through a graph for each shape of inputs, or plainly if `capture` is None.
+    """Calls `function(inputs)` through a graph for each shape of inputs, or plainly if not `enabled`.
 
     A graph repeats the tensor operations that it recorded, and no Python. So at its first use, and again whenever its
     uses have doubled, the function is run plainly too. If capture fails or the two differ, that is reported once, and
@@ -75,12 +75,12 @@ class Graphed:
         what: str,
         function: Callable[[Tensors], Tensors],
         state: Callable[[], Sequence[Tensor]],
-        capture: Capture | None,
+        enabled: bool,
     ) -> None:
         self._what = what
         self._function = function
         self._state = state
-        self._capture = capture
+        self._capture: Capture | None = capture_on_cuda if enabled else None
         self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
 
     def __call__(self, inputs: Tensors) -> Tensors:

@@ -1,11 +1,9 @@
-"""What a run reports as it goes: evaluations, checkpoints, metrics and the progress bar."""
+"""What a run's first rank writes as it goes: evaluations, checkpoints, metrics and the progress bar."""
 
 import contextlib
-import os
 import shlex
 import sys
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,48 +13,32 @@ from manibench.baselines.evaluation.during_training import Evaluator
 from manibench.baselines.evaluation.protocol import evaluate
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.runs import description, devices, ending, run_files
-from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.description import summary
-from manibench.baselines.runs.environments import make_env
-from manibench.baselines.runs.run import Run
 from manibench.baselines.runs.saving import Saver
 from manibench.baselines.runs.schedule import EvaluationSchedule, is_good_enough
+from manibench.baselines.runs.setup import Setup
 from manibench.baselines.runs.tracking import Tracker, tagged
 
 
-class Reporter(contextlib.ExitStack):
-    """Opens the run's logs, from `first_iteration` on. Leaving the context closes them, and saves on an interrupt.
+class Journal(contextlib.ExitStack):
+    """Opens the run's logs, from `first_iteration` on. Leaving the context closes them."""
 
-    An algorithm calls `hold`, `between_iterations` and `log_iteration` in turn, and `finish` at the end. It may leave
-    out `hold` until it `is_time_to_save`.
-    """
-
-    def __init__(self, config: RunConfig, run: Run, folder: Path, first_iteration: int, preset_version: int) -> None:
+    def __init__(self, setup: Setup, folder: Path, first_iteration: int) -> None:
         super().__init__()
-        task, step = run.eval_env.base_env, first_iteration * config.batch_size
-        earlier = run_files.read_description(folder) if config.is_resumed else {}
+        config, task = setup.config, setup.eval_env.base_env
+        step = first_iteration * config.batch_size
+        earlier = run_files.read_description(folder) if config.is_resumed else None
         kept = run_files.rewind(folder, config, step) if config.is_resumed else []
-        # A resumed run still has the settings of the preset that it began with.
-        provenance = description.provenance(task, config.preset, earlier.get("preset_version", preset_version))
-        provenance["demos"] = config.demos and Path(config.demos).name
-        described = description.describe(config, run.record, task, run.device) | provenance
-        began_on = earlier.get("began_on_task_version") or earlier.get("task_version", task.task_version)
-        described["began_on_task_version"] = None if began_on == task.task_version else began_on
-        # `wandb agent` chooses its runs' ids.
-        new_id = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
-        described["run_id"] = earlier.get("run_id") or new_id or uuid.uuid4().hex[:12]
-        run_files.write_json(folder / "config.json", described)
         if config.is_resumed:
             print(f"Resuming at step {step:,}.", flush=True)
-        if provenance["preset_version"] != preset_version:
-            print(f"The {config.preset} preset has changed since this run began. It keeps its own settings.")
+        described, provenance = description.write_description(setup, folder, earlier)
         self._config = config
-        self._run = run
+        self._setup = setup
         self._folder = folder
         self._first_iteration = first_iteration
         self._last_row = kept[-1] if kept else {}
-        self._saver = Saver(config, folder, run.policy, run.record, provenance)
-        self._evaluator = Evaluator(run.eval_env, config, config.seed, folder / "videos", film_in=self._video_env())
+        self._saver = Saver(config, folder, setup.policy, setup.record, provenance)
+        self._evaluator = Evaluator(setup.eval_env, config, config.seed, folder / "videos", film_in=self._video_env())
         self.callback(self._evaluator.close)
         # Training videos would start Warp on this thread at the same time.
         if task.sim_backend == "mujoco_cpu" and devices.cpu_threads(config) > 1 and not config.save_train_video_freq:
@@ -68,7 +50,7 @@ class Reporter(contextlib.ExitStack):
             self._schedule.note(row)
         self._started = time.perf_counter()
         self._success: dict[str, str] = {}
-        self.push(self._save_if_interrupted)
+        self.push(self._say_how_to_resume)
         self.progress = tqdm(
             initial=step,
             total=config.num_iterations * config.batch_size,
@@ -81,27 +63,24 @@ class Reporter(contextlib.ExitStack):
         self.callback(self.progress.close)
 
     def is_time_to_save(self, done: int) -> bool:
-        return self._schedule.is_due(done) or done == self._first_iteration or self._saver.due
+        return self.evaluates(done) or done == self._first_iteration or self._saver.due
 
-    def hold(self, done: int, training: dict[str, Any]) -> None:
-        """Keep the run as it is now, which is what an interrupt will save."""
-        self._saver.hold(done, training)
+    def save(self, done: int, training: dict[str, Any] | None) -> None:
+        self._tracker.sync()
+        self._saver.save(done, training)
 
-    def between_iterations(self, done: int, save: bool) -> dict[str, float]:
-        """Save if told to, and evaluate if it is time. Returns the evaluation's metrics, if there was one."""
+    def evaluates(self, done: int) -> bool:
+        return self._schedule.is_due(done) or self._was_evaluated(done)
+
+    def evaluate(self, done: int) -> dict[str, float]:
+        """Of the policy that has just been saved."""
         step = done * self._config.batch_size
-        evaluates = self._schedule.is_due(done)
-        if save:
-            self._tracker.sync()
-            self._saver.save()
-        if self._last_row.get("step") == step and "eval/episodes" in self._last_row:  # Before the run was resumed.
+        if self._was_evaluated(done):
             metrics = {tag[5:]: value for tag, value in self._last_row.items() if tag.startswith("eval/")}
             self._save_if_final(done, metrics)
             return metrics
-        if not evaluates:
-            return {}
         started = time.perf_counter()
-        metrics, video = self._evaluator(self._run.policy, title=f"after {step:,} training steps")
+        metrics, video = self._evaluator(self._setup.policy, title=f"after {step:,} training steps")
         self.progress.write(f"step {step:,}: {summary(metrics)}")
         self._saver.save_if_best(metrics)
         self._save_if_final(done, metrics)
@@ -118,30 +97,33 @@ class Reporter(contextlib.ExitStack):
 
     def finish(self) -> None:
         """Score the final policy by the protocol, send it to W&B, and say where everything is."""
-        config, backend, held = self._config, self._run.backend, self._saver.held
-        assert held is not None
+        config, backend, final = self._config, self._setup.backend, self._saver.latest
+        assert final is not None
         self.progress.close()
         path, scores = self._folder / "final_ckpt.pt", {}
         if config.protocol_episodes:
             where: dict[str, Any] = {"sim_backend": backend.name, "device": backend.device}
             result = evaluate(
-                self._run.policy, episodes=config.protocol_episodes, num_threads=devices.cpu_threads(config), **where
+                self._setup.policy, episodes=config.protocol_episodes, num_threads=devices.cpu_threads(config), **where
             )
-            run_files.write_json(self._folder / "protocol.json", description.describe_score(result, held, path))
+            run_files.write_json(self._folder / "protocol.json", description.describe_score(result, final, path))
             scores = result.means
             print(f"By the protocol: {summary(scores | {'episodes': len(result.episodes)})}")
         self._tracker.log_results(tagged("protocol", scores), path if config.save_model else None)
         ending.draw_learning_curve(config, self._folder)
-        print(ending.farewell(config, self._folder), flush=True)
+        print(ending.final_summary(config, self._folder), flush=True)
+
+    def _was_evaluated(self, done: int) -> bool:
+        """Before the run was resumed."""
+        return self._last_row.get("step") == done * self._config.batch_size and "eval/episodes" in self._last_row
 
     def _video_env(self) -> AgentInputs | None:
         """A small env for the videos, if the simulator would draw every evaluation env to show a few."""
-        config, run = self._config, self._run
+        config, task = self._config, self._setup.eval_env.base_env
         shows_few = config.capture_video and config.num_video_envs < config.num_eval_envs
-        if not shows_few or run.eval_env.base_env.draws_envs_singly:
+        if not shows_few or task.draws_envs_singly:
             return None
-        frequency = run.eval_env.base_env.reconfiguration_freq
-        return self.enter_context(make_env(config, run.backend, config.num_video_envs, frequency, run.parts.wrap))
+        return self.enter_context(self._setup.make_env(config.num_video_envs, task.reconfiguration_freq))
 
     def _log(self, step: int, metrics: dict[str, float], video: Path | None = None) -> None:
         self._tracker.log(step, metrics, video)
@@ -154,11 +136,12 @@ class Reporter(contextlib.ExitStack):
             self._saver.save_final()
             self.progress.write(f"Stopping, as success_once has reached --stop_at_success {config.stop_at_success}.")
 
-    def _save_if_interrupted(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is not None and issubclass(error_type, KeyboardInterrupt):
-            self._tracker.sync()
-            if path := self._saver.save():
-                print(f"Saved {path}. Carry on with: --resume {shlex.quote(str(path.parent))}", file=sys.stderr)
+    def _say_how_to_resume(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None and issubclass(error_type, KeyboardInterrupt) and (path := self._saver.path):
+            module = [] if self._config.import_module is None else ["--import_module", self._config.import_module]
+            print(
+                f"Saved {path}. Carry on with: {shlex.join(['--resume', str(path.parent), *module])}", file=sys.stderr
+            )
 
     def _show_success(self, source: str, rate: float | None) -> None:
         if rate is not None:

@@ -1,1 +1,0 @@
-"""The learning algorithms, one in each folder."""

@@ -1,1 +1,0 @@
-"""Behaviour cloning of chunks of actions."""

@@ -1,1 +1,0 @@
-"""Proximal policy optimisation (Schulman and others, 2017)."""
