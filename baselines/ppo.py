@@ -144,6 +144,10 @@ class Config(EpisodeSettings, RunConfig):
     def minibatch_size(self) -> int:
         return self.batch_size // self.num_minibatches
 
+    @property
+    def memory_advice(self) -> str:
+        return f"{super().memory_advice} Or raise --num_minibatches ({self.num_minibatches})."
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sized_for is not None and self.preset != "tuned":
@@ -210,7 +214,7 @@ class Learner:
         config: Config,
         agent: Agent,
         method: Method,
-        generator: torch.Generator,
+        generator: torch.Generator | None,
         demos: Demonstrations | None = None,
         graphs: bool = False,
         critic_thread: Executor | None = None,
@@ -221,7 +225,7 @@ class Learner:
         self.main_loss = method.replacement("minibatch_loss") or ppo_loss
         self.extra_loss = method.replacement("extra_loss")
         # What changes over a run is a tensor, as a CUDA graph would go on using the first float.
-        self.action_coef = torch.tensor(config.action_coef, dtype=torch.float32, device=generator.device)
+        self.action_coef = agent.actor_logstd.new_full((), config.action_coef)
         self.minibatches = Minibatches(
             agent,
             generator,

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from manibench.baselines import ppo, ppo_rgb
-from manibench.baselines.algorithms.ppo.minibatches import all_samples, epochs, select, with_memories
+from manibench.baselines import Minibatches, ppo, ppo_rgb
 from manibench.envs.tasks import TASKS, TabletopTask, register_task, table_and_floor
 from manibench.envs.utils.assets import installed_maniskill
 from manibench.envs.utils.tensors import leaves, tree_map
@@ -71,10 +70,8 @@ def random_actions(env, steps, seed=0):
 
 
 def minibatches(rollout, advantages, config, generator, agent_with_memory=None):
-    for epoch in epochs(rollout, config, generator):
-        for selection in epoch:
-            batch = select(all_samples(rollout, advantages), selection.rows)
-            yield with_memories(batch, selection, rollout, agent_with_memory) if agent_with_memory else batch
+    cutter = Minibatches(agent_with_memory, generator, config.num_minibatches, standardise_advantages=False)
+    return map(cutter.select, cutter.of(rollout, advantages, config.update_epochs))
 
 
 def rows(tree, index):

@@ -217,5 +217,4 @@ def check_rollout_fits(run: Run, num_envs: int, num_steps: int, num_minibatches:
     for module in agent.modules():
         if isinstance(module, Keypoints) and spec.image_shape is not None:
             needed += own_envs * module.scratch_bytes(spec.image_shape)
-    advice = f"{run.config.memory_advice} Or raise --num_minibatches ({num_minibatches})."
-    check_fits({f"a rollout of {num_envs * num_steps:,} samples": needed}, run.device, advice)
+    check_fits({f"a rollout of {num_envs * num_steps:,} samples": needed}, run.device, run.config.memory_advice)

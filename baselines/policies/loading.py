@@ -120,7 +120,7 @@ def _changes_since(checkpoint: Checkpoint) -> list[str]:
     backend, changes = str(then.get("sim_backend")), []
     if backend.startswith("mujoco") and env_id in TASKS and then.get("task_version") != TASKS[env_id].version:
         changes.append(f"{env_id} has changed from version {then.get('task_version')} to {TASKS[env_id].version}")
-    sees_colours = "rgb" in checkpoint.env_kwargs.get("obs_mode", "") and checkpoint.describes_env
+    sees_colours = "rgb" in checkpoint.env_kwargs.get("obs_mode", "") and checkpoint.format_version > 0
     if sees_colours and backend != "physx_cuda" and then["lighting_version"] != LIGHTING_VERSION:
         changes.append("the cameras' lighting has changed")
     return changes

@@ -69,12 +69,15 @@ class EpisodeSettings:
     reconfiguration_freq: Annotated[int, Between(0)] | None = None
     """Resets between rebuilds of the scene, for tasks whose objects vary."""
 
-    def check(self, task: BatchedEnv, env_kwargs: dict[str, Any]) -> None:
-        """Raise unless this task can be trained on with these settings."""
+    def envs_of_one_rank(self) -> int:
         if self.num_envs % ranks.count():
             raise UsageError(
                 f"--num_envs ({self.num_envs}) is shared among {ranks.count()} ranks, so it must be a multiple."
             )
+        return self.num_envs // ranks.count()
+
+    def check(self, task: BatchedEnv, env_kwargs: dict[str, Any]) -> None:
+        """Raise unless this task can be trained on with these settings."""
         if task.reward_mode == "none" and "reward_mode" not in env_kwargs:
             raise UsageError(
                 f"{task.env_kwargs['env_id']} has no dense reward, in ManiSkill or here. To train on success alone, "
@@ -218,6 +221,8 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--demos is for training, so it cannot go with --evaluate.")
         if self.evaluate and ranks.count() > 1:
             raise UsageError("--evaluate runs in one process. Start it without torchrun.")
+        if isinstance(self, EpisodeSettings):
+            self.envs_of_one_rank()
         if not self.evaluate and self.num_iterations < 1:
             sizes = " x ".join(f"--{name} {getattr(self, name)}" for name in self.size_flags if "eval" not in name)
             raise UsageError(
@@ -235,6 +240,7 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
 
     @property
     def memory_advice(self) -> str:
+        """What to tell the user when memory runs out."""
         flags = [f"--{name} ({getattr(self, name)})" for name in self.size_flags]
         return f"Lower {', '.join(flags)}{' or --image_size' if self.obs_mode == 'rgb' else ''}."
 

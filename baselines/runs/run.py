@@ -177,7 +177,7 @@ class Run:
         settings.check(self.task, config.env_kwargs)
         demos = self.demos if demo_starts else None
         env: gymnasium.Env = self._stack.enter_context(
-            self._setup.make_env(settings.num_envs // ranks.count(), settings.reconfiguration_freq)
+            self._setup.make_env(settings.envs_of_one_rank(), settings.reconfiguration_freq)
         )
         if self._setup.resumed_from is None:
             load_wrapper_states(env, self.policy.wrapper_states)

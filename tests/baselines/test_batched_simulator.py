@@ -5,9 +5,8 @@ import dataclasses
 import pytest
 
 from helpers import decode, read_metrics, run_ppo
-from manibench.baselines import configure, train
-from manibench.baselines.algorithms.ppo.training_env import start_training_env
-from manibench.baselines.runs import run
+from manibench.baselines import TrainingEnv, configure, train
+from manibench.baselines.runs import setup
 from manibench.baselines.runs.environments import make_env
 from manibench.envs import UsageError
 from manibench.envs.backends import choose_backend
@@ -41,7 +40,7 @@ def test_videos_come_from_a_small_env_and_an_evaluation_resets_once(draws_all, t
 def test_staggered_envs_reach_their_limit_in_few_groups(draws_all):
     config = configure(num_envs=100)
     with make_env(config, CPU, 100, None) as env:
-        start_training_env(env, config, None)
+        TrainingEnv(env, config, seed=0)
         assert [each.tolist() for each in env.base_env.elapsed_steps.unique(return_counts=True)] == [
             [0, 10, 20, 30, 40],
             [20] * 5,
@@ -52,13 +51,13 @@ def test_evaluation_with_partial_resets_does_not_rebuild_unless_told_to(monkeypa
     class Built(Exception):
         pass
 
-    def build(config, backend, num_envs, frequency, wrap):
+    def build(config, backend, num_envs, frequency, *_):
         raise Built(frequency)
 
     monkeypatch.setattr(
-        run.devices, "choose_devices", lambda *_: (dataclasses.replace(CPU, name="physx_cuda"), CPU.device)
+        setup.devices, "choose_devices", lambda *_: (dataclasses.replace(CPU, name="physx_cuda"), CPU.device)
     )
-    monkeypatch.setattr(run, "make_env", build)
+    monkeypatch.setattr(setup, "make_env", build)
     with pytest.raises(Built, match="0"):
         train(configure(eval_partial_reset=True))
     with pytest.raises(UsageError, match="needs --eval_reconfiguration_freq 0"):

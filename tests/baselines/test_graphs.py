@@ -3,19 +3,30 @@
 import copy
 import dataclasses
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 from helpers import TINY, assert_identical
-from manibench.baselines import Agent, GruAgent, configure, default_agent, parse_args, train
-from manibench.baselines.algorithms.ppo import objective, trainer
-from manibench.baselines.algorithms.ppo.rollout import Collector
-from manibench.baselines.algorithms.ppo.training_env import start_training_env
-from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines import (
+    Agent,
+    Collector,
+    GruAgent,
+    Method,
+    Run,
+    TrainingEnv,
+    configure,
+    default_agent,
+    parse_args,
+    ppo_loss,
+    train,
+)
+from manibench.baselines.learning import graphs
+from manibench.baselines.learning.optimizer import Optimizer
 from manibench.baselines.networks import keypoints
-from manibench.baselines.networks.optimizer import Optimizer
-from manibench.baselines.runs import graphs
+from manibench.baselines.policies.method import with_functions
+from manibench.baselines.ppo import Learner
 from manibench.baselines.runs.environments import make_env
 from manibench.envs.core.backend import Backend
 from tape import capture_on_tape
@@ -57,33 +68,25 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(graphs.Graphed, "_checked", only_capture)
 
 
-def iterate(flags, capture, make_agent=default_agent, extra_loss=None, device="cpu", graph_update=True):
+def iterate(flags, capture, make_agent=default_agent, device="cpu", **parts):
     """Three iterations, each with new data and another point of the schedule."""
     config, results = configure(**SIZES | flags), {}
     with make_env(config, Backend("mujoco_cpu", torch.device("cpu")), 5, None) as env, torch.random.fork_rng():
         torch.manual_seed(0)
         spec = env.agent_spec(config.preset)
         agent = make_agent(env.with_relative_poses(spec) if config.relative_poses else spec).to(device)
-        generator = torch.Generator(device).manual_seed(0)
-        collector = Collector(*_started(env, config, agent), generator, capture=capture)
-        learner = Learner(agent, config, generator, extra_loss, capture=capture if graph_update else None)
-        learner.stops_early = False
+        generator, enabled = torch.Generator(device).manual_seed(0), capture is not None
+        with mock.patch.object(graphs, "capture_on_cuda", capture):
+            collector = Collector(TrainingEnv(env, config, config.seed), agent, generator, graphs=enabled)
+            learner = Learner(config, agent, with_functions(Method(), **parts), generator, graphs=enabled)
+        learner.step._can_look = False
         for done in range(3):
-            learner.schedule(done / 3)
             rollout = collector.collect(config.num_steps)
-            estimates = objective.advantages(
-                rollout.rewards, rollout.values, rollout.next_values, rollout.dones, 0.9, 0.9
-            )
-            results[done] = learner.update(rollout, estimates) | {
+            results[done] = learner.update(rollout, done / 3) | {
                 "actions": rollout.actions,
                 "next": rollout.next_values,
             }
-    return results | {"weights": agent.state_dict(), "optimizer": learner.optimizer.state}
-
-
-def _started(env, config, agent):
-    vector, observation = start_training_env(env, config, None)
-    return vector, agent, observation
+    return results | {"weights": agent.state_dict(), "optimizer": learner.step.state_dict()}
 
 
 def plainly(work):
@@ -98,7 +101,7 @@ def test_replaying_the_recorded_operations_on_new_data_is_running_them(unchecked
 
 
 def test_an_agent_with_memory_acts_through_a_graph(unchecked):
-    assert_identical(*(iterate({}, capture, GruAgent, graph_update=False) for capture in (capture_on_tape, None)))
+    assert_identical(*(iterate({}, capture, GruAgent) for capture in (capture_on_tape, None)))
 
 
 @pytest.mark.parametrize("name", ["state", "maniskill"])
@@ -110,7 +113,9 @@ def test_the_learning_rate_in_a_tensor_is_the_same_rate(capsys, name):
 
 def test_a_baked_learning_rate_would_be_caught(unchecked, monkeypatch):
     start = Optimizer.__init__
-    monkeypatch.setattr(Optimizer, "__init__", lambda self, module, rate, layers, _: start(self, module, rate, layers))
+    monkeypatch.setattr(
+        Optimizer, "__init__", lambda self, module, rate, layers, **_: start(self, module, rate, layers)
+    )
     with pytest.raises(AssertionError, match="not equal"):
         assert_identical(iterate({}, capture_on_tape), iterate({}, plainly))
 
@@ -145,6 +150,16 @@ def test_what_cannot_be_captured_is_said_once_and_changes_nothing(capsys, make_a
     assert_identical(graphed, iterate({}, plainly, make_agent))
 
 
+def test_a_changed_loss_is_what_the_graph_replays(unchecked):
+    def doubled_value_loss(agent, batch, prediction, config):
+        loss, metrics = ppo_loss(agent, batch, prediction, config)
+        return loss + config.vf_coef * metrics["value_loss"], metrics
+
+    changed = iterate({}, capture_on_tape, minibatch_loss=doubled_value_loss)["weights"]
+    torch.testing.assert_close(changed, iterate({"vf_coef": 1.0}, capture_on_tape)["weights"])
+    assert not torch.allclose(changed["critic.0.weight"], iterate({}, capture_on_tape)["weights"]["critic.0.weight"])
+
+
 def test_a_number_that_python_changes_is_noticed(capsys):
     calls = itertools.count()
     iterate(
@@ -157,16 +172,22 @@ def test_a_number_that_python_changes_is_noticed(capsys):
     ("flags", "parts", "captured", "reason"),
     [
         ([], {}, 3, None),
-        ([], {"make_agent": GruAgent}, 2, "the agent has memory"),
-        ([], {"extra_loss": lambda *_: torch.zeros(())}, 2, "add --cudagraphs"),
+        (["--cudagraphs"], {"make_agent": GruAgent}, 2, "the agent has memory"),
+        ([], {"make_agent": Linear}, 0, "add --cudagraphs"),
+        ([], {"extra_loss": lambda *_: torch.zeros(())}, 0, "add --cudagraphs"),
         (["--cudagraphs"], {"extra_loss": lambda *_: torch.zeros(())}, 3, None),
     ],
 )
 def test_a_run_says_when_its_update_is_no_graph(tmp_path, monkeypatch, capsys, flags, parts, captured, reason):
     captures = []
     monkeypatch.setattr(graphs, "capture_on_cuda", lambda work: captures.append(work) or capture_on_tape(work))
-    monkeypatch.setattr(trainer, "_check_can_train", lambda *_: None)
-    monkeypatch.setattr(trainer, "_has_core_for_critic", lambda *_: False)
+    allows_graphs = Run.allows_graphs
+
+    def as_on_a_gpu(run, wanted):
+        with mock.patch.object(run, "device", torch.device("cuda")):
+            return allows_graphs(run, wanted)
+
+    monkeypatch.setattr(Run, "allows_graphs", as_on_a_gpu)
     config = parse_args("state", [*TINY, "--no_capture_video", "--num_eval_steps=1", f"--run_dir={tmp_path}", *flags])
     train(dataclasses.replace(config, cudagraphs=True), **parts)
     printed = "".join(capsys.readouterr())
@@ -180,7 +201,9 @@ def test_endings_valued_together_get_the_values_that_they_get_one_by_one():
         with make_env(config, Backend("mujoco_cpu", torch.device("cpu")), 5, None) as env:
             torch.manual_seed(0)
             collector = Collector(
-                *_started(env, config, Linear(env.agent_spec("maniskill"))), torch.Generator().manual_seed(0)
+                TrainingEnv(env, config, config.seed),
+                Linear(env.agent_spec("maniskill")),
+                torch.Generator().manual_seed(0),
             )
             collector.values_endings_together = together
             values.append((rollout := collector.collect(7)).next_values)

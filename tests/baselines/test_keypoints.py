@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import assert_identical
+from manibench.baselines.learning.graphs import capture_on_cuda
 from manibench.baselines.networks import keypoint_gpu_kernel, keypoints
 from manibench.baselines.networks.keypoints import Keypoints
-from manibench.baselines.runs.graphs import capture_on_cuda
 from manibench.envs.utils import warp_runtime
 
 RED, BLUE = 0, 2

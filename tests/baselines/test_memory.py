@@ -9,13 +9,22 @@ import torch
 
 from helpers import TINY, assert_identical, minibatches
 from manibench import cli
-from manibench.baselines import GruAgent, Method, configure, default_agent, evaluate, load_policy, parse_args, train
-from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.rollout import Collector
+from manibench.baselines import (
+    Collector,
+    EpisodeSettings,
+    GruAgent,
+    Method,
+    TrainingEnv,
+    configure,
+    default_agent,
+    evaluate,
+    load_policy,
+    parse_args,
+    train,
+)
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs import UsageError
 from manibench.envs.native.env import TaskEnv
-from manibench.wrappers import ManiSkillVectorEnv
 
 
 class Cue(gymnasium.Wrapper):
@@ -63,7 +72,7 @@ def test_the_update_sees_the_memories_that_the_rollout_had(make_env, monkeypatch
     env = AgentInputs(make_env(num_envs=4, obs_mode=obs_mode, max_episode_steps=4))
     agent, generator = GruAgent(env.agent_spec("tuned")), torch.Generator().manual_seed(0)
     torch.nn.init.normal_(agent.actor_mean[-1].weight, std=0.1, generator=generator)
-    collector = Collector(ManiSkillVectorEnv(env, record_metrics=True, recover=True), agent, env.get_obs(), generator)
+    collector = Collector(TrainingEnv(env, EpisodeSettings(num_envs=4), seed=0), agent, generator)
     collector.collect(3)
     step = TaskEnv.step
 
@@ -77,7 +86,7 @@ def test_the_update_sees_the_memories_that_the_rollout_had(make_env, monkeypatch
     config = configure(num_envs=4, num_steps=5, num_minibatches=2, update_epochs=1)
     batches = list(minibatches(rollout, rollout.rewards, config, generator, agent))
     for batch in batches:
-        log_p = objective.log_probability(batch.actions, agent(batch.inputs).mean, agent.actor_logstd)
+        log_p = agent.distribution(agent(batch.inputs).mean, batch.inputs).log_probability(batch.actions)
         torch.testing.assert_close(log_p, batch.log_probabilities, rtol=0, atol=1e-4)
     assert len(torch.cat([batch.actions for batch in batches]).unique(dim=0)) == 20 - diverges
 

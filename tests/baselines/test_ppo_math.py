@@ -1,5 +1,6 @@
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,15 +8,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import assert_identical, minibatches
-from manibench.baselines import Agent, AgentSpec, Minibatch, configure, default_agent
-from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.losses import minibatch_loss, standardised
-from manibench.baselines.algorithms.ppo.rollout import Collector
-from manibench.baselines.algorithms.ppo.training_env import start_training_env
-from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines import (
+    Agent,
+    AgentSpec,
+    Collector,
+    Gaussian,
+    Method,
+    Minibatch,
+    Prediction,
+    TrainingEnv,
+    configure,
+    default_agent,
+    gae,
+    ppo_loss,
+)
+from manibench.baselines.learning.minibatches import standardised
+from manibench.baselines.learning.optimizer import Optimizer, orthogonalised
 from manibench.baselines.networks.layers import Normalizer
-from manibench.baselines.networks.optimizer import Optimizer, orthogonalised
+from manibench.baselines.ppo import Learner
 from manibench.baselines.runs import environments
+from manibench.envs import UsageError
 from manibench.envs.backends import choose_backend
 
 AGENTS = pytest.mark.parametrize(
@@ -38,11 +50,15 @@ def column(*values):
     return torch.tensor(values)[:, None]
 
 
+def advantages(rewards, values, next_values, dones, gamma, gae_lambda, finite_horizon):
+    rollout = SimpleNamespace(rewards=rewards, values=values, next_values=next_values, dones=dones)
+    return gae(rollout, configure(gamma=gamma, gae_lambda=gae_lambda, finite_horizon_gae=finite_horizon))
+
+
 def collect(config, make_agent=default_agent, rollouts=1):
     with environments.make_env(config, choose_backend(config.env_id, "auto"), config.num_envs, None) as env:
         agent = make_agent(env.agent_spec(config.preset, config.include_state))
-        vector, observation = start_training_env(env, config, None)
-        collector = Collector(vector, agent, observation, torch.Generator().manual_seed(0))
+        collector = Collector(TrainingEnv(env, config, config.seed), agent, torch.Generator().manual_seed(0))
         return agent, [collector.collect(config.num_steps) for _ in range(rollouts)][-1]
 
 
@@ -58,7 +74,7 @@ def collect(config, make_agent=default_agent, rollouts=1):
 def test_advantages_by_hand(finite_horizon, expected):
     rewards, values, next_values = column(1.0, 2.0, 3.0, 4.0), column(0.5, 1.0, 4.0, 2.0), column(1.0, 9.0, 2.0, 6.0)
     dones = column(False, True, False, False)
-    got = objective.advantages(rewards, values, next_values, dones, 0.5, 0.5, finite_horizon)
+    got = advantages(rewards, values, next_values, dones, 0.5, 0.5, finite_horizon)
     assert got.flatten().tolist() == pytest.approx(expected)
 
 
@@ -66,7 +82,7 @@ def test_advantages_by_hand(finite_horizon, expected):
 def test_advantages_average_the_n_step_estimates(dones, gamma, lam, finite_horizon):
     rewards, values, final = torch.randn(3, len(dones), generator=torch.Generator().manual_seed(len(dones))).tolist()
     following = [final[t] if done or t + 1 == len(dones) else values[t + 1] for t, done in enumerate(dones)]
-    got = objective.advantages(*(column(*x) for x in (rewards, values, following, dones)), gamma, lam, finite_horizon)
+    got = advantages(*(column(*x) for x in (rewards, values, following, dones)), gamma, lam, finite_horizon)
     for t in range(len(dones)):
         steps = range(1, [*dones[t:-1], True].index(True) + 2)
         estimates = [sum(gamma**k * rewards[t + k] for k in range(n)) + gamma**n * following[t + n - 1] for n in steps]
@@ -76,11 +92,16 @@ def test_advantages_average_the_n_step_estimates(dones, gamma, lam, finite_horiz
 
 
 def test_the_losses_by_hand():
+    agent, zeros = Agent(AgentSpec("tuned", 1, 1)), torch.zeros(4, 1)
     ratio, advantage = torch.tensor([1.5, 0.5, 1.5, 0.5]), torch.tensor([2.0, 2.0, -1.0, -1.0])
-    assert objective.policy_loss(ratio, advantage, 0.2).item() == pytest.approx(-(2.4 + 1.0 - 1.5 - 0.8) / 4)
-    value, old, target = torch.tensor([1.0, 3.0]), torch.tensor([0.0, 0.0]), torch.tensor([2.0, 0.0])
-    assert objective.value_loss(value, old, target).item() == pytest.approx(0.5 * (1 + 9) / 2)
-    assert objective.value_loss(value, old, target, 0.5).item() == pytest.approx(0.5 * (2.25 + 9) / 2)
+    old = agent.distribution(zeros, {}).log_probability(zeros).detach() - ratio.log()
+    batch = Minibatch({}, zeros, old, torch.zeros(4), advantage, returns=torch.tensor([2.0, 0.0, 2.0, 0.0]))
+    prediction = Prediction(zeros, torch.tensor([1.0, 3.0, 1.0, 3.0]))
+    _, metrics = ppo_loss(agent, batch, prediction, configure(clip_coef=0.2))
+    assert metrics["policy_loss"].item() == pytest.approx(-(2.4 + 1.0 - 1.5 - 0.8) / 4)
+    assert metrics["value_loss"].item() == pytest.approx(0.5 * (1 + 9) / 2)
+    _, metrics = ppo_loss(agent, batch, prediction, configure(clip_coef=0.5, clip_vloss=True))
+    assert metrics["value_loss"].item() == pytest.approx(0.5 * (2.25 + 9) / 2)
 
 
 def test_the_total_loss_by_hand():
@@ -97,23 +118,32 @@ def test_the_total_loss_by_hand():
         {}, torch.zeros(2, 1), old, torch.zeros(2), standardised(torch.tensor([5.0, 3.0])), torch.tensor([3.0, 1.0])
     )
     config = configure(ent_coef=0.1, vf_coef=0.25, clip_coef=0.2)
-    loss, metrics = minibatch_loss(Constant(AgentSpec("tuned", 1, 1)), batch, config, lambda *_: torch.tensor(7.0))
+
+    class Seven(Method):
+        def extra_loss(self, agent, batch, prediction):
+            return torch.tensor(7.0)
+
+    loss, metrics = Learner(config, Constant(AgentSpec("tuned", 1, 1)), Seven(), None).loss(batch)
     entropy = 0.5 * math.log(2 * math.pi * math.e) - 0.5
     assert loss.item() == pytest.approx(-(1.1 - 1) * math.sqrt(0.5) / 2 + 0.25 * 1.0 - 0.1 * entropy + 7)
     assert metrics["approx_kl"].item() == pytest.approx((0.1 - math.log(1.1)) / 2, rel=1e-3)
 
 
-@pytest.mark.parametrize("shapes", [[(4, 1), (4,), (4,)], [(4,), (4,), (4, 1)], [(4,), (1,), (4,)], [(4, 1)] * 3])
-def test_the_value_loss_refuses_shapes_that_would_broadcast(shapes):
-    with pytest.raises(ValueError, match="one shape"):
-        objective.value_loss(*map(torch.zeros, shapes))
+def test_values_that_would_broadcast_in_the_loss_are_refused():
+    class Column(Agent):
+        def forward(self, inputs):
+            return Prediction(torch.zeros(4, 8), torch.zeros(4, 1))
+
+    with pytest.raises(UsageError, match=r"values of shape \[4\], got \[4, 1\]"):
+        collect(configure(num_envs=4, num_steps=1), Column)
 
 
-def test_the_gaussian_matches_torch():
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_gaussian_matches_torch(rows):
     actions, mean, logstd = torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(0))
-    normal = torch.distributions.Normal(mean, logstd[:1].exp())
-    torch.testing.assert_close(objective.log_probability(actions, mean, logstd[:1]), normal.log_prob(actions).sum(1))
-    torch.testing.assert_close(objective.entropy(logstd[:1]), normal.entropy()[0].sum())
+    normal, ours = torch.distributions.Normal(mean, logstd[:rows].exp()), Gaussian(mean, logstd[:rows])
+    torch.testing.assert_close(ours.log_probability(actions), normal.log_prob(actions).sum(1))
+    torch.testing.assert_close(ours.entropy(), normal.entropy().sum(1).mean())
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=6))
@@ -153,15 +183,14 @@ def test_the_first_ratio_is_one_and_an_update_has_no_anomaly(flags):
     config = configure(num_envs=4, num_steps=4, num_minibatches=2, **flags)
     agent, rollout = collect(config, rollouts=2)
     generator = torch.Generator().manual_seed(0)
-    advantages = torch.randn(4, 4, generator=generator)
-    first = next(minibatches(rollout, advantages, config, generator))
-    log_p = objective.log_probability(first.actions, agent.train()(first.inputs).mean, agent.actor_logstd)
+    first = next(minibatches(rollout, rollout.rewards, config, generator))
+    log_p = agent.distribution(agent.train()(first.inputs).mean, first.inputs).log_probability(first.actions)
     torch.testing.assert_close((log_p - first.log_probabilities).exp(), torch.ones(8), rtol=0, atol=1e-5)
     assert config.obs_mode == "state" or rollout.inputs["rgb"].dtype == torch.uint8
 
     before = {name: weight.clone() for name, weight in agent.named_parameters()}
     with torch.autograd.set_detect_anomaly(True):
-        losses = Learner(agent, config, generator).update(rollout, advantages)
+        losses = Learner(config, agent, Method(), generator).update(rollout, progress=0)
     assert all(map(math.isfinite, losses.values()))
     assert [name for name, weight in agent.named_parameters() if torch.equal(weight, before[name])] == []
 
@@ -175,10 +204,10 @@ def test_each_epoch_uses_every_sample_once_and_a_large_kl_stops_the_update():
     outcomes = []
     for stops_early in (True, False):  # The CPU's way, and the GPU's.
         twin = copy.deepcopy(agent)
-        learner = Learner(twin, config, torch.Generator().manual_seed(1))
-        learner.stops_early = stops_early
-        outcomes.append({"losses": learner.update(rollout, labels), "weights": twin.state_dict()})
-        assert learner.optimizer.state["actor_logstd"]["step"] == 1
+        learner = Learner(config, twin, Method(), torch.Generator().manual_seed(1))
+        learner.step._can_look = stops_early
+        outcomes.append({"losses": learner.update(rollout, progress=0), "weights": twin.state_dict()})
+        assert learner.step.state_dict()["actor_logstd"]["step"] == 1
     torch.testing.assert_close(*outcomes)
 
 

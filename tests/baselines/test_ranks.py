@@ -37,6 +37,8 @@ def test_two_ranks_learn_as_one(tmp_path):
     assert 1 < first["update"]["steps"] < 30  # The KL limit stopped it.
     torch.testing.assert_close(first["update"], single["update"], rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(first["graphed"], first["update"], rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(first["contrary"], single["contrary"], rtol=1e-3, atol=1e-5)  # A changed loss.
+    assert not torch.allclose(first["contrary"]["critic.0.weight"], first["update"]["critic.0.weight"], atol=1e-3)
     # One for each of the three steps' statistics; then one for each epoch's advantages, and one for its minibatch.
     assert first["reductions"] == 3 + 2 * (first["update"]["steps"] + 1)
     assert first["votes"] == second["votes"] == [True, False]

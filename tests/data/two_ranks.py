@@ -9,35 +9,44 @@ from pathlib import Path
 
 import torch
 
-from manibench.baselines import AgentSpec, configure, default_agent, ranks, train
-from manibench.baselines.algorithms.ppo import trainer
-from manibench.baselines.algorithms.ppo.objective import log_probability
-from manibench.baselines.algorithms.ppo.rollout import Rollout
-from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines import AgentSpec, Method, Rollout, configure, default_agent, ppo_loss, ranks, train
 from manibench.baselines.evaluation.totals import EpisodeTotals
+from manibench.baselines.learning import graphs
+from manibench.baselines.ppo import Learner
+from manibench.baselines.runs.training_state import TrainingState
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tape import capture_on_tape
 
+graphs.capture_on_cuda = capture_on_tape
 folder, dies = Path(sys.argv[1]), sys.argv[2:] == ["die"]
 rank, count = ranks.index(), ranks.count()
 
 
-def update_on_a_share_of_one_batch(capture=None):
+def update_on_a_share_of_one_batch(graphed=False, contrary=False):
     torch.manual_seed(0)
     agent = default_agent(AgentSpec("tuned", 2, 5))
     columns = torch.randn(3, 8, 9) + torch.arange(8.0)[:, None] / 4  # The ranks' statistics differ.
     states, actions, values, advantages = columns.chunk(count, dim=1)[rank].split([5, 2, 1, 1], dim=2)
     with torch.no_grad():
         states = torch.stack([agent.prepare({"state": step}, True)["state"] for step in states])
-        old = log_probability(actions.flatten(0, 1), agent.actor_mean(states).flatten(0, 1), agent.actor_logstd)
+        old = agent.distribution(agent.actor_mean(states).flatten(0, 1), {}).log_probability(actions.flatten(0, 1))
     rollout = Rollout(
         {"state": states}, actions, old.view(3, -1), values[..., 0], None, None, None, EpisodeTotals(), {}
     )
     config = configure(num_envs=8, num_steps=3, num_minibatches=1, update_epochs=30, target_kl=0.05, learning_rate=1e-3)
-    learner = Learner(agent, config, torch.Generator(), capture=capture)
-    learner.update(rollout, advantages[..., 0])
-    return agent.state_dict() | {"steps": learner.optimizer.state["actor_logstd"]["step"]}
+
+    class GivenAdvantages(Method):
+        def estimate_advantages(self, rollout, config):
+            return advantages[..., 0]
+
+        def minibatch_loss(self, *arguments):
+            loss, metrics = ppo_loss(*arguments)
+            return -loss if contrary else loss, metrics
+
+    learner = Learner(config, agent, GivenAdvantages(), torch.Generator(), graphs=graphed)
+    learner.update(rollout, progress=0)
+    return agent.state_dict() | {"steps": learner.step.state_dict()["actor_logstd"]["step"]}
 
 
 seen = []
@@ -72,13 +81,14 @@ with ranks.joined(torch.device("cpu")):
     results |= {
         "votes": votes,
         "reductions": len(reductions),
-        "graphed": update_on_a_share_of_one_batch(capture_on_tape),
+        "graphed": update_on_a_share_of_one_batch(graphed=True),
+        "contrary": update_on_a_share_of_one_batch(contrary=True),
     }
     sizes = {"num_envs": 8, "num_steps": 4, "total_timesteps": 96, "num_eval_envs": 2, "render_mode": "sensors"}
     config = configure(run_dir=str(folder), exp_name="run", env_kwargs={"max_episode_steps": 5}, **sizes)
     config = replace(config, anneal_lr=False, protocol_episodes=2)
     config = replace(config, eval_freq=3)
-    with calls_of(trainer, "with_all_ranks") as gathers:
+    with calls_of(TrainingState, "of_all_ranks") as gathers:
         result = train(config, extra_loss=watch)
     results["gathers"] = len(gathers)
     results |= {"weights": result.policy.agent.state_dict(), "actions": torch.cat(seen), "metrics": result.metrics}

@@ -9,15 +9,13 @@ import torch
 
 from helpers import assert_identical, read_metrics, run_ppo
 from manibench import cli
-from manibench.baselines import AgentSpec, load_policy
-from manibench.baselines.algorithms.bc.agent import ChunkAgent
-from manibench.baselines.algorithms.ppo.imitation import DemonstrationStarts, imitation_loss
-from manibench.baselines.algorithms.ppo.presets import configure
+from manibench.baselines import ActionChunks, Agent, AgentSpec, bc, configure, imitation_loss, load_policy, make_config
 from manibench.baselines.networks.agent import with_memory
+from manibench.baselines.networks.chunks import ChunkAgent
 from manibench.baselines.policies.checkpoints import read_checkpoint
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.runs.config import DemoSettings
-from manibench.baselines.runs.demonstrations import load_demonstrations
+from manibench.baselines.runs.demonstrations import DemonstrationStarts, load_demonstrations
 
 BRIEFLY = ["--no_capture_video", "--env_kwargs", "max_episode_steps=3", "--num_eval_envs=2", "--protocol_episodes=2"]
 
@@ -32,8 +30,9 @@ def demos(tmp_path_factory):
     return record(tmp_path_factory.mktemp("demos") / "t.h5", "--noise=0.1")
 
 
-def loaded(path, env):
-    return load_demonstrations(DemoSettings(demos=str(path)), AgentInputs(env), torch.device("cpu"))
+def loaded(path, make_env):
+    env = AgentInputs(make_env("PickCube-v1", num_envs=2))
+    return load_demonstrations(DemoSettings(demos=str(path)), lambda _: env, torch.device("cpu"))
 
 
 def run_bc(run_dir, *flags, name="run"):
@@ -51,7 +50,7 @@ def test_the_inputs_are_what_was_observed_in_the_recording(demos, make_env, tmp_
         labels = torch.cat([torch.from_numpy(episode["actions"][:]) for episode in file.values()])
         for episode in file.values() if as_maniskills else ():
             del episode["env_states/contacts"]
-    got = loaded(tmp_path / "t.h5", make_env("PickCube-v1", num_envs=2))
+    got = loaded(tmp_path / "t.h5", make_env)
     torch.testing.assert_close(got.inputs["state"], observations, rtol=0, atol=1e-4)
     assert_identical(got.actions, labels)
     assert got.last_rows.unique().tolist() == (torch.tensor(got.lengths).cumsum(0) - 1).tolist()
@@ -64,7 +63,7 @@ def test_where_the_labels_go_two_ways_the_loss_is_least_on_the_commoner():
     assert imitation_loss(labels, labels) == pytest.approx(0, abs=1e-7)
 
 
-def test_an_intricate_tasks_preset_has_relative_poses_from_state_and_not_from_pixels(tmp_path):
+def test_a_precise_tasks_preset_has_relative_poses_from_state_and_not_from_pixels(tmp_path):
     path = str(record(tmp_path / "t.h5", env_id="PullCubeTool-v1", count=1))
     assert configure(demos=path).relative_poses
     assert not configure(demos=path, obs_mode="rgb").relative_poses
@@ -73,13 +72,14 @@ def test_an_intricate_tasks_preset_has_relative_poses_from_state_and_not_from_pi
 
 def test_a_share_of_episodes_start_from_the_demonstrations_and_the_rest_as_ever(demos, make_env):
     env, plain = (make_env("PickCube-v1", num_envs=200) for _ in range(2))
-    known = loaded(demos, env)
+    known = loaded(demos, make_env)
     starts = DemonstrationStarts(env, known, share=0.3)
     assert_identical(starts.reset(seed=0)[0], plain.reset(seed=0)[0])
     got, usual = (each.reset(options={"env_idx": range(150)})[0] for each in (starts, plain))
     replaced = (got != usual).any(dim=1)
     assert 30 < replaced[:150].sum() < 60
     assert not replaced[150:].any()
+    assert_identical(starts.from_demos, replaced)
     assert (got[replaced, None] - known.inputs["state"]).abs().amax(dim=2).amin(dim=1).max() < 1e-4
 
 
@@ -139,6 +139,52 @@ def test_cloning_resumes_exactly_and_its_checkpoint_needs_no_code(demos, tmp_pat
     assert load_policy(whole / "final_ckpt.pt").agent.memory_size == 1 + 2 * 8
     cli.main(["report", str(whole), f"--output={tmp_path / 'report'}"])
     assert "BC, " in (tmp_path / "report/table.md").read_text()
+
+
+def test_episodes_that_start_from_a_demonstration_are_logged_apart(demos, tmp_path):
+    flags = [f"--demos={demos}", "--clone_steps=0", "--demo_starts=1", "--no_stagger_episodes", *BRIEFLY]
+    rows = read_metrics(run_ppo("state", tmp_path, *flags, "--total_timesteps=48"))
+    counts = [sum(row.get(f"{group}/episodes", 0) for row in rows) for group in ("train", "demo_starts")]
+    assert counts == [4, 12]  # Each of four envs plays four episodes, of which the first is the task's own.
+
+
+def test_a_run_from_a_checkpoint_inherits_its_demonstrations(tmp_path, capsys):
+    folder = run_ppo("state", tmp_path, "--checkpoint=pretrained:PokeCube-v1", *BRIEFLY)
+    cli.main(["ppo", f"--resume={folder}", "--total_timesteps=48"])
+    assert read_checkpoint(folder / "final_ckpt.pt").provenance["demos"] == "PokeCube.h5"
+    cli.main(["report", str(folder), f"--output={tmp_path / 'report'}"])
+    assert "from demonstrations, from a checkpoint" in (tmp_path / "report/table.md").read_text()
+
+
+class ActorAlone(Agent):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.layer = torch.nn.Linear(spec.state_size, spec.action_size)
+
+    def action_mean(self, inputs):
+        return self.layer(inputs["state"])
+
+
+class ChunksWithEncoder(ActionChunks):
+    def make_encoder(self, spec):
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 2, 8, 8), torch.nn.Flatten())
+
+
+@pytest.mark.parametrize(
+    ("flags", "parts", "layer"),
+    [
+        ({}, {"make_agent": ActorAlone}, "layer.weight"),
+        ({"obs_mode": "rgb", "image_size": 16}, {"method": ChunksWithEncoder}, "features.encoder.0.weight"),
+    ],
+)
+def test_cloning_trains_a_users_network(demos, tmp_path, flags, parts, layer):
+    flags = flags | {"minibatch_size": 8, "total_timesteps": 1600, "num_eval_envs": 1, "num_eval_steps": 1}
+    flags |= {"capture_video": False, "protocol_episodes": 0, "run_dir": str(tmp_path)}
+    folder = bc.train(make_config(bc.Config, demos=str(demos), **flags), **parts).folder
+    first, second = (row["losses/imitation"] for row in read_metrics(folder) if "losses/imitation" in row)
+    assert second < first
+    trained = load_policy(folder / "final_ckpt.pt", **parts).agent.state_dict()
+    assert not torch.equal(trained[layer], read_checkpoint(folder / "ckpt_1.pt").weights[layer])
 
 
 @pytest.mark.slow

@@ -12,8 +12,17 @@ import torch
 
 from helpers import PICK_CUBE, ROOT, TINY, assert_identical, decode, read_metrics, run_ppo, run_python
 from manibench import cli
-from manibench.baselines import AgentSpec, Method, configure, default_agent, evaluate, load_policy, parse_args, train
-from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines import (
+    AgentSpec,
+    GradientStep,
+    Method,
+    configure,
+    default_agent,
+    evaluate,
+    load_policy,
+    parse_args,
+    train,
+)
 from manibench.baselines.networks.tuned import TunedStateAgent
 from manibench.envs import UsageError
 from manibench.envs.tasks import TASKS, register_task
@@ -250,7 +259,7 @@ def test_the_image_size_moves_no_layer_between_the_optimisers(choice):
     def on_muon(size):
         agent = default_agent(AgentSpec("tuned", 8, 25, (size, size, 3), **choice))
         return [
-            name for name, state in Learner(agent, configure(), None).optimizer.state.items() if "step" not in state
+            name for name, state in GradientStep(agent, None, muon=True).state_dict().items() if "step" not in state
         ]
 
     assert on_muon(40) == on_muon(64) == on_muon(16)

@@ -15,10 +15,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import ROOT, SCRIPTS, TINY, assert_identical, decode, read_metrics, run_ppo
-from manibench.baselines import configure, load_policy, ppo, train
-from manibench.baselines.algorithms.ppo.rollout import Collector
+from manibench.baselines import Collector, configure, load_policy, ppo, train
 from manibench.baselines.policies.checkpoints import numbered_checkpoints, read_checkpoint
 from manibench.envs import SimulationError
+from manibench.envs.utils.user_modules import imported_modules
 
 FLAGS = [
     *TINY, "--total_timesteps=192", "--eval_freq=3", "--render_mode=sensors",
@@ -47,6 +47,10 @@ def assert_same_run(folder, expected):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def adam_steps(path):
+    return read_checkpoint(path).training["ranks"][0]["kept"]["optimizer"]["actor_logstd"]["step"]
 
 
 def resume(folder, *flags):
@@ -85,7 +89,7 @@ def test_a_signal_saves_and_the_run_ends_as_if_it_had_not_come(
         run_ppo("state", tmp_path, *FLAGS, name="mön run")
     assert stopped.value.code == 128 + number
     assert f"--resume '{tmp_path / 'mön run'}'" in capsys.readouterr().err
-    assert numbered_checkpoints(tmp_path / "mön run")[-1].name == f"ckpt_{rollout}.pt"
+    assert numbered_checkpoints(tmp_path / "mön run")[-1].name == f"ckpt_{rollout + 1}.pt"  # It finished the iteration.
     moved = (tmp_path / "mön run").rename(tmp_path / "moved")
     resume(moved)
     assert_same_run(moved, whole)
@@ -173,6 +177,39 @@ def test_a_finished_run_is_extended(tmp_path):
     assert json.loads((short / "config.json").read_text())["config"]["total_timesteps"] == 192
 
 
+def test_training_longer_keeps_the_finished_policy_and_its_score(tmp_path):
+    folder = run_ppo("state", tmp_path, *FLAGS, "--total_timesteps=32", "--no_capture_video", "--protocol_episodes=2")
+    policy, score = (folder / "final_ckpt.pt").read_bytes(), json.loads((folder / "protocol.json").read_text())
+    resume(folder, "--total_timesteps=48")
+    kept = folder / "finished_at_32"
+    assert (kept / "final_ckpt.pt").read_bytes() == policy
+    assert json.loads((kept / "protocol.json").read_text()) == score | {"checkpoint": str(kept / "final_ckpt.pt")}
+    assert json.loads((folder / "protocol.json").read_text())["step"] == 48
+
+
+def test_resuming_runs_no_code_that_only_the_folder_names(tmp_path, capsys):
+    module, mark = tmp_path / "mine.py", tmp_path / "imported"
+    module.write_text(f"open({str(mark)!r}, 'w').close()")
+    folder = run_ppo("state", tmp_path, "--no_capture_video", "--num_eval_steps=1", f"--import_module={module}")
+    mark.unlink()
+    imported_modules.clear()
+    with pytest.raises(SystemExit, match="2"):
+        resume(folder, "--total_timesteps=48")
+    assert "give that flag again" in capsys.readouterr().err
+    assert not mark.exists()
+    resume(folder, "--total_timesteps=48", f"--import_module={module}")
+    assert read_metrics(folder)[-1]["step"] == 48
+
+
+def test_a_second_ctrl_c_stops_at_once_and_the_run_resumes_from_its_last_checkpoint(whole, tmp_path, during_rollout):
+    during_rollout(5, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(SystemExit, match="130"):
+        run_ppo("state", tmp_path, *FLAGS)
+    assert numbered_checkpoints(tmp_path / "run")[-1].name == "ckpt_4.pt"
+    resume(tmp_path / "run")
+    assert_same_run(tmp_path / "run", whole)
+
+
 def test_checkpoints_go_by_the_clock_and_the_best_and_last_few_stay(tmp_path):
     folder = run_ppo(
         "state", tmp_path, *FLAGS, "--checkpoint_minutes=1e-9", "--keep_checkpoints=3", "--no_capture_video"
@@ -227,18 +264,19 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(whole, tmp_path, capsy
 
 def test_a_stored_run_of_checkpoint_version_2_resumes(tmp_path, capsys):
     folder = shutil.copytree(ROOT / "tests/data/run_v2", tmp_path / "run")
-    steps = read_checkpoint(folder / "ckpt_3.pt").training["optimizer"]["actor_logstd"]["step"]
+    steps = adam_steps(folder / "ckpt_3.pt")
     resume(folder, "--total_timesteps=48")
     assert [row["step"] for row in read_metrics(folder) if "losses/entropy" in row] == [16, 32, 48]
-    assert read_checkpoint(folder / "ckpt_4.pt").training["optimizer"]["actor_logstd"]["step"] > steps
+    assert adam_steps(folder / "ckpt_4.pt") > steps
     printed = capsys.readouterr()
     assert "preset has changed since this run began" in printed.out
     assert "has changed from version" in printed.err
     assert json.loads((folder / "config.json").read_text())["began_on_task_version"] < 3
 
 
-def test_a_stored_run_of_checkpoint_version_3_acts_as_it_did_and_resumes(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/data/run_v3", tmp_path / "run")
+@pytest.mark.parametrize("name", ["run_v3", "run_v4"])
+def test_a_stored_run_from_pixels_acts_as_it_did_and_resumes(tmp_path, name):
+    folder = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "run")
     image = (torch.arange(768) * 37 % 256).to(torch.uint8).view(1, 16, 16, 3)
     action = load_policy(folder / "ckpt_3.pt")({"state": torch.linspace(-1, 1, 25)[None], "rgb": image})
     assert action[0].tolist() == pytest.approx(json.loads((folder / "actions.json").read_text()), abs=1e-5)

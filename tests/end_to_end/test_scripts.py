@@ -15,8 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from helpers import ROOT, SCRIPTS, TINY, assert_identical, decode, read_metrics, run_ppo, run_python
 from manibench import cli
-from manibench.baselines import Agent, configure, evaluate, load_policy, parse_args, train
-from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines import Agent, GradientStep, Run, configure, evaluate, load_policy, parse_args, train
 from manibench.baselines.evaluation.during_training import FIRST_EVALUATION_ENV
 from manibench.baselines.networks.tuned import TunedStateAgent
 from manibench.cli.bench.learning import success_with_swapped_images
@@ -146,20 +145,20 @@ def test_a_run_that_reads_simulator_state_says_so_wherever_it_is_shown(tmp_path,
 
 @pytest.mark.parametrize("flags", [{"obs_mode": "state"}, {"obs_mode": "rgb"}, {"preset": "maniskill"}], ids=str)
 def test_the_critics_own_thread_changes_no_bit(tmp_path, monkeypatch, flags):
-    """A loss of zero forces the plain update. The KL limit is low enough to end some updates early."""
-    calls, side_by_side = [], Learner._gradients_side_by_side
-    monkeypatch.setattr(Learner, "_gradients_side_by_side", lambda *args: calls.append(1) or side_by_side(*args))
+    """The KL limit is low enough to end some updates early."""
+    calls, side_by_side = [], GradientStep._gradients_on_two_threads
+    monkeypatch.setattr(GradientStep, "_gradients_on_two_threads", lambda *args: calls.append(1) or side_by_side(*args))
     sizes = {"num_envs": 8, "num_steps": 4, "num_minibatches": 2, "total_timesteps": 128, "num_eval_steps": 1}
     others = {"target_kl": 0.02, "capture_video": False, "num_eval_envs": 1, "run_dir": str(tmp_path)}
     config = configure(**flags, **sizes, **others, num_threads=2, torch_threads=1, protocol_episodes=0)
-    plain = train(config, extra_loss=lambda *_: torch.zeros(()))
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "critic_thread", None)
+        plain = train(config)
     assert not calls
     threaded = train(config)
     assert 4 < len(calls) < 4 * 8
     assert_identical(threaded.policy.state_dict(), plain.policy.state_dict())
-    assert without_times(threaded.folder) == [
-        {tag: value for tag, value in row.items() if tag != "losses/extra"} for row in without_times(plain.folder)
-    ]
+    assert without_times(threaded.folder) == without_times(plain.folder)
 
 
 def test_flags_win_over_the_preset_in_every_spelling():

@@ -10,12 +10,19 @@ from gymnasium.spaces import flatdim
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from helpers import EVERY_TASK
-from manibench.baselines import AgentSpec, configure, default_agent
-from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.rollout import Collector, Rollout
-from manibench.baselines.algorithms.ppo.update import Learner
+from manibench.baselines import (
+    AgentSpec,
+    Collector,
+    EpisodeSettings,
+    Method,
+    Rollout,
+    TrainingEnv,
+    configure,
+    default_agent,
+)
 from manibench.baselines.evaluation.totals import EpisodeTotals
 from manibench.baselines.policies.inputs import AgentInputs
+from manibench.baselines.ppo import Learner
 from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import BatchedEnv
 from manibench.envs.core.seeding import EpisodeRandom
@@ -25,7 +32,6 @@ from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.tabletop.push_cube import PushCube
 from manibench.envs.utils.tensors import leaves
 from manibench.envs.world import kinematics
-from manibench.wrappers import ManiSkillVectorEnv
 
 META = torch.device("meta")
 
@@ -110,8 +116,11 @@ def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
     reads = []
     monkeypatch.setattr(BatchedEnv, "check_faults", lambda self, mask: reads.append(mask) or torch.tensor([1, 3]))
     env = AgentInputs(meta_env(PushCube))
-    vector, agent = ManiSkillVectorEnv(env, record_metrics=True), default_agent(AgentSpec("tuned", 8, 35)).to(META)
-    rollout = Collector(vector, agent, env.get_obs(), None).collect(3)
+    vector, agent = (
+        TrainingEnv(env, EpisodeSettings(num_envs=4), seed=0),
+        default_agent(AgentSpec("tuned", 8, 35)).to(META),
+    )
+    rollout = Collector(vector, agent, None).collect(3)
     assert (len(reads), rollout.episodes.count, rollout.rewards.device) == (3, 6, META)
 
 
@@ -121,7 +130,7 @@ def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
     [
         AgentSpec("tuned", 8, 35, pose_columns=(18, 28), point_columns=(25,)),
         AgentSpec("tuned", 8, 25, (16, 16, 3), privileged_size=35),
-        AgentSpec("tuned", 8, 25, (16, 16, 3)),
+        AgentSpec("tuned", 8, 25, (16, 16, 3), encoder="patches"),
         AgentSpec("tuned", 8, 25, (16, 16, 8), encoder="keypoints", depth_channels=2),
         AgentSpec("maniskill", 8, 25, (36, 36, 3)),
     ],
@@ -135,6 +144,5 @@ def test_an_update_stays_on_the_device(mode, spec):
         inputs = {key: value.unflatten(0, (2, 4)) for key, value in agent.prepare(inputs).items()}
         numbers, dones = torch.empty(2, 4, device=META), torch.empty(2, 4, dtype=torch.bool, device=META)
         rollout = Rollout(inputs, torch.empty(2, 4, 8, device=META), *[numbers] * 4, dones, EpisodeTotals(), {})
-        estimates = objective.advantages(numbers, numbers, numbers, dones, 0.9, 0.9)
-        losses = Learner(agent, config, None).update(rollout, estimates)
+        losses = Learner(config, agent, Method(), None).update(rollout, progress=0)
     assert {loss.device for loss in losses.values()} == {META}

@@ -133,7 +133,7 @@ def test_what_cannot_fit_is_refused_before_it_is_built(little_memory, make_env, 
 )
 def test_commands_count_their_networks_and_buffers(little_memory, monkeypatch, tmp_path, capsys, words, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("manibench.baselines.runs.run._initial_policy", None)
+    monkeypatch.setattr("manibench.baselines.runs.setup._initial_policy", None)
     with pytest.raises(SystemExit, match="2"):
         cli.main(words.split())
     assert message in capsys.readouterr().err

@@ -5,9 +5,7 @@ import torch
 
 from helpers import WARP_DEVICES, assert_identical, edit_state, minibatches, random_actions, read_metrics, run_ppo
 from manibench import cli
-from manibench.baselines import AgentSpec, configure, default_agent
-from manibench.baselines.algorithms.ppo import objective
-from manibench.baselines.algorithms.ppo.rollout import Collector
+from manibench.baselines import AgentSpec, Collector, EpisodeSettings, TrainingEnv, configure, default_agent, gae
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks.tabletop.push_cube import PushCube
@@ -60,13 +58,13 @@ def test_the_dump_replays(make_env, tmp_path, capsys):
 
 
 def test_the_step_stays_out_of_the_update(make_env, monkeypatch):
-    config = configure(num_envs=3, num_steps=4, num_minibatches=2, update_epochs=1)
+    config = configure(num_envs=3, num_steps=4, num_minibatches=2, update_epochs=1, gamma=0.9)
     env = AgentInputs(make_env(num_envs=3))
     step = TaskEnv.step
     monkeypatch.setattr(TaskEnv, "step", lambda e, a: (e.elapsed_steps[0] == 2 and poison(e, 1)) or step(e, a))
-    vector = ManiSkillVectorEnv(env, record_metrics=True, recover=True)
-    rollout = Collector(vector, default_agent(AgentSpec("tuned", 8, 35)), env.get_obs(), None).collect(4)
-    estimates = objective.advantages(rollout.rewards, rollout.values, rollout.next_values, rollout.dones, 0.9, 0.9)
+    vector = TrainingEnv(env, EpisodeSettings(num_envs=3), seed=0)
+    rollout = Collector(vector, default_agent(AgentSpec("tuned", 8, 35)), None).collect(4)
+    estimates = gae(rollout, config)
     used = torch.cat([batch.actions for batch in minibatches(rollout, estimates, config, None)])
     assert (len(used), len(used.unique(dim=0)), rollout.episodes.count) == (12, 11, 0)
     assert not (used == rollout.actions[2, 1]).all(dim=1).any()
