@@ -12,7 +12,7 @@ import tyro
 
 from manibench.cli.probes import PROBES
 
-_SECONDS_PER_PROBE = 1200  # Compiling MuJoCo Warp's kernels takes minutes.
+_SECONDS_PER_PROBE = 3600  # Long enough to compile MuJoCo Warp's kernels for a GPU.
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,14 @@ def _cores() -> str:
 def _cuda() -> str:
     import torch
 
+    from manibench.envs.utils.gpus import missing_kernels, reinstall_advice
+
     if not torch.cuda.is_available():
+        if advice := reinstall_advice():
+            raise RuntimeError(f"nvidia-smi finds a GPU, and torch {torch.__version__} does not. {advice}")
         raise Absent("this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU")
+    if problem := missing_kernels(torch.cuda.current_device()):
+        raise RuntimeError(problem)
     torch.ones(1, device="cuda").sum().item()
     return ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
 
@@ -66,9 +72,10 @@ def _libraries() -> str:
 def _vulkan() -> str:
     _maniskill()
     import sapien
-    import torch
 
-    device = sapien.Device("cuda" if torch.cuda.is_available() else "cpu")
+    from manibench.envs.utils.gpus import has_usable_gpu
+
+    device = sapien.Device("cuda" if has_usable_gpu() else "cpu")
     sapien.render.RenderSystem(device)
     return f"SAPIEN can render on {device.name or device}"
 
@@ -135,11 +142,12 @@ PROBES = {
     ),
     "mujoco_cpu": Probe(lambda: _backend("mujoco_cpu"), f"Fix any failure above first. {_REINSTALL}", essential=True),
     "cuda": Probe(
-        _cuda, "For a GPU, install NVIDIA's driver and a CUDA build of torch, and check CUDA_VISIBLE_DEVICES."
+        _cuda,
+        "For a GPU, install NVIDIA driver 580 or newer and a CUDA build of torch, and check CUDA_VISIBLE_DEVICES.",
     ),
     "mujoco_warp": Probe(
         lambda: _backend("mujoco_warp"),
-        "Fix `cuda` first. Warp needs NVIDIA driver 580 or newer. The CPU can simulate instead.",
+        "Fix `cuda` first. The CPU can simulate instead.",
     ),
     "wandb": Probe(_wandb, "To log online, run `wandb login` and `wandb online`, and unset WANDB_MODE."),
     "maniskill": Probe(

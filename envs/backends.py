@@ -16,21 +16,22 @@ from manibench.envs.maniskill.registry import known_ids
 from manibench.envs.tasks.registry import OWN_TASK, TASKS
 from manibench.envs.utils.assets import NO_MANISKILL, installed_maniskill
 from manibench.envs.utils.cache import cache_dir
-from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.errors import UsageError, check_choice, crash_cause
 from manibench.envs.utils.files import atomic_path
+from manibench.envs.utils.gpus import has_usable_gpu, missing_kernels
+from manibench.envs.utils.kernel_cache import COMPILE_LIMIT_MINUTES, COMPILING_NOTICE
 
 SIM_BACKENDS = ("auto", "mujoco_cpu", "mujoco_warp", "physx", "physx_cpu", "physx_cuda")
 """`physx` is whichever of the next two suits the device."""
 _OLDER_NAMES = {"cpu": "physx_cpu", "gpu": "physx_cuda", "cuda": "physx_cuda"}
 _CPU = torch.device("cpu")
-_SELF_TEST_SECONDS = 1200
 _MANISKILL_ROBOTS = ("fetch", "widowxai", "widowxai_wristcam", "xarm6_robotiq", "xarm6_robotiq_wristcam")
 _PORTED_LATER = ("RotateValveLevel", "TriFingerRotateCubeLevel", "SO100GraspCube-")
 """How the ids begin for which `auto` meant PhysX in the first releases."""
 
 
 def parse_device(device: str | torch.device) -> torch.device:
-    """The CPU, or a CUDA device that exists, with its index."""
+    """The CPU, or a CUDA device that torch can run on, with its index."""
     try:
         parsed = torch.device(device)
     except (RuntimeError, TypeError):
@@ -44,6 +45,8 @@ def parse_device(device: str | torch.device) -> torch.device:
     index = torch.cuda.current_device() if parsed.index is None else parsed.index
     if index >= torch.cuda.device_count():
         raise UsageError(f"device {str(device)!r} does not exist: torch finds {torch.cuda.device_count()} GPUs.")
+    if (problem := missing_kernels(index)) is not None:
+        raise UsageError(f"device {str(device)!r} cannot be used: {problem}")
     return torch.device("cuda", index)
 
 
@@ -78,10 +81,15 @@ def choose_backend(
         name.startswith("physx") or (name == "auto" and not is_ported(env_id, robot_uids))
     ) and not installed_maniskill():
         raise UsageError(f"This would run {env_id} on PhysX, which is ManiSkill's engine. {NO_MANISKILL}")
-    if device is None and name in ("mujoco_warp", "physx_cuda") and not torch.cuda.is_available():
+    needs_gpu = name in ("mujoco_warp", "physx_cuda")
+    if device is None and needs_gpu and not torch.cuda.is_available():
         raise UsageError(f"{name} needs an NVIDIA GPU, and torch finds none. Use sim_backend 'auto'.")
-    on_gpu = torch.cuda.is_available() and not name.endswith("cpu")
-    chosen = parse_device(device if device is not None else "cuda" if on_gpu else "cpu")
+    if device is not None:
+        chosen = parse_device(device)
+    elif needs_gpu or (not name.endswith("cpu") and has_usable_gpu()):
+        chosen = parse_device("cuda")
+    else:
+        chosen = _CPU
     if name == "physx" or (name == "auto" and not is_ported(env_id, robot_uids)):
         return Backend(f"physx_{chosen.type}", chosen)
     if name == "auto":
@@ -107,17 +115,17 @@ def automatic_backend(device: torch.device) -> Backend:
 
 def gpu_problem(device: torch.device) -> str | None:
     """Why Warp cannot be trusted with this GPU, if it cannot. The verdict holds until the GPU or any code changes."""
-    from manibench.envs.utils.warp_runtime import describe_gpu
+    from manibench.envs.utils.warp_runtime import WARP_NEEDS, describe_gpu
 
     if (gpu := describe_gpu(device)) is None:
-        return "torch can use the GPU but Warp cannot (it needs NVIDIA driver 580 or newer)"
+        return f"torch can use the GPU but Warp cannot (it needs {WARP_NEEDS})"
     packages = ("manibench", "torch", "mujoco-warp", "warp-lang")
     key = " ".join([gpu, *map(importlib.metadata.version, packages), _digest_of_our_code()])
     record = cache_dir() / f"self-test-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     try:
         problem = json.loads(record.read_text())["problem"]
     except (OSError, ValueError, KeyError, TypeError):
-        print(f"Testing the simulator on {gpu}, once. Compiling its kernels takes a few minutes.", file=sys.stderr)
+        print(f"Testing the simulator on {gpu}, once. {COMPILING_NOTICE}", file=sys.stderr)
         problem, final = run_self_test(device)
         if not final:
             return problem
@@ -141,11 +149,18 @@ def run_self_test(device: torch.device) -> tuple[str | None, bool]:
     """
     command = [sys.executable, "-m", "manibench.envs.self_test", str(device)]
     try:
-        process = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SELF_TEST_SECONDS)
+        process = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=60 * COMPILE_LIMIT_MINUTES
+        )
     except subprocess.TimeoutExpired:
-        return f"the GPU's self-test did not finish in {_SELF_TEST_SECONDS} s", False
+        return f"the GPU's self-test did not finish in {COMPILE_LIMIT_MINUTES} minutes", False
     if process.returncode:
-        cause = process.stderr.strip().splitlines()[-1:] or [f"exit code {process.returncode}"]
-        return f"the GPU's self-test crashed: {cause[0]}", False
+        problem = f"the GPU's self-test crashed: {crash_cause(process.stderr, process.returncode)}"
+        log = cache_dir() / f"self-test-cuda{device.index}.log"
+        with contextlib.suppress(OSError):
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.write_text(process.stdout + process.stderr, encoding="utf-8")
+            problem += f" (the whole log is in {log})"
+        return problem, False
     differences = json.loads(process.stdout.splitlines()[-1])
     return f"the GPU's self-test disagrees with the CPU: {'; '.join(differences)}" if differences else None, True

@@ -15,7 +15,7 @@ from manibench.envs.core.base import BatchedEnv
 from manibench.envs.factory import make
 from manibench.envs.native.expert import Expert
 
-_ARGUMENTS: dict[str, Any] = {
+ARGUMENTS: dict[str, Any] = {
     "env_id": "PickCube-v1",
     "num_envs": 8,
     "robot_uids": "panda_wristcam",
@@ -36,8 +36,8 @@ def differences(device: str) -> list[str]:
 
 def measure(device: str) -> Measured:
     with (
-        make(sim_backend="mujoco_cpu", **_ARGUMENTS) as reference,
-        make(sim_backend="mujoco_warp", device=device, **_ARGUMENTS) as tested,
+        make(sim_backend="mujoco_cpu", **ARGUMENTS) as reference,
+        make(sim_backend="mujoco_warp", device=device, **ARGUMENTS) as tested,
     ):
         results = [stage(reference, tested) for stage in (_resets, _free_motion, _grasp, _images)]
     return {what: result for stage in results for what, result in stage.items()}

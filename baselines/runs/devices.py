@@ -12,6 +12,7 @@ from manibench.baselines.runs.config import MachineSettings
 from manibench.envs.backends import automatic_backend, choose_backend, is_ported, parse_device
 from manibench.envs.core.backend import Backend
 from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.gpus import has_usable_gpu
 from manibench.envs.utils.machine import usable_cores
 
 
@@ -25,7 +26,7 @@ def choose_devices(
     if not cuda and device not in (None, "cpu"):
         raise UsageError(f"--no_cuda contradicts --device {device}.")
     named = device if cuda else "cpu"
-    wanted = named or ("cuda" if torch.cuda.is_available() else "cpu")
+    wanted = named or ("cuda" if has_usable_gpu() else "cpu")
     learner = parse_device(f"cuda:{ranks.index_on_machine()}" if wanted == "cuda" and ranks.count() > 1 else wanted)
     if sim_backend == "auto" and test_gpu and is_ported(env_id, robot_uids):
         return _agreed(automatic_backend(learner), learner), learner
@@ -58,21 +59,38 @@ def torch_settings(config: MachineSettings, seed: int, device: torch.device) -> 
 
     Our own sampling has its own generator. The global one is seeded for layers: their first weights, and dropout.
     """
-    threads, backends = torch.get_num_threads(), torch.backends
-    before = backends.cudnn.deterministic, backends.cuda.matmul.allow_tf32
+    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_tf32(config.tf32))
         stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             torch.cuda.manual_seed(seed)
         torch.set_num_threads(config.torch_threads or config.num_threads or min(threads, cpu_threads(config)))
-        backends.cudnn.deterministic, backends.cuda.matmul.allow_tf32 = config.torch_deterministic, config.tf32
+        torch.backends.cudnn.deterministic = config.torch_deterministic
         try:
             yield
         finally:
             torch.set_num_threads(threads)
-            backends.cudnn.deterministic, backends.cuda.matmul.allow_tf32 = before
+            torch.backends.cudnn.deterministic = deterministic
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """Allow or forbid TF32 in a GPU's matrix products, whichever of torch's two switches the caller has used.
+
+    Only `fp32_precision` can always be read. Only `allow_tf32` sets both, and while they disagree, whatever reads the
+    older one raises, as parts of torch's compiler do.
+    """
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before == "tf32"
+        matmul.fp32_precision = before
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def _start(settings: TrackingSettings, folder: Path, config: dict[str, Any]) -> 
             group=settings.wandb_group,
             name=folder.name,
             id=config["run_id"],
-            resume="allow" if config["resume"] and mode is None and wandb.setup().settings.mode == "online" else None,
+            resume="allow" if config["resume"] else None,
             config=config,
             dir=folder,
             mode=mode,

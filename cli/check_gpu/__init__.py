@@ -6,25 +6,28 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
 import tyro
 
+from manibench.cli.check_gpu.compiling import compile_groups
 from manibench.cli.table import format_table
 from manibench.envs import UsageError
 from manibench.envs.backends import parse_device
 from manibench.envs.tasks import TASKS
-from manibench.envs.utils.errors import check_choice, check_float
+from manibench.envs.utils.errors import check_choice, check_float, crash_cause
 from manibench.envs.utils.files import check_writable
+from manibench.envs.utils.kernel_cache import COMPILE_LIMIT_MINUTES
 from manibench.envs.utils.machine import usable_cores
 
 _UNTIMED_UNTIL = 0.5
 _TIMED_UNTIL = {"training": 0.68, "rates": 0.81, "kernels": 0.88, "threads": 0.96}
 """The share of --minutes by which each part must end. What one leaves goes to the next."""
 _MOST_SHARDS = 6
+_COMPILING = "Compiling kernels. The first time, this can take 20 minutes or more for all tasks."
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,10 @@ class Options:
     """cuda or cuda:N. With cpu, it is a tiny rehearsal on Warp's CPU device, whose speeds mean nothing."""
     tasks: tuple[str, ...] = ()
     """The tasks to compare with mujoco_cpu and with ManiSkill's pictures. By default, all."""
+    compile_minutes: float = COMPILE_LIMIT_MINUTES
+    """The limit for compiling kernels, which comes first. Those that were compiled stay cached."""
     minutes: float = 9
-    """Parts that have not ended in their share of this are stopped. With fewer than 16 cores, give more."""
+    """The time after compiling. Parts that overrun their share of it are stopped. With fewer than 16 cores, give more."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,11 @@ class Finding:
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
-    started, device = time.monotonic(), str(parse_device(options.device))
+    device = str(parse_device(options.device))
     tasks = [check_choice("--tasks", task, TASKS) for task in options.tasks] or sorted(TASKS)
-    seconds, folder = 60 * check_float("--minutes", options.minutes, 0), options.output.absolute()
+    compile_seconds = 60 * check_float("--compile_minutes", options.compile_minutes, 0)
+    seconds = 60 * check_float("--minutes", options.minutes, 0)
+    folder = options.output.absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{options.output} already exists. Choose another --output.")
     check_writable(folder / "summary.md")
@@ -74,14 +81,25 @@ def main(argv: Sequence[str], prog: str) -> None:
         findings.append(finding)
         _write_summary(folder, findings)
 
-    # These spend most of their time compiling kernels, each on one core, so they run side by side.
+    def run_side_by_side(jobs: Sequence[Job], at_once: int, deadline: float) -> None:
+        with ThreadPoolExecutor(at_once) as pool:
+            for finding in pool.map(lambda job: run_job(job, device, folder, deadline), jobs):
+                note(finding)
+
+    print(_COMPILING, flush=True)
+    compiling = [Job(f"compiling_{i + 1}", "compiling", group) for i, group in enumerate(compile_groups(tasks))]
+    began_compiling = time.monotonic()
+    run_side_by_side(compiling, usable_cores(), began_compiling + compile_seconds)
+    started = time.monotonic()
+    print(
+        f"Compiling took {(started - began_compiling) / 60:.1f} minutes. The rest takes at most {options.minutes:g}.",
+        flush=True,
+    )
+
     shards = min(len(tasks), _MOST_SHARDS, max(1, usable_cores() // 2))
     untimed = [Job("versions", "versions"), Job("self_test", "self_test"), Job("pictures", "pictures", tasks)]
     untimed += [Job(f"agreement_{i + 1}", "agreement", tasks[i::shards]) for i in range(shards)]
-    with ThreadPoolExecutor(len(untimed)) as pool:
-        running = [pool.submit(run_job, job, device, folder, started + _UNTIMED_UNTIL * seconds) for job in untimed]
-        for finished in as_completed(running):
-            note(finished.result())
+    run_side_by_side(untimed, len(untimed), started + _UNTIMED_UNTIL * seconds)
     for part, share in _TIMED_UNTIL.items():
         note(run_job(Job(part, part), device, folder, started + share * seconds))
     print(f"Wrote {options.output}. Start with summary.md.")
@@ -99,7 +117,7 @@ def run_job(job: Job, device: str, folder: Path, deadline: float) -> Finding:
     ):
         try:
             code = process.wait(max(0.0, deadline - started))
-            status = f"FAILED with exit code {code}; see {log.name}" if code else "ok"
+            status = f"FAILED, see {log.name}: {crash_cause(log.read_text(errors='replace'), code)}" if code else "ok"
         except psutil.TimeoutExpired:
             status = "OUT OF TIME"
         finally:

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,13 +24,15 @@ from manibench.cli.bench.processes import run_command, training_command
 from manibench.cli.bench.scaling import measure_scaling
 from manibench.cli.bench.stepping import measure_stepping
 from manibench.cli.check_gpu.comparisons import compare_pictures, compare_with_cpu
+from manibench.cli.check_gpu.compiling import TIMED_TASK, compile_kernels
 from manibench.envs import self_test as gpu_self_test
 from manibench.envs.backends import parse_device
 from manibench.envs.core.backend import Backend
 
 Rows = Iterator[dict[str, Any]]
 
-_TASK, _README_ENVS, _SLOWEST_KERNELS = "PushCube-v1", 1024, 30
+_TASK, _README_ENVS, _SLOWEST_KERNELS = TIMED_TASK, 1024, 30
+_EVALUATION_ENVS, _RATE_ENVS = 256, (1024, 4096, 16384)
 _TINY_RUN = (
     "--num_envs=4", "--num_steps=4", "--total_timesteps=32", "--num_eval_envs=2", "--num_eval_steps=2",
     "--protocol_episodes=0", "--render_mode=sensors",
@@ -44,6 +48,17 @@ class Setting:
     @property
     def is_rehearsal(self) -> bool:
         return self.backend.device.type == "cpu"
+
+
+def compiling(setting: Setting) -> Rows:
+    sizes = () if setting.is_rehearsal else sorted({_EVALUATION_ENVS, _README_ENVS, *_RATE_ENVS})
+
+    def timed(task: str) -> dict[str, Any]:
+        started = time.monotonic()
+        compile_kernels(task, str(setting.backend.device), sizes)
+        return {"task": task, "seconds": time.monotonic() - started}
+
+    return _for_each_task(setting, timed)
 
 
 def versions(setting: Setting) -> Rows:
@@ -92,7 +107,7 @@ def training(setting: Setting) -> Rows:
 
 
 def rates(setting: Setting) -> Rows:
-    sizes, steps = ((2, 4), 2) if setting.is_rehearsal else ((1024, 4096, 16384), 50)
+    sizes, steps = ((2, 4), 2) if setting.is_rehearsal else (_RATE_ENVS, 50)
     for num_envs in sizes:
         for row in measure_stepping(_TASK, setting.backend, num_envs, steps, False, only=("rgb 64x64",)):
             yield {name: value for name, value in row.items() if name != "times_ManiSkill"}
@@ -135,18 +150,22 @@ def threads(setting: Setting) -> Rows:
     yield from measure_scaling(_TASK, cpu, num_envs, 25, varied=("num_threads",))
 
 
-def _for_each_task(setting: Setting, compare: Callable[[str], dict[str, Any]]) -> Rows:
+def _for_each_task(setting: Setting, measure: Callable[[str], dict[str, Any]]) -> Rows:
     for task in setting.tasks:
         try:
-            yield compare(task)
+            yield measure(task)
         except Exception as error:  # One task's failure is a finding, and the others may still work.
             traceback.print_exc()
             yield {"task": task, "passed": False, "error": " ".join(str(error).split())[:200]}
 
 
-_PARTS = {part.__name__: part for part in (versions, self_test, agreement, pictures, training, rates, kernels, threads)}
+_PARTS = {
+    part.__name__: part
+    for part in (compiling, versions, self_test, agreement, pictures, training, rates, kernels, threads)
+}
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait minutes for the compiler to return.
     part, device, file, *tasks = sys.argv[1:]
     with Path(file).open("w") as rows_file:
         for found in _PARTS[part](Setting(Backend("mujoco_warp", parse_device(device)), Path(file).parent, tasks)):

@@ -23,6 +23,7 @@ import torch
 
 from manibench.envs.maniskill.driver import VULKAN_FIX, Driver
 from manibench.envs.utils.errors import SimulationError, UsageError
+from manibench.envs.utils.gpus import has_usable_gpu
 from manibench.envs.utils.tensors import tree_map
 
 
@@ -30,7 +31,7 @@ def backend_arguments(device: torch.device) -> dict[str, Any]:
     """ManiSkill's names for simulating on `device`, and for rendering on a GPU wherever there is one."""
     if device.type == "cuda":
         return {"sim_backend": f"physx_cuda:{device.index}", "render_backend": str(device)}
-    return {"sim_backend": "physx_cpu", "render_backend": "gpu" if torch.cuda.is_available() else "cpu"}
+    return {"sim_backend": "physx_cpu", "render_backend": "gpu" if has_usable_gpu() else "cpu"}
 
 
 class LocalHost:

@@ -13,6 +13,7 @@ from torch import Tensor
 from manibench.envs.core.backend import Backend
 from manibench.envs.native.settings import EnvSettings
 from manibench.envs.native.simulation import Simulation
+from manibench.envs.physics.model import static_links
 from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.scene.description import (
     Actor,
@@ -66,6 +67,8 @@ def _check_scene(task: Task, control_mode: str) -> None:
             raise UsageError(f"{name} is resizable, so its shapes must be boxes or capsules.")
     for actor in scene.actors:
         _check_actor(actor)
+    for articulation in scene.articulations:
+        _check_static_links(articulation)
 
 
 def _check_articulation(articulation: Articulation, is_robot: bool) -> None:
@@ -83,6 +86,16 @@ def _check_articulation(articulation: Articulation, is_robot: bool) -> None:
         check_choice(f"kind of {joint.name}", joint.kind, ("revolute", "prismatic"))
         if joint.mimics is not None:
             check_choice(f"joint for {joint.name} to mimic", joint.mimics, (each.name for each in articulation.joints))
+
+
+def _check_static_links(articulation: Articulation) -> None:
+    """MuJoCo Warp places a static body's geoms only once, so it would not move them as their sizes change."""
+    for link in static_links(articulation):
+        if link.resizable and any(shape.collides for shape in link.shapes):
+            raise UsageError(
+                f"{articulation.name}/{link.name} is resizable, so it must not be welded to a fixed root. Give "
+                f"{articulation.name} kind='kinematic'."
+            )
 
 
 def _check_shape(body: str, shape: Shape) -> None:

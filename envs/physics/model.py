@@ -23,6 +23,7 @@ from manibench.envs.scene.description import (
     Ground,
     Inertial,
     Joint,
+    Link,
     Mesh,
     Scene,
     Shape,
@@ -145,6 +146,12 @@ def _carriers(articulation: Articulation) -> dict[str | None, str | None]:
     for link in articulation.links:
         carriers[link.name] = link.name if link.joint else carriers[link.parent]
     return carriers
+
+
+def static_links(articulation: Articulation) -> list[Link]:
+    """The links that are welded to the world: a fixed root, and those with no joint between it and them."""
+    carriers = _carriers(articulation)
+    return [link for link in articulation.links if articulation.kind == "fixed" and carriers[link.name] is None]
 
 
 def _weightless_links(articulation: Articulation) -> set[str]:

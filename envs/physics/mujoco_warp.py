@@ -1,7 +1,9 @@
 """The GPU backend: MuJoCo Warp, in captured graphs. It runs on Warp's CPU device too, which is how it is tested."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mujoco
@@ -12,9 +14,12 @@ from torch import Tensor
 from manibench.envs.physics import warp_kernels
 from manibench.envs.physics.base import Fault, Physics
 from manibench.envs.physics.model import ANGULAR_DAMPING, spin_dofs
-from manibench.envs.utils.warp_runtime import launch_graph, start_warp, using
+from manibench.envs.utils.errors import UsageError, say_once
+from manibench.envs.utils.kernel_cache import COMPILING_NOTICE
+from manibench.envs.utils.warp_runtime import WARP_NEEDS, describe_gpu, launch_graph, start_warp, using
 
 _DERIVED_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0", "geom_rbound", "geom_aabb")
+_SILENT_SECONDS = 30
 
 
 class MujocoWarp(Physics):
@@ -34,12 +39,16 @@ class MujocoWarp(Physics):
         `deterministic` orders contacts, rows and sums the same way in every run, which rules out the fastest solver.
         """
         start_warp()
+        if device.type == "cuda" and describe_gpu(device) is None:
+            raise UsageError(
+                f"Warp cannot use {device}: it needs {WARP_NEEDS}. Use sim_backend 'auto' or 'mujoco_cpu'."
+            )
         import mujoco_warp as mjw  # Importing it starts Warp, so it must follow our quiet start.
 
         self._device = device
         self.model = spec.compile()
         batched = [*per_env, *(_DERIVED_FIELDS if per_env else ())]
-        with using(device), wp.ScopedDevice(wp.device_from_torch(device)):
+        with using(device), wp.ScopedDevice(wp.device_from_torch(device)), _explaining_a_long_wait(device):
             m = mjw.put_model(self.model, batch_sizes=dict.fromkeys(batched, num_envs))
             # Its default collider for boxes is not C MuJoCo's, and a grasped cube ends up elsewhere.
             m.opt.disableflags |= mjw.DisableBit.NATIVECCD
@@ -154,6 +163,18 @@ class _Stages:
 
     def update_constants(self) -> None:
         self._mjw.set_const(self._model, self._data, restore=False)
+
+
+@contextlib.contextmanager
+def _explaining_a_long_wait(device: torch.device) -> Iterator[None]:
+    """Compiling for a GPU is silent and looks like a hang. Warp cannot say beforehand whether it will have to."""
+    timer = threading.Timer(_SILENT_SECONDS, say_once, [f"This scene is new to MuJoCo Warp. {COMPILING_NOTICE}"])
+    if device.type == "cuda":
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _captured(work: Callable[[], None]) -> Any:

@@ -4,6 +4,7 @@ import difflib
 import functools
 import math
 import numbers
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -29,6 +30,16 @@ class SimulationError(RuntimeError):
 def say_once(message: str) -> None:
     """For a warning about a task's description, which is built many times in one run."""
     print(message, file=sys.stderr)
+
+
+def crash_cause(output: str, exit_code: int) -> str:
+    """One line on why a Python process failed: its first exception's own, or else the exit code and its last words.
+
+    The last line alone will not do, as torch follows every CUDA error with lines of general advice.
+    """
+    if raised := re.search(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n)*(.+)", output, re.MULTILINE):
+        return raised[1]
+    return ", after: ".join([f"exit code {exit_code}", *output.strip().splitlines()[-1:]])
 
 
 def check_choice(what: str, value: object, choices: Iterable[str], advice: str = "") -> str:

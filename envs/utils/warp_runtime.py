@@ -15,6 +15,7 @@ from torch import Tensor
 
 from manibench.envs.utils.kernel_cache import choose_kernel_cache, drop_damaged_kernels
 
+WARP_NEEDS = "NVIDIA driver 580 or newer, and a card of compute capability 7.5 or higher"
 _STDERR = 2
 
 
@@ -56,7 +57,10 @@ def describe_gpu(device: torch.device) -> str | None:
     if device.index >= wp.get_cuda_device_count():
         return None
     with using(device):
-        return f"{wp.get_cuda_device(device.index).name} (CUDA driver {wp.get_cuda_driver_version()})"
+        gpu = wp.get_cuda_device(device.index)
+    if gpu.arch < min(wp.get_cuda_supported_archs()):  # Warp lists such a card, but cannot compile for it.
+        return None
+    return f"{gpu.name} (CUDA driver {wp.get_cuda_driver_version()})"
 
 
 def launch(kernel: Any, shape: int | tuple[int, ...], device: torch.device, *inputs: Any) -> None:

@@ -3,15 +3,27 @@
 import contextlib
 import dataclasses
 import subprocess
+import threading
+import types
 
 import pytest
 import torch
 
 from helpers import NEEDS_MANISKILL, run_ppo
 from manibench.baselines import configure, load_policy, parse_args, train
-from manibench.baselines.runs.devices import choose_devices
-from manibench.envs import UsageError, backends
+from manibench.baselines.runs.devices import choose_devices, torch_settings
+from manibench.cli.probes import PROBES
+from manibench.envs import UsageError, backends, make
+from manibench.envs.physics import mujoco_warp
 from manibench.envs.utils import warp_runtime
+from manibench.envs.utils.errors import say_once
+
+CUDA_ERROR = """Traceback (most recent call last):
+  File "self_test.py", line 1, in <module>
+    env.step(action)
+torch.AcceleratorError: CUDA error: an illegal memory access was encountered
+For debugging consider passing CUDA_LAUNCH_BLOCKING=1
+"""
 
 
 @pytest.fixture
@@ -20,17 +32,26 @@ def gpus(monkeypatch, tmp_path):
 
     class Machine:
         warp_sees, outcome, runs = "Pretended GPU (driver 1)", (0, "[]", ""), ()
+        capability, built_for, seconds = (8, 9), ("sm_75", "sm_86", "sm_100", "compute_120"), 1
 
-    def run(command, **_):
+    def run(command, timeout=None, **_):
+        if command[0] == "nvidia-smi":
+            return subprocess.CompletedProcess(command, 0, "580.65.06, {}.{}\n".format(*Machine.capability))
         Machine.runs += (command[-1],)
+        if Machine.seconds > timeout:
+            raise subprocess.TimeoutExpired(command, timeout)
         return subprocess.CompletedProcess(command, *Machine.outcome)
 
     for name, value in (("is_available", True), ("device_count", 2), ("current_device", 0)):
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Pretended GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: Machine.capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: Machine.built_for)
     monkeypatch.setattr("manibench.envs.utils.warp_runtime.describe_gpu", lambda _: Machine.warp_sees)
     monkeypatch.setattr(backends.subprocess, "run", run)
     monkeypatch.setenv("MANIBENCH_CACHE_DIR", str(tmp_path))
     backends.automatic_backend.cache_clear()
+    say_once.cache_clear()
     yield Machine
     backends.automatic_backend.cache_clear()
 
@@ -72,7 +93,9 @@ def test_the_self_test_runs_once_for_a_gpu_and_driver(gpus):
     [
         ({"warp_sees": None}, "driver 580", 0),
         ({"outcome": (0, '["pixels differ by 0.5"]', "")}, "pixels differ by 0.5", 1),
-        ({"outcome": (-11, "", "illegal memory access")}, "illegal memory access", 2),
+        ({"outcome": (-11, "", "illegal memory access")}, "exit code -11, after: illegal memory access", 2),
+        ({"outcome": (1, "", CUDA_ERROR)}, "crashed: torch.AcceleratorError: CUDA error: an illegal memory", 2),
+        ({"seconds": 10**5}, "did not finish in 60 minutes", 2),
     ],
 )
 def test_auto_falls_back_and_says_why_and_a_named_backend_does_not(gpus, capsys, setting, cause, runs):
@@ -82,6 +105,79 @@ def test_auto_falls_back_and_says_why_and_a_named_backend_does_not(gpus, capsys,
     message = capsys.readouterr().err
     assert (message.count(cause), message.count("--sim_backend physx_cuda"), len(gpus.runs)) == (2, 2, runs)
     assert placed(sim_backend="mujoco_warp") == ("mujoco_warp", "cuda:0", "cuda:0")
+
+
+def test_a_crashed_self_test_leaves_its_whole_log(gpus, capsys, tmp_path):
+    gpus.outcome = (1, "", CUDA_ERROR)
+    placed()
+    (log,) = tmp_path.glob("*.log")
+    assert log.read_text() == CUDA_ERROR
+    assert str(log) in capsys.readouterr().err
+
+
+def test_the_self_test_has_time_to_compile_on_a_slow_machine(gpus):
+    gpus.seconds = 45 * 60
+    assert placed()[0] == "mujoco_warp"
+
+
+def test_a_long_wait_for_a_gpus_kernels_is_explained(monkeypatch):
+    said = threading.Event()
+    monkeypatch.setattr(mujoco_warp, "_SILENT_SECONDS", 0)
+    monkeypatch.setattr(mujoco_warp, "say_once", lambda _: said.set())
+    with mujoco_warp._explaining_a_long_wait(torch.device("cuda:0")):
+        assert said.wait(60)
+
+
+@pytest.mark.parametrize(
+    ("capability", "works"), [((7, 0), False), ((7, 5), True), ((8, 0), False), ((9, 0), False), ((13, 0), True)]
+)
+def test_a_gpu_is_used_only_if_torch_has_kernels_for_it(gpus, capability, works):
+    gpus.capability = capability
+    assert placed() == (("mujoco_warp", "cuda:0", "cuda:0") if works else ("mujoco_cpu", "cpu", "cpu"))
+
+
+def test_a_card_that_is_too_old_for_torch_gets_the_command_that_mends_it(gpus, capsys, monkeypatch):
+    gpus.capability = (7, 0)
+    monkeypatch.setattr(torch, "__version__", "2.13.0+cu130")
+    command = r"pip install torch==2\.13\.0\+cu126"
+    with make("PushCube-v1", num_threads=1) as env:
+        assert (env.device.type, placed()[2], gpus.runs) == ("cpu", "cpu", ())
+    assert capsys.readouterr().err.count("pip install torch==2.13.0+cu126") == 1
+    for flags in ({"device": "cuda"}, {"sim_backend": "mujoco_warp"}):
+        with pytest.raises(UsageError, match=command):
+            placed(**flags)
+    with pytest.raises(RuntimeError, match=f"no kernels.*{command}"):
+        PROBES["cuda"].run()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match=f"nvidia-smi finds a GPU.*{command}"):
+        PROBES["cuda"].run()
+
+
+def test_a_card_that_is_too_old_for_warp_is_refused_before_anything_compiles(monkeypatch):
+    card = types.SimpleNamespace(name="Pretended GPU", arch=75)
+    answers = {"get_cuda_device_count": 1, "get_cuda_device": card, "get_cuda_supported_archs": [75, 80]}
+    warp_runtime.start_warp()
+    for name, answer in answers.items():
+        monkeypatch.setattr(warp_runtime.wp, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    assert warp_runtime.describe_gpu(torch.device("cuda:0")).startswith("Pretended GPU")
+    card.arch = 70
+    with pytest.raises(UsageError, match=r"Warp cannot use cuda:0.*capability 7\.5"):
+        mujoco_warp.MujocoWarp(None, 1, 1, torch.device("cuda:0"), 1, 1)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize(
+    ("switch", "value"), [("fp32_precision", "none"), ("fp32_precision", "tf32"), ("allow_tf32", True)]
+)
+def test_a_run_sets_tf32_and_puts_back_either_of_torchs_switches(request, switch, value, tf32):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", "none"))
+    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+    setattr(matmul, switch, value)
+    with torch_settings(configure(tf32=tf32), 0, torch.device("cpu")):
+        assert (matmul.allow_tf32, matmul.fp32_precision == "tf32") == (tf32, tf32)
+    assert getattr(matmul, switch) == value
 
 
 def test_each_rank_takes_its_own_gpu(gpus, monkeypatch):

@@ -11,7 +11,8 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 import own_method
 from helpers import ROOT, SCRIPTS, TINY, read_metrics, run_ppo, run_python
-from manibench.baselines import parse_args
+from manibench.baselines import configure, parse_args
+from manibench.baselines.runs.wandb_log import WandbLog
 
 QUICK = ["--track", "--no_capture_video", "--num_eval_steps=1"]
 
@@ -71,6 +72,11 @@ def test_the_callers_run_is_used_and_left_open_and_keeps_the_steps_that_a_resume
     rows = leet("history", "--keys=global_step,losses/*", logged)["rows"]
     assert [row["global_step"] for row in rows if "losses/entropy" in row] == [16, 32, 32]
     assert rows[-1]["losses/mine"] == 5
+
+
+def test_a_run_that_is_resumed_offline_is_marked_so_for_the_upload(tmp_path):
+    with WandbLog(configure(), tmp_path, {"config": {"resume": "runs/first"}, "run_id": "first"}):
+        assert (wandb.run.offline, wandb.run.id, wandb.run.settings.resume) == (True, "first", "allow")
 
 
 def test_the_sweep_files_parameters_are_taken_as_wandb_agent_writes_them():

@@ -6,12 +6,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from helpers import ROOT, decode, read_metrics, run_ppo
+from helpers import ROOT, decode, read_metrics, register_scene, run_ppo
 from manibench import cli
 from manibench.cli.listing import gallery_page
 from manibench.cli.parity.episodes import play_expert
 from manibench.envs import UsageError, import_tasks, make
+from manibench.envs.scene.description import Articulation, Box, Link, Pose
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.assets import installed_maniskill
 
@@ -123,6 +125,24 @@ def test_a_mistake_is_named_at_construction(tmp_path, file, old, new, message):
 
     with pytest.raises(UsageError, match=message):
         build()
+
+
+@pytest.mark.parametrize("resized", ["root", "welded"])
+def test_a_resizable_link_that_is_welded_to_the_world_is_refused(make_env, resized):
+    def shelf(kind):
+        links = [
+            Link(name, parent, shapes=(Box((0.02, 0.02, 0.02)),), resizable=name == resized)
+            for name, parent in (("root", None), ("welded", "root"))
+        ]
+        members = {
+            "articulations": lambda self: (Articulation("shelf", tuple(links), Pose((0.3, 0.3, 0.3)), kind=kind),),
+            "boxes": lambda self, world: {f"shelf/{resized}": torch.full((world.num_envs, 1, 6), 0.02)},
+        }
+        return make_env(register_scene(**members))
+
+    shelf("kinematic")
+    with pytest.raises(UsageError, match=f"shelf/{resized} is resizable.*kind='kinematic'"):
+        shelf("fixed")
 
 
 def test_list_shows_every_task_and_describes_one(capsys):
