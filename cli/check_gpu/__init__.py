@@ -43,7 +43,7 @@ class Options:
     compile_minutes: float = COMPILE_LIMIT_MINUTES
     """The limit for compiling kernels, which comes first. Those that were compiled stay cached."""
     minutes: float = 9
-    """The time after compiling. Parts that overrun their share of it are stopped. With fewer than 16 cores, give more."""
+    """The time after compiling. A part that overruns its share is stopped. With fewer than 16 cores, give more."""
 
 
 @dataclass(frozen=True)
