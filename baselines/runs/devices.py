@@ -78,19 +78,24 @@ def torch_settings(config: MachineSettings, seed: int, device: torch.device) -> 
 
 @contextlib.contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 in a GPU's matrix products, whichever of torch's two switches the caller has used.
+    """Allow or forbid TF32 in a GPU's matrix products, whichever of torch's switches the caller has used.
 
-    Only `fp32_precision` can always be read. Only `allow_tf32` sets both, and while they disagree, whatever reads the
-    older one raises, as parts of torch's compiler do.
+    Reading an older switch raises while it disagrees with `fp32_precision`, and torch's compiler reads them. Setting an
+    older one keeps them in agreement.
     """
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    matmul.allow_tf32 = allowed
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = gpu.fp32_precision, cpu.fp32_precision
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # The caller has set `fp32_precision` alone.
+        overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+    gpu.allow_tf32 = allowed
     try:
         yield
     finally:
-        matmul.allow_tf32 = before == "tf32"
-        matmul.fp32_precision = before
+        torch.set_float32_matmul_precision(overall)
+        gpu.fp32_precision, cpu.fp32_precision = before
 
 
 @contextlib.contextmanager

@@ -166,18 +166,30 @@ def test_a_card_that_is_too_old_for_warp_is_refused_before_anything_compiles(mon
         mujoco_warp.MujocoWarp(None, 1, 1, torch.device("cuda:0"), 1, 1)
 
 
+@pytest.fixture
+def matmul():
+    yield torch.backends.cuda.matmul
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
 @pytest.mark.parametrize("tf32", [False, True])
 @pytest.mark.parametrize(
     ("switch", "value"), [("fp32_precision", "none"), ("fp32_precision", "tf32"), ("allow_tf32", True)]
 )
-def test_a_run_sets_tf32_and_puts_back_either_of_torchs_switches(request, switch, value, tf32):
-    matmul = torch.backends.cuda.matmul
-    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", "none"))
-    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+def test_a_run_sets_tf32_and_puts_back_either_of_torchs_switches(matmul, switch, value, tf32):
     setattr(matmul, switch, value)
     with torch_settings(configure(tf32=tf32), 0, torch.device("cpu")):
         assert (matmul.allow_tf32, matmul.fp32_precision == "tf32") == (tf32, tf32)
     assert getattr(matmul, switch) == value
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_a_run_puts_back_torchs_overall_precision(matmul, precision):
+    torch.set_float32_matmul_precision(precision)
+    with torch_settings(configure(tf32=False), 0, torch.device("cpu")):
+        assert torch.get_float32_matmul_precision() == "highest"
+    assert torch.get_float32_matmul_precision() == precision
 
 
 def test_each_rank_takes_its_own_gpu(gpus, monkeypatch):
