@@ -28,6 +28,8 @@ def main(argv: Sequence[str], prog: str) -> None:
             print(f"{status:7} {name:11} {detail}", flush=True)
             if status != "ok":
                 print(f"{'':19} fix: {probe.fix}", flush=True)
+            elif name == "cuda":
+                print(f"{'':19} The next check compiles GPU kernels, which takes minutes the first time.", flush=True)
             broken |= probe.essential and status != "ok"
     if broken:
         sys.exit(1)

@@ -145,10 +145,7 @@ PROBES = {
         _cuda,
         "For a GPU, install NVIDIA driver 580 or newer and a CUDA build of torch, and check CUDA_VISIBLE_DEVICES.",
     ),
-    "mujoco_warp": Probe(
-        lambda: _backend("mujoco_warp"),
-        "Fix `cuda` first. The CPU can simulate instead.",
-    ),
+    "mujoco_warp": Probe(lambda: _backend("mujoco_warp"), "Fix `cuda` first. The CPU can simulate instead."),
     "wandb": Probe(_wandb, "To log online, run `wandb login` and `wandb online`, and unset WANDB_MODE."),
     "maniskill": Probe(
         _maniskill,

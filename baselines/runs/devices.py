@@ -83,7 +83,7 @@ def _tf32(allowed: bool) -> Iterator[None]:
     Reading an older switch raises while it disagrees with `fp32_precision`, and torch's compiler reads them. Setting an
     older one keeps them in agreement.
     """
-    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = gpu.fp32_precision, cpu.fp32_precision
     try:
         overall = torch.get_float32_matmul_precision()

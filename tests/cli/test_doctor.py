@@ -32,3 +32,11 @@ def test_a_crash_and_a_broken_tool_become_findings_with_fixes(tmp_path, monkeypa
     output = capsys.readouterr().out
     assert statuses(output) == {"ffmpeg": "FAILED", "vulkan": "FAILED"}
     assert all(words in output for words in ("crashed (SIGSEGV)", "mesa-lavapipe", "Unset IMAGEIO_FFMPEG_EXE"))
+
+
+@pytest.mark.parametrize("status", ["ok", "absent"])
+def test_only_a_machine_with_a_gpu_is_warned_of_the_wait_for_its_kernels(monkeypatch, capsys, status):
+    monkeypatch.setattr(doctor, "run_probe", lambda name: (status if name == "cuda" else "ok", ""))
+    cli.main(["doctor"])
+    before_the_wait = capsys.readouterr().out.partition("mujoco_warp")[0]
+    assert ("compiles GPU kernels" in before_the_wait) == (status == "ok")
