@@ -20,14 +20,13 @@ from manibench.envs.backends import parse_device
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import check_choice, check_float, crash_cause
 from manibench.envs.utils.files import check_writable
-from manibench.envs.utils.kernel_cache import COMPILE_LIMIT_MINUTES
+from manibench.envs.utils.kernel_cache import COMPILE_LIMIT_MINUTES, COMPILING_NOTICE
 from manibench.envs.utils.machine import usable_cores
 
 _UNTIMED_UNTIL = 0.5
 _TIMED_UNTIL = {"training": 0.68, "rates": 0.81, "kernels": 0.88, "threads": 0.96}
 """The share of --minutes by which each part must end. What one leaves goes to the next."""
 _MOST_SHARDS = 6
-_COMPILING = "Compiling kernels. The first time, this can take 20 minutes or more for all tasks."
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             for finding in pool.map(lambda job: run_job(job, device, folder, deadline), jobs):
                 note(finding)
 
-    print(_COMPILING, flush=True)
+    print(f"Preparing the simulator. {COMPILING_NOTICE}", flush=True)
     compiling = [Job(f"compiling_{i + 1}", "compiling", group) for i, group in enumerate(compile_groups(tasks))]
     began_compiling = time.monotonic()
     run_side_by_side(compiling, usable_cores(), began_compiling + compile_seconds)

@@ -13,7 +13,7 @@ import platformdirs
 
 from manibench.envs.utils.cache import writable
 
-COMPILING_NOTICE = "Compiling its GPU kernels can take 10 minutes or more. They are cached for later runs."
+COMPILING_NOTICE = "Compiling its GPU kernels can take 5 minutes or more. They are cached for later runs."
 COMPILE_LIMIT_MINUTES = 60
 """When to take a process that may be compiling MuJoCo Warp's kernels for hung. Warp keeps nothing of the kernel that
 it was compiling when it was killed, so with too short a limit every try would fail."""
