@@ -117,6 +117,7 @@ class Config(EpisodeSettings, RunConfig):
 
     algorithm = "ppo"
     preset_versions: ClassVar = {"tuned": 6, "maniskill": 1}
+    takes_ranks = True
     method_parts = ("estimate_advantages", "minibatch_loss", "extra_loss", "metrics")
     derived = (*RunConfig.derived, "minibatch_size")
     size_flags = ("num_envs", "num_steps", *RunConfig.size_flags)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.policies.conversion import with_critic
 from manibench.envs.tasks.registry import TASKS, ancestors
 
 _MANISKILL: dict[bool, dict[str, Any]] = {False: {"target_kl": 0.1}, True: {}}
@@ -231,7 +232,7 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     if flags.get("checkpoint") is None or flags.get("evaluate") or flags.get("resume") not in (None, "auto"):
         return from_scratch
     # The critic's values are right only for the discount and the losses with which its training ended.
-    checkpoint = read_checkpoint(flags["checkpoint"])
+    checkpoint = with_critic(read_checkpoint(flags["checkpoint"]))
     ended_with = dict(from_demos if checkpoint.provenance.get("demos") else from_scratch)
     if (final := ended_with.pop("final_action_coef", None)) is not None:
         ended_with["action_coef"] = final

@@ -44,4 +44,4 @@ class ChunkAgent(Agent):
         return inputs["memory"][:, 1 : 1 + self.spec.action_size]
 
     def value(self, inputs: Inputs) -> Tensor:
-        raise UsageError("A policy from `manibench bc` has no critic, so PPO cannot train it. Give PPO --demos.")
+        raise UsageError("A network that predicts chunks of actions has no critic, so PPO cannot train it.")

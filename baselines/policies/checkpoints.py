@@ -23,6 +23,7 @@ from manibench.envs.utils.files import atomic_path
 from manibench.envs.utils.tensors import tree_map
 
 FORMAT, FORMAT_VERSION = "manibench-checkpoint", 4
+_PLAIN_TYPES = (bool, int, float, str, bytes, type(None))
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,12 @@ def on_cpu(tree: Any) -> Any:
 
 def check_storable(state: Any, what: str) -> None:
     """Raise for anything that `read_checkpoint` would refuse to load, as loading it could run code."""
-    if type(state) in (dict, collections.OrderedDict):
+    if type(state) in (dict, collections.OrderedDict, collections.Counter):
         state = [*state.keys(), *state.values()]
-    if type(state) in (list, tuple):
+    if type(state) in (list, tuple, set, torch.Size):
         for each in state:
             check_storable(each, what)
-    elif not isinstance(state, Tensor) and type(state) not in (bool, int, float, str, bytes, type(None)):
+    elif not isinstance(state, Tensor | torch.dtype | torch.device) and type(state) not in _PLAIN_TYPES:
         raise UsageError(
             f"{what} holds a {type(state).__module__}.{type(state).__name__}, which a checkpoint cannot. Give only "
             "tensors, numbers, strings, lists and dicts."

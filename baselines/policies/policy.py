@@ -58,10 +58,10 @@ class Policy(nn.Module):
 
     def set_up_wrappers(self, env: gymnasium.Env) -> None:
         """Give the wrappers their state from training, and call `eval()` on those that have it."""
+        load_wrapper_states(env, self.wrapper_states)
         for wrapper in users_wrappers(env):
             if hasattr(wrapper, "eval"):
                 wrapper.eval()
-        load_wrapper_states(env, self.wrapper_states)
 
     def backend(self, asked: str = "auto") -> str:
         """The `sim_backend` to run it on."""

@@ -27,7 +27,7 @@ def load_wrapper_states(env: gymnasium.Env, states: WrapperStates) -> None:
         return
     env.reset()  # A wrapper may not make its tensors until then.
     task: Any = env.unwrapped
-    for wrapper, stored in zip(_with_state(env), states.values(), strict=False):
+    for wrapper, stored in zip(_with_state(env)[-len(states) :], states.values(), strict=False):
         sizes = stored["num_envs"], task.num_envs
         wrapper.load_state_dict(_shared(stored["state"], wrapper.state_dict(), sizes, task.device))
 

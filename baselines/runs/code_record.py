@@ -73,10 +73,15 @@ def is_users(namespace: Namespace) -> bool:
 
 
 def is_edited_script(script: Namespace) -> bool:
-    """Whether it is a user's, and not a plain copy of one of ours."""
-    ours = (_file_digest(path) for path in _BASELINES.glob("*.py"))
+    """Whether it is neither one of ours, as committed, nor a plain copy of that."""
     path = _path_of(script)
-    return is_users(script) and not (path.is_file() and _file_digest(path) in ours)
+    if not path.is_file():
+        return True
+    original = next((each for each in _BASELINES.glob("*.py") if _file_digest(each) == _file_digest(path)), None)
+    if original is None:
+        return True
+    state = None if _is_installed(original) else _git_state([original])
+    return state is not None and bool(state[1])
 
 
 def script_name(script: Namespace) -> str | None:

@@ -164,6 +164,8 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
     """Its name in folders and reports."""
     preset_versions: ClassVar[dict[str, int]] = {"tuned": 1}
     """The presets that it has. Raise a number whenever that preset's values or networks change."""
+    takes_ranks: ClassVar[bool] = False
+    """Whether it can run under `torchrun`. It must then average its gradients, as `GradientStep` does."""
     method_parts: ClassVar[tuple[str, ...]] = ()
     """Which of a `Method`'s losses, advantages and metrics it calls. One that has any other is refused."""
     derived: ClassVar[tuple[str, ...]] = ("batch_size", "num_iterations")
@@ -221,6 +223,8 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--demos is for training, so it cannot go with --evaluate.")
         if self.evaluate and ranks.count() > 1:
             raise UsageError("--evaluate runs in one process. Start it without torchrun.")
+        if ranks.count() > 1 and not self.takes_ranks:
+            raise UsageError(f"{self.algorithm} runs in one process. Start it without torchrun.")
         if isinstance(self, EpisodeSettings):
             self.envs_of_one_rank()
         if not self.evaluate and self.num_iterations < 1:

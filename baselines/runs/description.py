@@ -30,7 +30,8 @@ def package_versions() -> dict[str, str]:
 def write_description(setup: Setup, folder: Path, earlier: dict[str, Any] | None) -> tuple[dict, dict]:
     """Write config.json, which was `earlier` if the run is resumed. Returns it, and the checkpoints' provenance."""
     config, task = setup.config, setup.eval_env.base_env
-    provenance = _provenance(setup, earlier)
+    code = _describe_code(setup, folder, earlier)
+    provenance = _provenance(setup, earlier) | {"code": code and code["digest"]}
     flags = dataclasses.asdict(config)
     del flags["own_flags"], flags["given_flags"]
     began_on = earlier["began_on_task_version"] or earlier["task_version"] if earlier else task.task_version
@@ -46,7 +47,7 @@ def write_description(setup: Setup, folder: Path, earlier: dict[str, Any] | None
         "sim_device": str(task.device),
         "ranks": ranks.count(),
         **provenance,
-        "code": _describe_code(setup, folder, earlier),
+        "code": code,
         "began_on_task_version": None if began_on == task.task_version else began_on,
         "run_id": (earlier and earlier["run_id"]) or new_id or uuid.uuid4().hex[:12],
     }
@@ -69,15 +70,14 @@ def _provenance(setup: Setup, earlier: dict[str, Any] | None) -> dict[str, Any]:
         "preset_version": earlier["preset_version"] if earlier else version,
         "versions": package_versions(),
         "demos": Path(config.demos).name if config.demos else inherited,
-        "code": setup.code.digest,
     }
 
 
-def _describe_code(setup: Setup, folder: Path, earlier: dict[str, Any] | None) -> dict[str, Any]:
-    """`earlier` lists the other code that has trained this run. A run that is only looked over keeps its record."""
-    config, before = setup.config, earlier and earlier["code"]
+def _describe_code(setup: Setup, folder: Path, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
+    """With any other code that has trained this run. A run that has nothing left to train keeps its record."""
+    config, before = setup.config, earlier["code"] if earlier else None
     is_complete = setup.start is not None and setup.start.step == config.num_iterations * config.batch_size
-    if before and (before["digest"] == setup.code.digest or is_complete):
+    if (earlier and is_complete) or (before and before["digest"] == setup.code.digest):
         return before
     described, patch = setup.code.describe()
     if patch:

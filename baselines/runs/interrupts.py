@@ -30,7 +30,10 @@ class Signals:
         self._raises_at_once = False
 
     def release(self) -> None:
+        """Raise for any signal that has come meanwhile, and from now on at once."""
         self._raises_at_once = True
+        if self.caught is not None:
+            raise Interrupted(self.caught)
 
     def handle(self, number: int, frame: Any) -> None:
         is_first, is_second_ctrl_c = self.caught is None, number == self._last == signal.SIGINT

@@ -24,7 +24,8 @@ def introduction(setup: Setup, folder: Path, notes: list[str], differences: list
     source = task_with_preset(config.env_id, config.obs_mode)
     if (config.algorithm, config.preset) == ("ppo", "tuned") and source != config.env_id:
         lines.append(f"{config.env_id} inherits the preset of {source}, of which it is a subclass.")
-    if config.preset == "tuned" and setup.eval_env.hides_ignored_columns and not setup.start:
+    is_new_tuned_network = config.preset == "tuned" and not setup.start and not setup.method.replacement("make_agent")
+    if is_new_tuned_network and setup.eval_env.hides_ignored_columns:
         lines.append(
             "The wrappers change the state's values, so the network cannot mask the fingers' velocities, which PhysX "
             "reports differently. The policy may do worse in ManiSkill."

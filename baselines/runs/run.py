@@ -35,6 +35,7 @@ from manibench.baselines.runs.introduction import introduction
 from manibench.baselines.runs.journal import Journal
 from manibench.baselines.runs.schedule import is_good_enough
 from manibench.baselines.runs.setup import given_method, set_up
+from manibench.baselines.runs.tracking import tagged
 from manibench.baselines.runs.training_env import TrainingEnv
 from manibench.baselines.runs.training_state import Stateful, TrainingState
 from manibench.envs import BatchedEnv, SimulationError, UsageError
@@ -157,8 +158,9 @@ class Run:
         """
         if wanted and self.device.type != "cuda":
             raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
-        is_users = any(map(self.method.replacement, _PARTS_IN_GRAPHS)) or is_edited_script(self._script)
-        if wanted and is_users and "cudagraphs" not in self.config.given_flags:
+        is_asked_for = "cudagraphs" in self.config.given_flags
+        has_users_parts = any(map(self.method.replacement, _PARTS_IN_GRAPHS))
+        if wanted and not is_asked_for and (has_users_parts or is_edited_script(self._script)):
             self._notes.append(
                 "This runs without CUDA graphs, which would not run your own Python again. If your network and your "
                 "loss have only tensor operations, add --cudagraphs."
@@ -220,11 +222,10 @@ class Run:
         """
         if self._row is None:
             raise UsageError("Call run.log inside the loop over run.iterations().")
-        scalars = {f"{group}/{name}": torch.as_tensor(value) for name, value in metrics.items()}
-        for name, scalar in scalars.items():
-            if scalar.numel() != 1:
-                raise UsageError(f"The metric {name} must be one number, got {list(scalar.shape)}. Take its mean.")
-        self._row |= ranks.mean_numbers(dict(zip(scalars, metrics.values(), strict=True)))
+        for name, value in metrics.items():
+            if (shape := getattr(value, "shape", ())) and math.prod(shape) != 1:
+                raise UsageError(f"The metric {name} must be one number, got shape {list(shape)}. Take its mean.")
+        self._row |= ranks.to_numbers(tagged(group, dict(metrics)))
 
     def iterations(self) -> Iterator[float]:
         """Yields the share of the run that is done, before each iteration of `config.batch_size` steps.
@@ -243,6 +244,7 @@ class Run:
             print(introduction(self._setup, folder, self._notes, self._differences), flush=True)
             journal = self._stack.enter_context(Journal(self._setup, folder, self._first_iteration))
         self._state.restore_generators()
+        self._signals.hold_back()
         for done in itertools.count(self._first_iteration):
             evaluation = self._between_iterations(done, journal)
             if done == config.num_iterations or is_good_enough(evaluation, config.stop_at_success):
@@ -250,13 +252,12 @@ class Run:
             self._row = {}
             for env in self._envs:
                 env.follow_schedule(done * config.batch_size)
-            self._signals.hold_back()
             yield done / config.num_iterations
             row = self._finished_row(done + 1)
             if journal:
                 journal.log_iteration(done + 1, row)
-        self._signals.release()
         if journal:
+            self._signals.release()
             journal.finish()
         self.result = Result(folder, self.policy, ranks.broadcast(evaluation))
 
@@ -280,13 +281,13 @@ class Run:
             self._save(done, journal)
         if signal is not None:
             raise Interrupted(signal)
+        evaluation = {}
         if journal is not None and journal.evaluates(done):
             if ranks.count() == 1:  # It has just been saved, so a signal need not wait.
                 self._signals.release()
             with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
                 evaluation = journal.evaluate(done)
-        else:
-            evaluation = {}
+            self._signals.hold_back()
         return evaluation if self.config.stop_at_success is None else ranks.broadcast(evaluation)
 
     def _save(self, done: int, journal: Journal | None) -> None:
@@ -300,7 +301,7 @@ class Run:
             journal.save(done, training)
 
     def _finished_row(self, iteration: int) -> dict[str, float]:
-        row, self._row = self._row or {}, None
+        row, self._row = ranks.mean_numbers(self._row or {}), None
         losses = (tag for tag in row if tag.startswith("losses/") and tag != "losses/explained_variance")
         if bad := sorted(tag for tag in losses if not math.isfinite(row[tag])):
             raise SimulationError(

@@ -16,9 +16,17 @@ from manibench.baselines import ranks
 from manibench.baselines.networks.agent import AgentSpec
 from manibench.baselines.networks.keypoints import Keypoints
 from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
+from manibench.baselines.policies.conversion import with_critic
 from manibench.baselines.policies.inputs import AgentInputs, action_bounds
 from manibench.baselines.policies.loading import as_trained, load_weights, with_recorded_parts
-from manibench.baselines.policies.method import LEARNING_PARTS, Method, as_method, build_agent, flag_values
+from manibench.baselines.policies.method import (
+    LEARNING_PARTS,
+    ActionChunks,
+    Method,
+    as_method,
+    build_agent,
+    flag_values,
+)
 from manibench.baselines.policies.policy import Policy
 from manibench.baselines.policies.record import MethodRecord, check_wrappers, record_of
 from manibench.baselines.runs import devices, resuming, run_files
@@ -79,6 +87,8 @@ def set_up(config: RunConfig, given: Method, script: Namespace, stack: contextli
     method, source = resuming.method_to_resume(config, given), resumed_from or Path(str(config.checkpoint))
     if start is None and config.checkpoint is not None:
         start = read_checkpoint(source)
+        if not config.evaluate and not isinstance(method, ActionChunks):
+            start = with_critic(start)
     if start is not None:
         method = with_recorded_parts(method, start, source)
     if config.own_flags and type(method) is Method:

@@ -187,6 +187,7 @@ def test_a_run_says_when_its_update_is_no_graph(tmp_path, monkeypatch, capsys, f
         with mock.patch.object(run, "device", torch.device("cuda")):
             return allows_graphs(run, wanted)
 
+    monkeypatch.setattr("manibench.baselines.runs.code_record._git_state", lambda paths: None)
     monkeypatch.setattr(Run, "allows_graphs", as_on_a_gpu)
     config = parse_args("state", [*TINY, "--no_capture_video", "--num_eval_steps=1", f"--run_dir={tmp_path}", *flags])
     train(dataclasses.replace(config, cudagraphs=True), **parts)

@@ -156,6 +156,18 @@ def test_a_run_from_a_checkpoint_inherits_its_demonstrations(tmp_path, capsys):
     assert "from demonstrations, from a checkpoint" in (tmp_path / "report/table.md").read_text()
 
 
+@pytest.mark.parametrize("flags", [[], ["--obs_mode=rgb", "--image_size=16"]], ids=["state", "rgb"])
+def test_ppo_starts_from_a_clones_actions(demos, tmp_path, flags):
+    flags = [f"--demos={demos}", "--minibatch_size=4", "--total_timesteps=400", *flags, *BRIEFLY]
+    cloned = run_bc(tmp_path, *flags, name="clone") / "final_ckpt.pt"
+    clone = load_policy(cloned)
+    folder = run_ppo(clone.env_kwargs["obs_mode"], tmp_path, f"--checkpoint={cloned}", *BRIEFLY)
+    observation, _ = clone.make_env(num_envs=3).reset(seed=0)
+    assert clone(observation).abs().max() > 0.1
+    torch.testing.assert_close(load_policy(folder / "ckpt_1.pt")(observation), clone(observation))
+    assert read_checkpoint(folder / "final_ckpt.pt").provenance["demos"] == "t.h5"
+
+
 class ActorAlone(Agent):
     def __init__(self, spec):
         super().__init__(spec)

@@ -16,6 +16,7 @@ from helpers import ROOT, SCRIPTS, TINY, assert_identical, decode, read_metrics,
 from manibench import cli
 from manibench.baselines import Method, RunConfig, make_config, ppo, started
 from manibench.baselines.policies.checkpoints import read_checkpoint
+from manibench.baselines.runs import code_record
 from manibench.envs import UsageError
 
 SHORT = [
@@ -126,6 +127,17 @@ def test_edited_code_is_neither_pooled_nor_resumed_without_a_word(copy, tmp_path
     run_script(copy, f"--resume={tmp_path}/runs/1", "--total_timesteps=48")
     assert "the code has changed since this run was last trained: my_ppo.py." in capsys.readouterr().err
     assert len(json.loads((tmp_path / "runs/1/config.json").read_text())["code"]["earlier"]) == 1
+
+
+def test_only_an_edited_copy_counts_as_a_users_loss_for_cuda_graphs(copy, monkeypatch):
+    monkeypatch.setattr(code_record, "_git_state", lambda paths: ("commit", ""))
+    script = {"__name__": "__main__", "__file__": str(copy)}
+    assert not code_record.is_edited_script(script)
+    edit(copy)
+    assert code_record.is_edited_script(script)
+    assert not code_record.is_edited_script(vars(ppo))
+    monkeypatch.setattr(code_record, "_git_state", lambda paths: ("commit", "+ an edit"))
+    assert code_record.is_edited_script(vars(ppo))
 
 
 def test_a_module_that_the_script_imports_counts_as_its_code(tmp_path, monkeypatch):
