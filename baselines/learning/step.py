@@ -1,6 +1,6 @@
 """A loss becomes a change of the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -68,6 +68,8 @@ class GradientStep:
         self._on_thread = [] if self._thread is None else list(module.get_submodule("critic").parameters())
         elsewhere = set(self._on_thread)
         self._not_on_thread = [parameter for parameter in self._parameters if parameter not in elsewhere]
+        self._outside: set[Tensor] = set()
+        """Weights that the loss reaches and the module has not, which the user may train in some other way."""
 
         # With several ranks a step is two graphs, as they average their gradients in between.
         self._whole_step, self._first_half, self._second_half = (
@@ -156,9 +158,10 @@ class GradientStep:
         assert isinstance(self._module, SeparateCriticAgent)
         with self._module.valuing_on(thread):
             loss, metrics = self._loss(batch)
-        critic = thread.submit(loss.backward, inputs=self._on_thread, retain_graph=True)
-        if others := _weights_behind(loss).difference(self._on_thread):
-            loss.backward(inputs=list(others), retain_graph=True)
+        if not self._rows:  # Looking at every step would cost a twentieth of the update.
+            self._outside |= _weights_behind(loss).difference(self._parameters)
+        critic = thread.submit(_differentiate, loss, self._on_thread)
+        _differentiate(loss, [*self._not_on_thread, *self._outside])
         critic.result()
         return metrics
 
@@ -180,6 +183,11 @@ class GradientStep:
 
     def _written_tensors(self) -> list[Tensor]:
         return [*self._parameters, *self._module.buffers(), *leaves(self._optimizer.state), self._stopped]
+
+
+def _differentiate(loss: Tensor, weights: Sequence[Tensor]) -> None:
+    if not_frozen := [weight for weight in weights if weight.requires_grad]:
+        loss.backward(inputs=not_frozen, retain_graph=True)
 
 
 def _weights_behind(loss: Tensor) -> set[Tensor]:

@@ -70,11 +70,12 @@ def test_own_advantages_and_an_own_loss_take_the_place_of_ours(run):
     assert not torch.equal(own["agent.actor_logstd"], plain["agent.actor_logstd"])
 
 
-def test_a_loss_reaches_weights_outside_the_agent_on_any_number_of_threads(run):
+def test_a_loss_reaches_outside_weights_and_spares_frozen_ones_on_any_number_of_threads(run):
     outside = nn.Parameter(torch.zeros(()))
 
     class Reaching(Method):
         def extra_loss(self, agent, batch, prediction):
+            agent.actor_mean[0].requires_grad_(False)
             return outside + agent.critic[0].weight.square().sum()
 
     threaded, plain = (run(Reaching, num_threads=count, target_kl=None).policy.state_dict() for count in (2, 1))
