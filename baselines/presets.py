@@ -174,7 +174,7 @@ _FINE_TUNING: dict[str, Any] = {
     "eval_untrained": True,
     "eval_at_train_success": None,
 }
-_FINE_TUNING_RATE = 3e-4
+_FINE_TUNING_RATE, _FINE_TUNING_RATE_OF_A_CLONE = 2.5e-3, 3e-4
 """Times the policy's standard deviation: the less it explores, the less a step may change its actions."""
 # Each PhysX scene on a CPU takes a fifth of a second to build.
 _TUNED_PHYSX_CPU: dict[str, Any] = {"num_envs": 32, "num_eval_envs": 64, "eval_reconfiguration_freq": 0}
@@ -233,11 +233,13 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
         return from_scratch
     # The critic's values are right only for the discount and the losses with which its training ended.
     checkpoint = with_critic(read_checkpoint(flags["checkpoint"]))
-    ended_with = dict(from_demos if checkpoint.provenance.get("demos") else from_scratch)
+    is_clone = bool(checkpoint.provenance.get("demos"))
+    ended_with = dict(from_demos if is_clone else from_scratch)
     if (final := ended_with.pop("final_action_coef", None)) is not None:
         ended_with["action_coef"] = final
     deviation = checkpoint.weights["actor_logstd"].mean().exp().item()
-    return ended_with | _FINE_TUNING | {"learning_rate": float(f"{_FINE_TUNING_RATE * deviation:.2g}")}
+    rate = deviation * (_FINE_TUNING_RATE_OF_A_CLONE if is_clone else _FINE_TUNING_RATE)
+    return ended_with | _FINE_TUNING | {"learning_rate": float(f"{rate:.2g}")}
 
 
 def _with_sizes(values: dict[str, Any], given: Collection[str], for_gpu: bool) -> dict[str, Any]:
