@@ -226,7 +226,8 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     from_scratch = _TUNED_TASKS.get(task, {})
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         from_scratch = from_scratch | _TUNED_RANDOMISED.get(task, {})
-    from_demos = _FROM_DEMOS | _FROM_DEMOS_TASKS.get(env_id, {})
+    rows = (_FROM_DEMOS_TASKS[name] for name in (env_id, *ancestors(env_id)) if name in _FROM_DEMOS_TASKS)
+    from_demos = _FROM_DEMOS | next(rows, {})
     if flags.get("demos") is not None:
         return from_demos | ({"relative_poses": False} if obs_mode == "rgb" else {})
     if flags.get("checkpoint") is None or flags.get("evaluate") or flags.get("resume") not in (None, "auto"):

@@ -33,7 +33,7 @@ class TaskSettings:
     import_module: str | None = None
     """A module, or a .py file, that has your own task, agent or method."""
     control_mode: str | None = "pd_joint_delta_pos"
-    """What an action means."""
+    """What an action means. A task of your own has its robot's first mode."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Other arguments of make(): a JSON object, or pairs such as max_episode_steps=80 sensor_configs.fov=1.2."""
     image_size: Annotated[int, Between(1, MAX_IMAGE_SIZE)] | None = None

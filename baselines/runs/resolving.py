@@ -1,5 +1,6 @@
 """From flags to a config: the given ones, then a resumed run's, a checkpoint's or the demos', then a preset's."""
 
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError, import_tasks
 from manibench.envs.backends import backend_for_stored
 from manibench.envs.tasks import TASKS
-from manibench.envs.tasks.fields import field_defaults
+from manibench.envs.tasks.fields import build_task, field_defaults, is_built_in
 from manibench.envs.tasks.registry import ancestors
 from manibench.envs.utils.plain import plain
 from manibench.envs.utils.tensors import merged
@@ -49,7 +50,7 @@ def parse_config(
 
 
 def _resolve(kind: type[Kind], given: dict[str, Any], test_gpu: bool) -> Kind:
-    flags = _with_stored_flags(kind, given)
+    flags = _with_own_control_mode(_with_stored_flags(kind, given))
     machine = flags.get("sim_backend", "auto"), flags.get("cuda", True), flags.get("device")
     backend, device = choose_devices(flags["env_id"], *machine, flags.get("env_kwargs", {}).get("robot_uids"), test_gpu)
     return kind(**kind.with_preset(flags, backend.name, device))
@@ -73,6 +74,16 @@ def _with_stored_flags(kind: type[RunConfig], given: dict[str, Any]) -> dict[str
     if flags.get("demos") is not None and flags.get("resume") in (None, "auto"):
         flags = _with_demos(flags)
     return {"env_id": kind.env_id, "given_flags": sorted(given.keys() - {"own_flags"})} | flags
+
+
+def _with_own_control_mode(flags: dict[str, Any]) -> dict[str, Any]:
+    """A user's task trains under its robot's first control mode, as `make` would have it."""
+    task = TASKS.get(flags["env_id"])
+    if "control_mode" in flags or task is None or is_built_in(task) or inspect.isabstract(task):
+        return flags
+    first, *others = build_task(task, flags.get("env_kwargs", {})).robots()
+    shared = (mode for mode in first.control_modes if all(mode in robot.control_modes for robot in others))
+    return flags | {"control_mode": next(shared, None)}
 
 
 def _is_variant(env_id: str | None, original: str | None) -> bool:

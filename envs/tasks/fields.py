@@ -29,10 +29,10 @@ def built_in_parameters(task: type[Task]) -> dict[str, Any]:
 
 def honour_overrides(task: type[Task]) -> None:
     """Make `goal_radius = 0.05` in a subclass the field's default. A dataclass ignores it without an annotation."""
-    defaults = field_defaults(task)
-    changed = {f.name: defaults[f.name] for f in dataclasses.fields(task) if defaults[f.name] is not f.default}
-    if changed:
-        task.__init__ = functools.partialmethod(task.__init__, **changed)  # type: ignore[method-assign, assignment]
+    stated = {name: value for name, value in field_defaults(task).items() if value is not dataclasses.MISSING}
+    given = {each.name: stated[each.name] for each in dataclasses.fields(task) if each.init and each.name in stated}
+    # All of them, as the inherited `__init__` may already carry a parent's overrides.
+    task.__init__ = functools.partialmethod(task.__init__, **given)  # type: ignore[method-assign, assignment]
 
 
 def check_no_maniskill_names(task: type[Task], names: Iterable[str]) -> None:

@@ -1,12 +1,15 @@
 """Varying a task by its fields, and the hooks that a task is written with."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from helpers import EVERY_TASK, assert_identical, register_scene
+from manibench.baselines import configure, ppo_preset
 from manibench.baselines.evaluation.protocol import departures
 from manibench.envs import UsageError, import_tasks, make
-from manibench.envs.tasks import TASKS, Actor, Sphere, register_task
+from manibench.envs.tasks import TASKS, Actor, Camera, Sphere, look_at, register_task
 from manibench.envs.tasks.fields import built_in_parameters
 from manibench.envs.utils.plain import plain
 
@@ -42,6 +45,33 @@ def test_a_subclass_needs_no_annotation_or_decorator_to_change_a_field(make_env)
 
     assert (make_env("Mine-v0").task.goal_radius, make_env("Mine-v0", goal_radius=0.2).task.goal_radius) == (0.05, 0.2)
     assert departures(make_env("Mine-v0", goal_radius=0.1)) == ["goal_radius=0.1"]
+
+
+def test_a_variant_of_a_variant_can_restore_a_value(make_env):
+    loose = register_task("Loose-v0")(type("Loose", (TASKS["PickCube-v1"],), {"goal_radius": 0.1, "half_size": 0.01}))
+    unregistered = type("Between", (loose,), {"goal_radius": TASKS["PickCube-v1"].goal_radius})
+    register_task("Strict-v0")(type("Strict", (unregistered,), {}))
+    task = make_env("Strict-v0").task
+    assert (task.goal_radius, task.half_size) == (0.025, 0.01)
+
+
+@pytest.mark.parametrize("env_id", EVERY_TASK)
+def test_a_variants_sensors_replace_its_parents(env_id):
+    sensors = (Camera("mine", look_at((1, 0, 1), (0, 0, 0)), 8, 8, fov=1.0),)
+    assert register_task("Seen-v0")(type("Seen", (TASKS[env_id],), {"sensors": sensors}))().cameras() == sensors
+
+
+def test_a_variant_trains_under_its_own_default_control_mode_and_its_parents_presets():
+    @register_task("ByTool-v0")
+    class ByTool(TASKS["PlugCharger-v1"]):
+        def robot(self):
+            robot = super().robot()
+            return replace(robot, control_modes={"pd_ee_delta_pos": None} | robot.control_modes)
+
+    assert configure(env_id="ByTool-v0").control_mode == "pd_ee_delta_pos"
+    assert configure(env_id="ByTool-v0", control_mode="pd_joint_vel").control_mode == "pd_joint_vel"
+    flags = {"env_id": "ByTool-v0", "demos": "d.h5", "env_kwargs": {}}
+    assert ppo_preset(flags, "mujoco_cpu", torch.device("cpu"))["cloned_logstd"] == -3.5
 
 
 def test_maniskills_name_for_a_field_is_an_error_that_gives_ours():

@@ -66,6 +66,7 @@ class SO100GraspCube(tasks.TabletopTask):
     version = 1
     max_episode_steps = 64
     max_reward = 3.0
+    sensors = (Camera("base_camera", Pose(), 128, 128, _CAMERA["fov"], mount="camera_mount"),)
     render_cameras = (
         Camera("render_camera", tasks.look_at((0.5, 0.3, 0.35), (0.3, 0.0, 0.1)), 512, 512, math.radians(52)),
     )
@@ -142,10 +143,16 @@ class SO100GraspCube(tasks.TabletopTask):
 
     def cameras(self) -> tuple[Camera, ...]:
         path = self.greenscreen_overlay_path
-        screen = None if path is None else GreenScreen(str(path), hides=(_TABLE, "ground"))
-        return (
-            Camera("base_camera", Pose(), 128, 128, self._camera["fov"], mount="camera_mount", green_screen=screen),
-        )
+        changes: dict[str, Any] = {"fov": self._camera["fov"]} if "fov" in (self.base_camera_settings or {}) else {}
+        if path is not None:
+            changes["green_screen"] = GreenScreen(str(path), hides=(_TABLE, "ground"))
+        if changes and not self._has_base_camera:
+            raise UsageError("greenscreen_overlay_path and base_camera_settings need base_camera among the sensors.")
+        return tuple(replace(each, **changes) if each.name == "base_camera" else each for each in self.sensors)
+
+    @property
+    def _has_base_camera(self) -> bool:
+        return any(camera.name == "base_camera" for camera in self.sensors)
 
     def reconfigure(self, world: World, rng: EpisodeRandom) -> None:
         amounts = self._amounts
@@ -172,7 +179,7 @@ class SO100GraspCube(tasks.TabletopTask):
             links = [link for link in world.robot.description.articulation.links if link.shapes]
             for link, color in zip(links, world.variable("link_colors").split(3, dim=1), strict=True):
                 colors[f"so100/{link.name}"] = color
-        fovs = {"base_camera": world.variable("fov_change")[:, 0]}
+        fovs = {"base_camera": world.variable("fov_change")[:, 0]} if self._has_base_camera else {}
         return Appearance(colors=colors, ambient_light=world.variable("ambient_light"), fovs=fovs)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
