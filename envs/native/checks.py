@@ -27,15 +27,12 @@ from manibench.envs.scene.description import (
     Shape,
     Sphere,
 )
-from manibench.envs.scene.hulls import widest_gap
 from manibench.envs.tasks.task import Task, assemble
-from manibench.envs.utils.errors import UsageError, check_choice, check_float, say_once
+from manibench.envs.utils.errors import UsageError, check_choice, check_float
 
 _ENVS = 17
 """A size that nothing else has, so that a wrong axis cannot pass for the batch's."""
 _DEEPEST_OVERLAP = 0.003
-_WIDEST_GAP = 0.01
-"""Metres between an object's mesh and the hulls that it collides as."""
 
 
 def check_task(task: Task, settings: EnvSettings) -> None:
@@ -125,12 +122,6 @@ def _check_actor(actor: Actor) -> None:
     is_one_box = len(solid) == 1 and isinstance(solid[0], Box) and solid[0].pose == Pose()
     if actor.resizable and actor.kind == "dynamic" and not is_one_box:
         raise UsageError(f"{actor.name} is resizable and dynamic, so one box collides, centred on its origin.")
-    for mesh in (shape for shape in solid if isinstance(shape, Mesh) and shape.collision == "parts"):
-        if (gap := widest_gap(mesh)) > _WIDEST_GAP:
-            say_once(
-                f"{actor.name} collides as convex hulls that are up to {1000 * gap:.0f} mm from {mesh.path}, so a "
-                'hollow in it is closed. Give the Mesh collision="decompose", or to keep this, collision="hull".'
-            )
 
 
 def _check_overlaps(simulation: Simulation) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 Vec3 = tuple[float, float, float]
 Quat = tuple[float, float, float, float]
-MeshCollision = Literal["parts", "hull", "decompose"]
+MeshCollision = Literal["auto", "parts", "hull", "decompose"]
 
 DEFAULT_FRICTION = 0.3
 
@@ -111,9 +111,9 @@ class Mesh(Shape):
     """Small cameras draw it with triangles a few pixels across. Raise this for a thin or intricate one."""
     relief: bool = False
     """Light it as a metal, by the normal and roughness maps in its file. Each triangle is taken to be flat."""
-    collision: MeshCollision = "parts"
+    collision: MeshCollision = "auto"
     """It collides as convex hulls: one for each separate solid in the file ("parts"), one in all ("hull"), or those
-    into which CoACD cuts it ("decompose", which needs the `decompose` extra)."""
+    into which CoACD cuts it ("decompose"). "auto" is "parts", unless those would close a hollow in it."""
 
 
 @dataclass(frozen=True)

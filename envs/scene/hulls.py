@@ -1,5 +1,6 @@
 """The convex hulls that a mesh collides as."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,29 +9,36 @@ import numpy as np
 from manibench.envs.scene.description import Mesh
 from manibench.envs.scene.mesh_files import Neighbours, read_meshes, reading
 from manibench.envs.utils.cache import OTHER_FILES, cached_arrays
-from manibench.envs.utils.errors import UsageError, say_once
+from manibench.envs.utils.errors import say_once
 
 _MOST_PARTS = 256
 """A file with more is a detailed drawing, not a set of convex parts, and gets one hull."""
 _SAMPLES = 4000
+_HOLLOW_SHARE, _SMALLEST_HOLLOW, _LARGEST_DENT = 0.1, 0.002, 0.01
+"""A gap under a hull is a hollow if it is this share of the mesh's size, within these bounds in metres."""
+_PLAIN_VERTICES = 32
+"""A hull with no more was drawn, and not scanned."""
+_FLAT_ANGLE, _FLAT_SHARE = np.radians(3), 0.04
+"""Facets within this angle that are this share of a hull are one flat face. A cylinder's side has half the share."""
 
 
 def convex_hulls(mesh: Mesh) -> list[np.ndarray]:
     """The vertices [n, 3] of each hull, scaled."""
+    if mesh.collision == "auto" and _closes_a_hollow(replace(mesh, collision="parts")):
+        mesh = replace(mesh, collision="decompose")
     path = Path(mesh.path)
 
     def compute() -> dict[str, Any]:
         neighbours = Neighbours(path.parent)
         hulls = _hulls(path, _objects(path, neighbours), mesh.collision)
-        return {str(index): np.asarray(hull.vertices) for index, hull in enumerate(hulls)} | {
-            OTHER_FILES: neighbours.asked
-        }
+        corners = [_with_flat_faces(hull) if mesh.collision == "auto" else hull.vertices for hull in hulls]
+        return {str(index): np.asarray(each) for index, each in enumerate(corners)} | {OTHER_FILES: neighbours.asked}
 
     return [vertices * mesh.scale for vertices in cached_arrays(path, f"hulls 2 {mesh.collision}", compute).values()]
 
 
-def widest_gap(mesh: Mesh) -> float:
-    """About how far, in metres, the hulls' surface gets from the mesh's, as it does across the mouth of a bowl."""
+def _closes_a_hollow(mesh: Mesh) -> bool:
+    """Whether the hulls' surface gets far from the mesh's, as it does across the mouth of a bowl."""
     path = Path(mesh.path)
 
     def compute() -> dict[str, Any]:
@@ -43,9 +51,32 @@ def widest_gap(mesh: Mesh) -> float:
         on_surface = trimesh.sample.sample_surface(surface, 10 * _SAMPLES, seed=0)[0]
         gaps, _ = KDTree(on_surface).query(trimesh.sample.sample_surface(hulls, _SAMPLES, seed=0)[0])
         spacing = np.sqrt(surface.area / len(on_surface))
-        return {"gap": np.max(gaps) - 2 * spacing, OTHER_FILES: neighbours.asked}
+        return {"gap": np.max(gaps) - 2 * spacing, "size": surface.extents.max(), OTHER_FILES: neighbours.asked}
 
-    return float(cached_arrays(path, f"gap 1 {mesh.collision} {mesh.scale}", compute)["gap"])
+    found = cached_arrays(path, f"gap 2 {mesh.collision} {mesh.scale}", compute)
+    return bool(found["gap"] > np.clip(_HOLLOW_SHARE * found["size"], _SMALLEST_HOLLOW, _LARGEST_DENT))
+
+
+def _with_flat_faces(hull: Any) -> np.ndarray:
+    """The hull's vertices, once each nearly flat side has been planed. On a scan's facets it would rock for ever."""
+    from scipy.spatial import ConvexHull, HalfspaceIntersection
+
+    if len(hull.vertices) <= _PLAIN_VERTICES:
+        return hull.vertices
+    normals, areas, planes = hull.face_normals, hull.area_faces.copy(), []
+    for facet in np.argsort(-areas)[: round(10 / _FLAT_SHARE)]:
+        side = (normals @ normals[facet] > np.cos(_FLAT_ANGLE)) & (areas > 0)
+        if areas[side].sum() >= _FLAT_SHARE * hull.area:
+            normal = areas[side] @ normals[side]
+            normal /= np.linalg.norm(normal)
+            planes.append([*normal, -(hull.triangles_center[side] @ normal).min()])
+            areas[side] = 0
+    cuts, inside = np.reshape(planes, (-1, 4)), hull.center_mass
+    cuts = cuts[cuts @ [*inside, 1] < 0]  # Otherwise a thin, bent sheet could be planed away.
+    if not len(cuts):
+        return hull.vertices
+    corners = HalfspaceIntersection(np.vstack([ConvexHull(hull.vertices).equations, cuts]), inside).intersections
+    return corners[ConvexHull(corners).vertices]
 
 
 def _objects(path: Path, neighbours: Neighbours) -> list[Any]:
@@ -63,7 +94,7 @@ def _hulls(path: Path, objects: list[Any], collision: str) -> list[Any]:
     pieces = [whole]
     if collision == "decompose":
         pieces = _decomposed(path, whole)
-    elif collision == "parts":
+    elif collision != "hull":
         pieces = _solids(objects)
     with reading(path):
         return [piece.convex_hull for piece in (pieces if 1 < len(pieces) <= _MOST_PARTS else [whole])]
@@ -81,13 +112,13 @@ def _solids(objects: list[Any]) -> list[Any]:
 
 
 def _decomposed(path: Path, whole: Any) -> list[Any]:
+    import coacd
     import trimesh
 
-    try:
-        import coacd
-    except ImportError as error:
-        raise UsageError(f"Cutting {path} into convex parts needs CoACD: pip install coacd") from error
-    say_once(f"CoACD is cutting {path} into convex parts. It may take minutes, and the result is cached.")
+    say_once(
+        f"CoACD is cutting {path} into convex parts. It may take minutes, and the result is cached. "
+        'To keep a hollow closed, give the Mesh collision="parts".'
+    )
     coacd.set_log_level("error")
     parts = coacd.run_coacd(coacd.Mesh(whole.vertices, whole.faces), max_convex_hull=_MOST_PARTS)
     return [trimesh.Trimesh(vertices, faces) for vertices, faces in parts]

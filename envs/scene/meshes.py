@@ -31,7 +31,7 @@ def visual_parts(path: Path, edge_length: float) -> list[dict[str, np.ndarray]]:
         return arrays | {OTHER_FILES: neighbours.asked}
 
     parts: dict[str, dict[str, np.ndarray]] = {}
-    for name, value in cached_arrays(path, f"visual 5 {edge_length}", compute).items():
+    for name, value in cached_arrays(path, f"visual 6 {edge_length}", compute).items():
         index, key = name.split("/")
         parts.setdefault(index, {})[key] = value
     return list(parts.values())
@@ -80,8 +80,10 @@ def _textured_part(mesh: Any, material: Any, image: Any) -> dict[str, np.ndarray
 
 
 def _plain_part(mesh: Any, color: np.ndarray, edge_length: float, has_normals: bool = True) -> dict[str, np.ndarray]:
-    if edge_length > 0:
-        mesh = _decimate(mesh, edge_length)
+    if edge_length > 0 and (target := max(_FEWEST_FACES, round(mesh.area / edge_length**2))) < len(mesh.faces):
+        mesh = _creased(_decimated(mesh, edge_length, target))
+    elif _has_averaged_normals(mesh):
+        mesh = _creased(mesh)
     if not has_normals and len(mesh.faces) <= _FEWEST_FACES:
         mesh.unmerge_vertices()  # Few faces are facets, not a curve.
     return {"color": color} | _triangles(mesh)
@@ -103,13 +105,10 @@ def _relief(normal_map: Any, metallic_roughness: Any) -> np.ndarray:
     return np.dstack([np.rint(127.5 * (normals[..., :2] + 1)), roughness]).astype(np.uint8)
 
 
-def _decimate(mesh: Any, edge_length: float) -> Any:
+def _decimated(mesh: Any, edge_length: float, target: int) -> Any:
     import fast_simplification
     import trimesh
 
-    target = max(_FEWEST_FACES, round(mesh.area / edge_length**2))
-    if target >= len(mesh.faces):
-        return mesh
     # The library collapses edges in passes, under error thresholds that are absolute. At this scale it takes the best
     # edges first, and stops short of the target rather than spoil an outline.
     scale = 220 / edge_length
@@ -117,7 +116,20 @@ def _decimate(mesh: Any, edge_length: float) -> Any:
     welded.merge_vertices(digits_vertex=1)
     welded.update_faces(welded.nondegenerate_faces())
     vertices, faces = fast_simplification.simplify(welded.vertices, welded.faces, target_count=target)
-    coarse: Any = trimesh.graph.smooth_shade(trimesh.Trimesh(vertices / scale, faces), _CREASE, facet_minarea=None)
+    return trimesh.Trimesh(vertices / scale, faces)
+
+
+def _has_averaged_normals(mesh: Any) -> bool:
+    """As trimesh gives to a file that has none. They round off every edge."""
+    import trimesh
+
+    return np.allclose(mesh.vertex_normals, trimesh.Trimesh(mesh.vertices, mesh.faces, process=False).vertex_normals)
+
+
+def _creased(mesh: Any) -> Any:
+    import trimesh
+
+    creased: Any = trimesh.graph.smooth_shade(mesh, _CREASE, facet_minarea=None)
     # Weighted by area, so that the slivers left along creases do not darken the large faces beside them.
-    coarse.vertex_normals = trimesh.util.unitize(coarse.faces_sparse @ coarse.triangles_cross)
-    return coarse
+    creased.vertex_normals = trimesh.util.unitize(creased.faces_sparse @ creased.triangles_cross)
+    return creased

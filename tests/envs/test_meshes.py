@@ -6,6 +6,8 @@ import torch
 import trimesh
 
 from helpers import register_scene
+from manibench.envs.scene.hulls import convex_hulls
+from manibench.envs.scene.meshes import visual_parts
 from manibench.envs.tasks import Actor, Capsule, Mesh, Pose, Sphere
 
 PYRAMID = "v 1 0 0\nv 0 1 0\nv -1 0 0\nv 0 -1 0\nv 0 0 1\nf 1 2 5\nf 2 3 5\nf 3 4 5\nf 4 1 5\nf 1 3 2\nf 1 4 3\n"
@@ -55,19 +57,45 @@ def test_a_file_of_convex_parts_keeps_them_apart(tmp_path, drop_a_ball, suffix):
     assert drop_a_ball(Mesh(path, collision="hull")) == pytest.approx(0.07, abs=1e-3)
 
 
-def test_a_hull_that_closes_a_hollow_is_named(tmp_path, drop_a_ball, capsys):
-    cup().export(tmp_path / "cup.stl")
-    trimesh.creation.icosphere(radius=0.03).export(tmp_path / "ball.stl")
-    drop_a_ball(Mesh(tmp_path / "ball.stl"))
-    assert "convex hulls" not in capsys.readouterr().err
-    assert drop_a_ball(Mesh(tmp_path / "cup.stl")) == pytest.approx(0.07, abs=1e-3)
-    assert 'collision="decompose"' in capsys.readouterr().err
+def test_a_convex_mesh_is_not_decomposed_and_a_round_one_stays_round(tmp_path, monkeypatch):
+    monkeypatch.delattr("coacd.run_coacd")
+    for name, solid in (
+        ("ball", trimesh.creation.icosphere(radius=0.03)),
+        ("can", trimesh.creation.cylinder(0.03, 0.1, 200)),
+    ):
+        solid.export(tmp_path / f"{name}.stl")
+        (hull,) = convex_hulls(Mesh(tmp_path / f"{name}.stl"))
+        assert trimesh.convex.convex_hull(hull).volume == pytest.approx(solid.volume, rel=1e-5)
+
+
+@pytest.mark.parametrize("noise", [1e-4, 3e-4])
+def test_a_noisy_scan_lies_still(tmp_path, make_env, noise):
+    box = trimesh.creation.box((0.06, 0.04, 0.03)).subdivide().subdivide().subdivide()
+    box.vertices += np.random.default_rng(7).normal(0, noise, box.vertices.shape)
+    box.export(tmp_path / "scan.obj")
+    env = make_env(
+        register_scene(actors=(Actor("scan", (Mesh(tmp_path / "scan.obj"),), pose=Pose((0.2, 0.3, 0.018))),))
+    )
+    for step in range(60):
+        env.step(None)
+        assert step < 20 or env.world.actor("scan").is_static(linear=1e-4, angular=1e-2)
+    assert env.world.actor("scan").p[0, 2].item() == pytest.approx(0.015, abs=1e-3)
+
+
+@pytest.mark.parametrize("suffix", ["stl", "obj", "ply"])
+def test_flat_faces_keep_their_own_normals_and_a_curve_is_smooth(tmp_path, suffix):
+    trimesh.creation.cylinder(0.03, 0.1, sections=24).export(path := tmp_path / f"can.{suffix}")
+    (part,) = visual_parts(path, edge_length=0.0)
+    on_a_lid = np.abs(part["normals"][:, 2]) > 0.5
+    np.testing.assert_allclose(np.abs(part["normals"][on_a_lid, 2]), 1, atol=1e-6)
+    np.testing.assert_allclose(part["normals"][~on_a_lid, :2], part["vertices"][~on_a_lid, :2] / 0.03, atol=0.05)
 
 
 @pytest.mark.slow
-def test_decomposition_opens_the_hollow_and_is_cached(tmp_path, drop_a_ball, monkeypatch):
+def test_a_hollow_is_open_by_default_and_the_decomposition_is_cached(tmp_path, drop_a_ball, monkeypatch):
     cup().export(tmp_path / "cup.stl")
-    assert drop_a_ball(Mesh(tmp_path / "cup.stl", collision="decompose")) == pytest.approx(0.02, abs=4e-3)
+    assert drop_a_ball(Mesh(tmp_path / "cup.stl", collision="parts")) == pytest.approx(0.07, abs=1e-3)
+    assert drop_a_ball(Mesh(tmp_path / "cup.stl")) == pytest.approx(0.02, abs=4e-3)
     monkeypatch.delattr("coacd.run_coacd")
     assert drop_a_ball(Mesh(tmp_path / "cup.stl", collision="decompose")) < 0.03
 
