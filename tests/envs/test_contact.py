@@ -167,6 +167,40 @@ def test_pressing_and_saturated_actions_break_nothing(make_env, env_id, control_
     assert deepest < 0.01
 
 
+@pytest.mark.slow
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="MuJoCo finds a contact only after a whole step's travel."
+)
+def test_no_link_strikes_deeper_into_the_table_than_in_physx(make_env):
+    """There the deepest is 1.4 cm."""
+    env, generator = make_env("PickCube-v1", num_envs=32, control_mode="pd_joint_pos"), torch.Generator().manual_seed(0)
+    env.reset(seed=0)
+    low, high = map(torch.tensor, (env.single_action_space.low, env.single_action_space.high))
+    for _ in range(50):
+        env.step(low + (high - low) * torch.rand(32, 8, generator=generator))
+        for index in (env.world.robot.tcp.p[:, 2] < 0.06).nonzero()[:, 0].tolist():
+            assert all(depth <= 0.015 for pair, depth in env.world.physics.overlaps(index) if "table-workspace" in pair)
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="A prong that overlaps the wall is pushed out sideways.")
+def test_a_charger_that_is_off_its_slots_cannot_be_rammed_in(make_env):
+    """It is 2 mm off, with 0.5 mm to spare. PhysX stops it at the socket's face."""
+    env = make_env("PlugCharger-v1", num_envs=32, control_mode="pd_ee_delta_pose")
+    env.reset(seed=0)
+    expert, start, has_arrived = Expert(env), env.get_state(), torch.zeros(32, dtype=torch.bool)
+    for _ in range(120):
+        arrives = (env.step(expert())[4]["obj_to_goal_dist"] < 0.024) & ~has_arrived  # The prongs are 8 mm outside.
+        start[arrives] = env.get_state()[arrives]
+        has_arrived |= arrives
+    env.set_state(start)
+    socket = env.world.actor("receptacle")
+    inwards = -poses.rotate(socket.q, torch.tensor([1.0, 0.0, 0.0]))
+    edit_state(env, "receptacle", 2, socket.p[:, 2] + 0.002)
+    action = torch.cat([inwards, torch.tensor([0, 0, 0, -1.0]).expand(32, 4)], dim=1)
+    assert not any((env.step(action)[4]["success"] & has_arrived).any() for _ in range(15))
+
+
 def abuse(env, seed):
     """Reach for an object; then half the envs ram it into the table, and the others hold the ends of their ranges.
 
