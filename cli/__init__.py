@@ -17,6 +17,7 @@ _COMMANDS = {
     "view": ("manibench.cli.view", "watch a policy or a scripted expert, in a window or a video"),
     "doctor": ("manibench.cli.doctor", "check this machine, and say how to fix what is missing"),
     "check-gpu": ("manibench.cli.check_gpu", "check and time everything on an NVIDIA GPU, into a folder to send us"),
+    "check-mjcf": ("manibench.cli.check_mjcf", "compare robots' MJCF files, or Menagerie's, with MuJoCo itself"),
     "parity": ("manibench.cli.parity", "compare a task with ManiSkill's own"),
     "evaluate": ("manibench.cli.evaluate", "measure a checkpoint by the benchmark's protocol"),
     "demos": ("manibench.cli.demos", "record successful episodes of a scripted expert or a checkpoint"),
@@ -45,7 +46,7 @@ def _run(argv: Sequence[str] | None) -> None:
     command = word.replace("_", "-")
     if command in ("-h", "--help"):
         print("usage: manibench COMMAND [flags]\n")
-        print(*(f"  {name:9} {purpose}" for name, (_, purpose) in _COMMANDS.items()), sep="\n")
+        print(*(f"  {name:10} {purpose}" for name, (_, purpose) in _COMMANDS.items()), sep="\n")
         print("\n`manibench COMMAND --help` lists a command's flags. To begin:")
         print("  manibench ppo-rgb --env_id PushCube-v1 --num_envs 1024")
     elif command == "--version":

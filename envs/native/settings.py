@@ -8,6 +8,7 @@ import numpy as np
 
 from manibench.envs.core.backend import Backend
 from manibench.envs.core.modes import REWARD_MODES, ObsMode
+from manibench.envs.physics.attachments import steps_needed
 from manibench.envs.physics.model import ARENA_MB
 from manibench.envs.scene.camera import Camera, configure_cameras
 from manibench.envs.tasks.fields import build_task, check_no_maniskill_names, field_defaults
@@ -88,6 +89,10 @@ def resolve(
     control_modes = _control_modes(task)
     sim_config = check_mapping("sim_config", arguments.get("sim_config", {}))
     sim_freq, control_freq = _frequencies(sim_config)
+    physics_freq = sim_freq * task.refinement
+    physics_freq *= steps_needed(
+        (*(robot.articulation for robot in task.robots()), *task.articulations()), physics_freq
+    )
     views, reconfigures = "human_render_camera_configs", int(task.reconfigures())
     return task, EnvSettings(
         backend=backend,
@@ -104,7 +109,7 @@ def resolve(
         sensors=configure_cameras("sensor_configs", all_sensors(task), arguments.get("sensor_configs")),
         render_cameras=configure_cameras(views, task.render_cameras, arguments.get(views)),
         sim_freq=sim_freq,
-        physics_freq=sim_freq * task.refinement,
+        physics_freq=physics_freq,
         control_freq=control_freq,
         max_episode_steps=check_int("max_episode_steps", arguments.get("max_episode_steps", task.max_episode_steps)),
         reconfiguration_freq=check_int("reconfiguration_freq", arguments.get("reconfiguration_freq", reconfigures), 0),

@@ -31,6 +31,8 @@ _RESET_STREAM, _GEOMETRY_STREAM = 0, 1
 _EPISODES_BETWEEN_STEPS = 2**32
 """Each step draws as if it were an episode of its own, this many further on."""
 _PHYSICS_STATE = ("qpos", "qvel", "ctrl", "warmstart", "mocap_pos", "mocap_quat", "contact_forces")
+_SET_BY_HOLDING = ("controller", "actuators")
+"""The parts of a state that `Controller.hold` overwrites."""
 
 
 class Simulation:
@@ -90,6 +92,8 @@ class Simulation:
             remembered_targets = [(target, target.clone()) for target in targets]
         if action is not None:
             self.act(action)
+        for controller in self.controllers.values():
+            controller.drive_servos()
         physics.step()
         if undo_failures:
             physics.undo_failures()
@@ -130,7 +134,7 @@ class Simulation:
     def checked_state(self, given: Mapping[str, Any], env_idx: Tensor) -> StateDict:
         """The state of every env, with the user's rows in place of the envs `env_idx`.
 
-        Controllers' targets and contact forces belong with the poses, so if the user left them out, they stay out.
+        Targets, activations and contact forces belong with the poses, so if the user left them out, they stay out.
         """
         current = self.get_state_dict()
         merged = merged_state(current, given, env_idx)
@@ -138,7 +142,9 @@ class Simulation:
             for name, view in views.items():
                 if view.fixed and not _same_pose(merged[group][name][:, :7], pose := current[group][name][:, :7]):
                     raise UsageError(f"state/{group}/{name} moves a body that is fixed at {pose[0].tolist()}.")
-        return {key: value for key, value in merged.items() if key in given or key not in ("controller", "contacts")}
+        return {
+            key: value for key, value in merged.items() if key in given or key not in (*_SET_BY_HOLDING, "contacts")
+        }
 
     def set_state(self, state: StateDict, mask: Tensor) -> None:
         extras = {key: value for key, value in self._extras().items() if key in state}
@@ -147,10 +153,9 @@ class Simulation:
             for group, views in self._bodies().items():
                 for name, view in views.items():
                     view.set_state(state[group][name])
-            tree_map(self.world.write, {key: extras[key] for key in extras.keys() - {"controller"}}, state)
+            tree_map(self.world.write, {key: extras[key] for key in extras if key not in _SET_BY_HOLDING}, state)
             self._settle(mask)
-            if "controller" in extras:
-                tree_map(self.world.write, extras["controller"], state["controller"])
+            tree_map(self.world.write, {key: extras[key] for key in extras if key in _SET_BY_HOLDING}, state)
 
     def tensors(self) -> dict[str, Any]:
         """Live views of everything that decides the next step, at full precision. After writing, call `refresh`."""
@@ -190,6 +195,7 @@ class Simulation:
         pairs = world.scene.contact_sensors
         extras = {
             "controller": self.by_robot(targets) if any(targets) else {},
+            "actuators": {"act": self.physics.act} if self.physics.model.na else {},
             "task": world.variables,
             "randomization": self._randomized,
             "contacts": {"forces": self.physics.contact_forces.view(world.num_envs, -1)} if pairs else {},

@@ -59,7 +59,9 @@ class Physics(ABC):
     qvel: Tensor
     """[num_envs, nv]"""
     ctrl: Tensor
-    """[num_envs, nu], the drives' targets."""
+    """[num_envs, nu], the drives' targets, and the controls of an MJCF's actuators."""
+    act: Tensor
+    """[num_envs, na], the activations of an MJCF's actuators."""
     warmstart: Tensor
     """[num_envs, nv], the solver's first guess. An exact continuation needs it."""
     mocap_pos: Tensor

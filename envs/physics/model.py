@@ -6,6 +6,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from manibench.envs.physics.attachments import adopt_options, attach, joints_with_our_drives, weight_share
 from manibench.envs.physics.surfaces import (
     CONTACT_IMPEDANCE,
     FRICTION_STIFFNESS,
@@ -25,6 +26,7 @@ from manibench.envs.scene.description import (
     Joint,
     Link,
     Mesh,
+    Mjcf,
     Scene,
     Shape,
     Sphere,
@@ -88,11 +90,16 @@ def build_spec(scene: Scene, timestep: float, arena_mb: int = ARENA_MB) -> mujoc
     spec.default.geom.solimp = CONTACT_IMPEDANCE
     spec.default.joint.solref_limit = (2 * timestep, 1.0)
     spec.default.joint.solimp_limit = CONTACT_IMPEDANCE
+    adopt_options(spec, scene)
     for member in scene.members:
         if isinstance(member, Actor):
             _add_actor(spec, member)
+        elif member.mjcf:
+            _add_mjcf(spec, member, member.mjcf)
         else:
             _add_articulation(spec, member)
+    if any(articulation.mjcf for articulation in scene.articulations):
+        _use_true_gravity(spec, scene)
     for first, second in scene.contact_sensors:
         body = mujoco.mjtObj.mjOBJ_BODY
         sensor = spec.add_sensor(
@@ -130,8 +137,43 @@ def _add_articulation(spec: mujoco.MjSpec, articulation: Articulation) -> None:
         if link.joint is not None:
             _add_joint(spec, body, articulation, link.joint)
     for joint in articulation.joints if articulation.driven else ():  # So that `ctrl` has the columns of `qpos`.
-        _add_drive(spec, spec.joint(link_body_name(articulation, joint.name)), joint.drive or PASSIVE)
-    for first, second in sorted({tuple(sorted(pair)) for pair in _pairs_that_never_collide(articulation)}):
+        name = link_body_name(articulation, joint.name)
+        _add_drive(spec, spec.joint(name), joint.drive or PASSIVE, name)
+    _relate_links(spec, articulation, _pairs_that_never_collide(articulation))
+
+
+def _add_mjcf(spec: mujoco.MjSpec, articulation: Articulation, mjcf: Mjcf) -> None:
+    """Each joint still has a column of `ctrl` for its target. Where the file's servo moves it, that has no force."""
+    attach(spec, articulation, mjcf)
+    drives = {joint.name: joint.drive for joint in joints_with_our_drives(articulation)}
+    for joint in articulation.joints if articulation.driven else ():
+        drive = drives.get(joint.name) or PASSIVE
+        target = spec.joint(link_body_name(articulation, joint.name))
+        actuator = _add_drive(spec, target, drive, drive_name(articulation, joint.name))
+        if math.isfinite(limit := min(drive.force_limit, drive.stall_force)):
+            actuator.forcerange = (-limit, limit)
+    _relate_links(spec, articulation, list(articulation.ignored_collisions))
+
+
+def drive_name(articulation: Articulation, joint: str) -> str:
+    """The model's name for the actuator that holds a joint's target. An MJCF's own often has its joint's name."""
+    return link_body_name(articulation, f"{joint}#target" if articulation.mjcf else joint)
+
+
+def _use_true_gravity(spec: mujoco.MjSpec, scene: Scene) -> None:
+    """An MJCF's `gravcomp` and `actuatorgravcomp` mean what they say only without the trick of `_GRAVITY_SCALE`."""
+    spec.option.gravity = (0.0, 0.0, -GRAVITY)
+    files = {link_body_name(a, link.name): a.mjcf for a in scene.articulations if a.mjcf for link in a.links}
+    for body in map(spec.body, scene.body_names):
+        if body.name in files:
+            body.gravcomp = 1 - weight_share(files[body.name], GRAVITY) * (1 - body.gravcomp)
+        else:
+            body.gravcomp = 1 - (body.gravcomp - 1) * _GRAVITY_SCALE if body.gravcomp else 1.0
+
+
+def _relate_links(spec: mujoco.MjSpec, articulation: Articulation, never_colliding: list[tuple[str, str]]) -> None:
+    bodies = {link.name: spec.body(link_body_name(articulation, link.name)) for link in articulation.links}
+    for first, second in sorted({tuple(sorted(pair)) for pair in never_colliding}):
         spec.add_exclude(bodyname1=bodies[first].name, bodyname2=bodies[second].name)
     for pin in articulation.pins:
         names = {"name1": bodies[pin.first].name, "name2": bodies[pin.second].name}
@@ -240,7 +282,7 @@ def _stiffen(spec: mujoco.MjSpec, equality: mujoco.MjsEquality) -> None:
     equality.solimp[:2] = _TIE_IMPEDANCE
 
 
-def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive) -> None:
+def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive, name: str) -> mujoco.MjsActuator:
     """An implicit PD servo, written as an explicit one plus armature.
 
     Taking the force at the end of a step h gives (M + h d + h^2 k) a = k (target - q) - (d + h k) v. With the added
@@ -250,10 +292,11 @@ def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive) -> Non
     h = spec.option.timestep
     stiffness, damping = drive.stiffness, step_damping(drive, h)
     joint.armature += h * damping + h * h * stiffness
-    actuator = spec.add_actuator(name=joint.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+    actuator = spec.add_actuator(name=name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     actuator.biastype = mujoco.mjtBias.mjBIAS_AFFINE
     actuator.gainprm[0] = stiffness or damping
     actuator.biasprm[:3] = (0.0, -stiffness, -(damping + h * stiffness))
+    return actuator
 
 
 def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene, model: mujoco.MjModel) -> None:
@@ -262,7 +305,7 @@ def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene, model: mujoco.MjModel
     The share depends on the joint's apparent inertia, which is taken in the robot's rest pose.
     """
     data = mujoco.MjData(model)
-    joints = {link_body_name(a, joint.name): joint for a in scene.articulations for joint in a.joints}
+    joints = {link_body_name(a, joint.name): joint for a in scene.articulations if not a.mjcf for joint in a.joints}
     for name, joint in joints.items():
         data.joint(name).qpos = joint.rest
     mujoco.mj_forward(model, data)

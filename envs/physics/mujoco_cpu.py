@@ -34,6 +34,7 @@ class MujocoCpu(Physics):
         self.qpos, self.qvel, self.ctrl, self.mocap_pos, self.mocap_quat = (
             torch.from_numpy(self._batch.bind(name)) for name in ("qpos", "qvel", "ctrl", "mocap_pos", "mocap_quat")
         )
+        self.act = torch.from_numpy(self._batch.bind("act") if self.model.na else np.empty((num_envs, 0)))
         self.warmstart = torch.from_numpy(self._batch.bind("qacc_warmstart"))
         self.body_poses = torch.zeros(num_envs, self._xpos.shape[1], 7, dtype=torch.float32, device="cpu")
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device="cpu")
@@ -62,7 +63,7 @@ class MujocoCpu(Physics):
         self._update_poses(None)
 
     def remember(self) -> None:
-        self._saved = [(live.clone(), live) for live in (self.qpos, self.qvel, self.ctrl, self.warmstart)]
+        self._saved = [(live.clone(), live) for live in (self.qpos, self.qvel, self.ctrl, self.act, self.warmstart)]
         self._saved.append((self.contact_forces.clone(), self.contact_forces))
 
     def undo_failures(self) -> None:
@@ -112,8 +113,10 @@ def _dynamics_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 def _kinematics_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
     spec = spec.copy()
-    spec.compiler.boundmass = spec.compiler.boundinertia = 1e-3  # Objects get their mass from their geoms.
+    for body in spec.bodies:  # They may get their mass from their geoms. An MJCF's have compiler options of their own.
+        body.compiler.boundmass = body.compiler.boundinertia = 1e-3
     spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT | mujoco.mjtDisableBit.mjDSBL_SENSOR
-    for element in (*spec.sensors, *spec.actuators, *spec.geoms, *spec.meshes):
-        spec.delete(element)
+    for kind in ("sensors", "actuators", "equalities", "tendons", "pairs", "geoms", "meshes"):
+        for element in getattr(spec, kind):
+            spec.delete(element)
     return spec.compile()

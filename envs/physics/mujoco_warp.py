@@ -49,7 +49,10 @@ class MujocoWarp(Physics):
         self.model = spec.compile()
         batched = [*per_env, *(_DERIVED_FIELDS if per_env else ())]
         with using(device), wp.ScopedDevice(wp.device_from_torch(device)), _explaining_a_long_wait(device):
-            m = mjw.put_model(self.model, batch_sizes=dict.fromkeys(batched, num_envs))
+            try:
+                m = mjw.put_model(self.model, batch_sizes=dict.fromkeys(batched, num_envs))
+            except NotImplementedError as error:
+                raise UsageError(f"MuJoCo Warp cannot run this scene: {error} Use sim_backend 'mujoco_cpu'.") from error
             # Its default collider for boxes is not C MuJoCo's, and a grasped cube ends up elsewhere.
             m.opt.disableflags |= mjw.DisableBit.NATIVECCD
             m.opt.warn_overflow = 0  # Overflows are read as flags, not printed by every thread.
@@ -69,6 +72,7 @@ class MujocoWarp(Physics):
         self.qpos, self.qvel, self.ctrl, self.warmstart, self.mocap_pos, self.mocap_quat = (
             wp.to_torch(array) for array in (d.qpos, d.qvel, d.ctrl, d.qacc_warmstart, d.mocap_pos, d.mocap_quat)
         )
+        self.act = wp.to_torch(d.act) if self.model.na else self.ctrl.new_empty(num_envs, 0)
         self.fields = {name: wp.to_torch(getattr(m, name)) for name in per_env}
         self.body_poses = wp.to_torch(stages.poses).view(num_envs, self.model.nbody, 7)
         self.contact_forces = wp.to_torch(stages.forces).view(num_envs, self.model.nsensor, 3)
@@ -122,7 +126,7 @@ class _Stages:
         self.faults = wp.zeros(data.nworld, dtype=wp.int32)
         self.poses = wp.zeros((data.nworld, 7 * model.nbody), dtype=wp.float32)
         self.forces = wp.zeros((data.nworld, 3 * model.nsensor), dtype=wp.float32)
-        changing = (data.qpos, data.qvel, data.ctrl, data.qacc_warmstart, self.poses, self.forces)
+        changing = (data.qpos, data.qvel, data.ctrl, data.act, data.qacc_warmstart, self.poses, self.forces)
         self._saved_and_live = [(wp.clone(array), array) for array in changing if array.size]
         flags = mjw.OverflowType
         meanings = [

@@ -48,11 +48,25 @@ class ToolControl:
         return f"{'change in ' if self.delta else ''}the tool's x, y, z{', then Euler angles' if self.rotates else ''}"
 
 
-ControlMode = tuple[JointControl | ToolControl, ...]
+@dataclass(frozen=True)
+class ActuatorControl:
+    """One part of an action, which is MuJoCo's `ctrl` for some of an MJCF's actuators, of any kind."""
+
+    actuators: tuple[str, ...]
+    normalized: bool = True
+    """Actions in [-1, 1] are stretched to each `ctrlrange`. With False they are in the file's own units."""
+
+    def describe(self) -> str:
+        """What its numbers mean."""
+        names = self.actuators
+        return f"control of {' and '.join(names) if len(names) < 3 else f'{names[0]} to {names[-1]}'}"
+
+
+ControlMode = tuple[JointControl | ToolControl | ActuatorControl, ...]
 """The parts of an action, in order."""
 
 
-def arm_control_modes(arm: tuple[str, ...], *others: JointControl) -> dict[str, ControlMode]:
+def arm_control_modes(arm: tuple[str, ...], *others: JointControl | ActuatorControl) -> dict[str, ControlMode]:
     """The eleven modes of ManiSkill's Panda, for any arm. Each action ends with `others`, such as a gripper."""
     step = (-0.1, 0.1)
     parts: dict[str, JointControl | ToolControl] = {

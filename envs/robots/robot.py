@@ -30,12 +30,12 @@ class Robot:
     articulation: Articulation
     """With drives: see `with_drives`. A joint without one is passive."""
     tcp_link: str | None = None
-    """The link at the tool centre point. A hand needs none."""
+    """The link, or the MJCF's site, at the tool centre point. A hand needs none."""
     control_modes: Mapping[str, ControlMode] = field(default_factory=dict)
     """The first is the default. Each names every driven joint once, in any order."""
     gripper: Gripper | None = None
     cameras: tuple[Camera, ...] = ()
-    """Each `mount` is the name of a link."""
+    """Each `mount` is the name of a link. They follow an MJCF's own cameras, and replace any of the same name."""
     opposite_tip: str | None = None
     """If given, the tool centre point is halfway between this link and `tcp_link`."""
 
@@ -66,7 +66,10 @@ class Robot:
 
 
 def with_drives(articulation: Articulation, drives: Drive | Mapping[str, Drive]) -> Articulation:
-    """Give every joint the same drive, or each named joint its own, which leaves the others passive."""
+    """Give every joint the same drive, or each named joint its own, which leaves the others as they are.
+
+    On a joint of an MJCF, the drive replaces the file's actuators, damping and friction.
+    """
     joints = {joint.name: joint for joint in articulation.joints}
     chosen = dict.fromkeys(joints, drives) if isinstance(drives, Drive) else drives
     driven = {name: replace(joints[check_choice("joint", name, joints)], drive=d) for name, d in chosen.items()}
@@ -96,5 +99,9 @@ def with_detail(articulation: Articulation, links: Sequence[str], detail: float)
 
 def with_joints(articulation: Articulation, joints: Mapping[str, Joint]) -> Articulation:
     """Put these joints in place of those of the same names."""
-    links = (replace(link, joint=link.joint and joints.get(link.joint.name, link.joint)) for link in articulation.links)
-    return replace(articulation, links=tuple(links))
+
+    def changed(link: Link) -> Link:
+        own = tuple(joints.get(joint.name, joint) for joint in link.joints)
+        return replace(link, joint=own[0], more_joints=own[1:]) if own else link
+
+    return replace(articulation, links=tuple(map(changed, articulation.links)))

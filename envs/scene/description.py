@@ -4,7 +4,7 @@ Lengths are metres, angles radians, quaternions wxyz, and z is up.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -217,6 +217,12 @@ class Link:
     shapes: tuple[Shape, ...] = ()
     resizable: bool = False
     """As for an `Actor`, but a link's mass stays that of the shapes given here."""
+    more_joints: tuple[Joint, ...] = ()
+    """Those that follow `joint`. Only a body of an MJCF has several."""
+
+    @property
+    def joints(self) -> tuple[Joint, ...]:
+        return (self.joint, *self.more_joints) if self.joint else ()
 
 
 @dataclass(frozen=True)
@@ -229,8 +235,35 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class Actuator:
+    """An actuator of an MJCF."""
+
+    name: str
+    control_range: tuple[float, float]
+    arms: Mapping[str, float]
+    """The joints that it moves directly or by a fixed tendon. Its length is their positions times these, summed."""
+    servo: tuple[float, float] | None
+    """For a position servo on such joints, the slope and the offset that turn a length into the control for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mjcf:
+    """The file behind an articulation. MuJoCo simulates `spec`, and the articulation's links only describe it."""
+
+    spec: mujoco.MjSpec
+    model: mujoco.MjModel
+    """The file compiled on its own, with its cameras and visual geoms."""
+    links: tuple[Link, ...]
+    """As they were loaded."""
+    actuators: tuple[Actuator, ...]
+
+
+@dataclass(frozen=True)
 class Articulation:
-    """A tree of links whose root is at `pose`. As in ManiSkill, gravity acts on it only if it has no drives."""
+    """A tree of links whose root is at `pose`.
+
+    As in ManiSkill, gravity acts on it only if it has no drives. One from an MJCF has the file's gravity.
+    """
 
     name: str
     links: tuple[Link, ...]
@@ -246,6 +279,8 @@ class Articulation:
     pins: tuple[Pin, ...] = ()
     after: str | None = None
     """The actor that its segmentation ids follow. By default they come before all actors'."""
+    mjcf: Mjcf | None = field(default=None, repr=False)
+    """Set by `load_mjcf`."""
 
     @property
     def joints(self) -> tuple[Joint, ...]:
@@ -254,11 +289,16 @@ class Articulation:
         for link in self.links:
             depths[link.name] = depths.get(link.parent, 0) + 1
         links = sorted(self.links, key=lambda link: depths[link.name]) if self.breadth_first else self.links
-        return tuple(link.joint for link in links if link.joint is not None)
+        return tuple(joint for link in links for joint in link.joints)
+
+    @property
+    def actuators(self) -> tuple[str, ...]:
+        """The names of its MJCF's actuators, in the file's order."""
+        return tuple(actuator.name for actuator in self.mjcf.actuators) if self.mjcf else ()
 
     @property
     def driven(self) -> bool:
-        return any(joint.drive is not None for joint in self.joints)
+        return bool(self.actuators) or any(joint.drive is not None for joint in self.joints)
 
 
 @dataclass(frozen=True)

@@ -1,218 +1,221 @@
-"""Reads a robot or a jointed object from MuJoCo's own format, with MuJoCo's own parser."""
+"""Loads a robot or a jointed object from MuJoCo's own format.
+
+MuJoCo simulates the file's own `MjSpec`. What is read here only describes it, to controllers, tasks and cameras.
+"""
 
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from manibench.envs.scene.description import (
-    Articulation,
-    Box,
-    Capsule,
-    Cylinder,
-    Drive,
-    Inertial,
-    Joint,
-    Link,
-    Mesh,
-    Pin,
-    Pose,
-    Shape,
-    Sphere,
-)
+from manibench.envs.scene.camera import Camera
+from manibench.envs.scene.description import Actuator, Articulation, Drive, Joint, Link, Mjcf, Pose
+from manibench.envs.scene.mjcf_shapes import shape_of
 from manibench.envs.utils.errors import UsageError, say_once
 
-_GEOM, _JOINT, _EQUALITY = mujoco.mjtGeom, mujoco.mjtJoint, mujoco.mjtEq
-_FIRST_HIDDEN_GROUP = 3
-"""MuJoCo draws the groups below it. MuJoCo Menagerie keeps collision shapes in this one."""
+_JOINT, _DISABLE, _DYNAMICS = mujoco.mjtJoint, mujoco.mjtDisableBit, mujoco.mjtDyn
+_IMAGE_SIZE = 128
+_FROM_OPENGL = np.array([[0, -1, 0], [0, 0, 1], [-1, 0, 0]])
+"""Our camera's axes, as columns in the frame of MuJoCo's, which looks along -z with y up."""
 
 
-def load_mjcf(name: str, path: str | os.PathLike[str]) -> Articulation:
-    """The one tree of bodies in an MJCF file, such as a robot of MuJoCo Menagerie, with its root fixed.
+def load_mjcf(
+    name: str, path: str | os.PathLike[str] | mujoco.MjSpec, *, gravity: bool = True, cameras: bool = True
+) -> Articulation:
+    """The bodies of an MJCF file, such as a robot of MuJoCo Menagerie, which then move as they do in MuJoCo.
 
-    Joints keep the file's order. A position actuator on a joint becomes its `Drive`, and the first keyframe is the
-    rest pose. What is left out, such as tendons and other actuators, is printed once.
+    Its base is fixed. Joints keep the file's order, each named site is a link, and the first keyframe is the rest
+    pose. A joint that a position servo moves, directly or by a fixed tendon, has a `Drive` that describes the servo.
 
     Args:
         name: what the task calls it.
-        path: the robot's own file, and not a scene that includes it.
+        path: the robot's own file, and not a scene that includes it. Or an `MjSpec`, which is copied.
+        gravity: False makes it weightless, as our own robots are.
+        cameras: False leaves its cameras out of the task's sensors.
     """
+    label = path.modelname if isinstance(path, mujoco.MjSpec) else str(path)
     try:
-        reader = _Reader(Path(path).absolute())
-        articulation = reader.articulation(name)
+        spec = path.copy() if isinstance(path, mujoco.MjSpec) else mujoco.MjSpec.from_file(str(Path(path).absolute()))
+        spec.compiler.fusestatic = spec.compiler.discardvisual = False
+        _name_the_unnamed(spec)
+        model = spec.compile()
+        _refuse_what_cannot_run(model)
+        qpos = model.key_qpos[0] if model.nkey else model.qpos0
+        rest = {model.joint(joint).name: float(qpos[model.jnt_qposadr[joint]]) for joint in range(model.njnt)}
+        if left_out := _adapt(spec, model, cameras):
+            say_once(f"Of {label}, these are left out: {'; '.join(left_out)}.")
+        if not gravity:
+            spec.option.gravity = (0.0, 0.0, 0.0)
+        model = spec.compile()
+        actuators = tuple(_actuator(model, index) for index in range(model.nu))
+        links = _links(model, actuators, rest)
+        _discard_all_but_physics(spec)
     except ValueError as error:
-        raise UsageError(f"Cannot read the MJCF {path}: {' '.join(str(error).split())}") from error
-    if left_out := reader.left_out():
-        say_once(f"Of {path}, these are left out: {'; '.join(left_out)}.")
-    return articulation
+        raise UsageError(f"Cannot read the MJCF {label}: {' '.join(str(error).split())}") from error
+    return Articulation(name, links, mjcf=Mjcf(spec, model, links, actuators))
 
 
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._spec = mujoco.MjSpec.from_file(str(path))
-        self._spec.compiler.fusestatic = False
-        self._model = model = self._spec.compile()
-        self._servos = {
-            int(model.actuator_trnid[index, 0]): model.actuator(index)
-            for index in range(model.nu)
-            if _is_servo(model.actuator(index))
-        }
-        self._ties: dict[int, dict[str, Any]] = {}
-        self._pins: list[Pin] = []
-        for index in np.flatnonzero(model.eq_active0):
-            self._read_equality(int(index))
+def cameras_of(articulation: Articulation) -> list[Camera]:
+    """Those of its MJCF, if it has one, each mounted on a link. They keep their vertical fields of view."""
+    if articulation.mjcf is None:
+        return []
+    model, cameras = articulation.mjcf.model, []
+    for camera in map(model.camera, range(model.ncam)):
+        axes = Pose.from_arrays(camera.pos, camera.quat).matrix()[:3, :3] @ _FROM_OPENGL
+        name, mount = camera.name.replace("/", "_"), model.body(camera.bodyid[0]).name
+        pose, fov = Pose.from_matrix(camera.pos, axes), math.radians(camera.fovy[0])
+        cameras.append(Camera(name, pose, _IMAGE_SIZE, _IMAGE_SIZE, fov, mount=mount))
+    return cameras
 
-    def articulation(self, name: str) -> Articulation:
-        model = self._model
-        roots = [self._body_name(body) for body in range(1, model.nbody) if model.body_parentid[body] == 0]
-        if len(roots) != 1:
-            raise UsageError(f"it must have one tree of bodies, and has {roots}. Give the robot's own file.")
-        # The root stands where the task places it. Links beneath it keep their place in the file.
-        has_place = model.body_pos[1].any() or model.body_quat[1, 1:].any() or self._joints_of(1)
-        links = [Link("world")] if has_place else []
-        for body in range(1, model.nbody):
-            links += self._links(body, self._body_name(model.body_parentid[body]) if links else None)
-        ignored = tuple((self._body_name(s >> 16), self._body_name(s & 0xFFFF)) for s in model.exclude_signature)
-        return Articulation(name, tuple(links), ignored_collisions=ignored, pins=tuple(self._pins))
 
-    def left_out(self) -> list[str]:
-        model = self._model
-        servos = {actuator.id for actuator in self._servos.values()}
-        others = ", ".join(model.actuator(i).name or str(i) for i in range(model.nu) if i not in servos)
-        found = {
-            f"the actuators {others}, so give their joints drives by `with_drives`": others,
-            "its tendons": model.ntendon,
-            "its joints' springs": model.jnt_stiffness.any(),
-            "the root's free joint": (model.jnt_type == _JOINT.mjJNT_FREE).any(),
-            "the shapes that are on no body": model.body_geomnum[0],
-            "its explicit contact pairs": model.npair,
-            "its materials' textures": (model.mat_texid >= 0).any(),
-        }
-        return [what for what, is_there in found.items() if is_there]
+def _name_the_unnamed(spec: mujoco.MjSpec) -> None:
+    kinds = {"body": spec.bodies, "joint": spec.joints, "actuator": spec.actuators, "camera": spec.cameras}
+    for kind, elements in kinds.items():
+        taken = {element.name for element in elements}
+        for index, element in enumerate(elements):
+            element.name = element.name or _unused(f"{kind}{index}", taken, "_")
 
-    def _body_name(self, body: int) -> str:
-        return self._model.body(body).name or f"body{body}"
 
-    def _joint_name(self, joint: int) -> str:
-        return self._model.joint(joint).name or f"joint{joint}"
+def _unused(name: str, taken: set[str], suffix: str) -> str:
+    return _unused(name + suffix, taken, suffix) if name in taken else name
 
-    def _joints_of(self, body: int) -> list[int]:
-        joints = np.flatnonzero((self._model.jnt_bodyid == body) & (self._model.jnt_type != _JOINT.mjJNT_FREE))
-        return joints.tolist()
 
-    def _links(self, index: int, parent: str | None) -> Iterator[Link]:
-        """A link's joint is at its origin, and it has one at most. So a body may need empty links above it."""
-        model, body, name = self._model, self._model.body(index), self._body_name(index)
-        pose, joints, own_joint = Pose.from_arrays(body.pos, body.quat), self._joints_of(index), None
-        if joints and not model.jnt_pos[joints[-1]].any() and not self._reference(joints[-1]):
-            own_joint = self._joint(joints.pop())
-        for joint in joints:
-            anchor = Pose.from_arrays(model.jnt_pos[joint], Pose().q)
-            frame = f"{self._joint_name(joint)}_frame"
-            yield Link(frame, parent, _chained(pose, anchor, self._at_zero(joint)), self._joint(joint))
-            parent, pose = frame, Pose.from_arrays(-model.jnt_pos[joint], Pose().q)
-        x, y, z = body.inertia.tolist()
-        inertial = Inertial(
-            body.mass.item(), Pose.from_arrays(body.ipos, body.iquat), ((x, 0, 0), (0, y, 0), (0, 0, z))
-        )
-        shapes = tuple(self._shape(model.geom(geom)) for geom in np.flatnonzero(model.geom_bodyid == index))
-        yield Link(name, parent, pose, own_joint, inertial if inertial.mass else None, shapes)
-
-    def _reference(self, joint: int) -> float:
-        """The joint's position when its body is where the file has it."""
-        return float(self._model.joint(joint).qpos0[0])
-
-    def _at_zero(self, joint: int) -> Pose:
-        way = -self._reference(joint) * self._model.jnt_axis[joint]
-        if self._model.jnt_type[joint] == _JOINT.mjJNT_SLIDE:
-            return Pose.from_arrays(way, Pose().q)
-        q = np.array(Pose().q)
-        mujoco.mju_quatIntegrate(q, way, 1.0)
-        return Pose.from_arrays(Pose().p, q)
-
-    def _joint(self, index: int) -> Joint:
-        model, name = self._model, self._joint_name(index)
-        if model.jnt_type[index] == _JOINT.mjJNT_BALL:
-            raise UsageError(f"{name} is a ball joint. Write it as three hinges.")
-        dof, (x, y, z), (low, high) = model.jnt_dofadr[index], model.jnt_axis[index].tolist(), model.jnt_range[index]
-        damping = float(np.ravel(model.dof_damping[dof])[0])
-        return Joint(
-            name,
-            "prismatic" if model.jnt_type[index] == _JOINT.mjJNT_SLIDE else "revolute",
-            axis=(x, y, z),
-            limits=(float(low), float(high)) if model.jnt_limited[index] else None,
-            drive=_drive(self._servos[index], damping) if index in self._servos else None,
-            rest=float((model.key_qpos[0] if model.nkey else model.qpos0)[model.jnt_qposadr[index]]),
-            damping=damping,
-            friction=float(model.dof_frictionloss[dof]),
-            armature=float(model.dof_armature[dof]),
-            **self._ties.get(index, {}),
-        )
-
-    def _read_equality(self, index: int) -> None:
-        model = self._model
-        kind, data = model.eq_type[index], model.eq_data[index].tolist()
-        first, second = int(model.eq_obj1id[index]), int(model.eq_obj2id[index])
-        if kind == _EQUALITY.mjEQ_JOINT and second >= 0 and not any(data[2:5]):
-            offset = data[0] + self._reference(first) - data[1] * self._reference(second)
-            self._ties[first] = {"mimics": self._joint_name(second), "multiplier": data[1], "offset": offset}
-        elif kind == _EQUALITY.mjEQ_CONNECT and model.eq_objtype[index] == mujoco.mjtObj.mjOBJ_BODY and second:
-            self._pins.append(Pin(self._body_name(first), self._body_name(second), tuple(data[:3])))
-        else:
+def _refuse_what_cannot_run(model: mujoco.MjModel) -> None:
+    for joint in map(model.joint, range(model.njnt)):
+        if joint.type[0] == _JOINT.mjJNT_BALL:
+            raise UsageError(f"{joint.name} is a ball joint. Write it as three hinges.")
+        if joint.type[0] == _JOINT.mjJNT_FREE and np.count_nonzero(model.body_parentid[1:] == 0) > 1:
             raise UsageError(
-                f"its equality number {index} is neither a linear <joint> nor a <connect> between two bodies. Write it "
-                "as one of those, or remove it."
+                f"{model.body(joint.bodyid[0]).name} is a free body beside others. Give the robot's own file, and "
+                "make each loose object an `Actor`."
             )
-
-    def _shape(self, geom: Any) -> Shape:
-        model, (x, y, z) = self._model, geom.size.tolist()
-        rgba = geom.rgba if geom.matid[0] < 0 else model.mat_rgba[geom.matid[0]]
-        pose = Pose.from_arrays(geom.pos, geom.quat)
-        common: dict[str, Any] = {
-            "color": tuple((rgba[:3] ** 2.2).tolist()),
-            "friction": float(geom.friction[0]),
-            "visible": bool(geom.group[0] < _FIRST_HIDDEN_GROUP and rgba[3] > 0),
-            "collides": bool(geom.contype[0] or geom.conaffinity[0]),
-        }
-        kind = _GEOM(geom.type[0])
-        if kind == _GEOM.mjGEOM_BOX:
-            return Box((x, y, z), pose=pose, **common)
-        if kind == _GEOM.mjGEOM_SPHERE:
-            return Sphere(x, pose=pose, **common)
-        if kind in (_GEOM.mjGEOM_CYLINDER, _GEOM.mjGEOM_CAPSULE):
-            return (Cylinder if kind == _GEOM.mjGEOM_CYLINDER else Capsule)(x, y, pose=pose, **common)
-        if kind == _GEOM.mjGEOM_MESH:
-            return self._mesh(int(geom.dataid[0]), pose, common)
-        owner, what = self._body_name(geom.bodyid[0]), kind.name.removeprefix("mjGEOM_").lower()
-        raise UsageError(f"{owner} has a geom of type {what}. Use a box, sphere, cylinder, capsule or mesh.")
-
-    def _mesh(self, index: int, pose: Pose, common: dict[str, Any]) -> Mesh:
-        source = self._spec.meshes[index]
-        if not source.file or source.refpos.any() or source.refquat[1:].any():
-            raise UsageError(f"the mesh {source.name} must come from a file, and have no refpos or refquat.")
-        # MuJoCo has moved the mesh to its principal axes, and the geom the other way.
-        moved = Pose.from_arrays(self._model.mesh_pos[index], self._model.mesh_quat[index]).matrix()
-        matrix = pose.matrix() @ np.linalg.inv(moved)
-        file, (x, y, z) = self._path.parent / self._spec.meshdir / source.file, source.scale.tolist()
-        pose = Pose.from_matrix(matrix[:3, 3], matrix[:3, :3])
-        return Mesh(file, (x, y, z), painted=True, collision="hull", pose=pose, **common)
+    found = {
+        "no bodies": model.nbody == 1,
+        "a flex": model.nflex,
+        "an actuator with several controls": model.nu != model.nactuator,
+        "an actuator or a sensor with a delay or a history": model.nhistory,
+        "a plugin with a state of its own": model.npluginstate,
+        "gravity that is not vertical": model.opt.gravity[:2].any(),
+        "contacts disabled": model.opt.disableflags & (_DISABLE.mjDSBL_CONTACT | _DISABLE.mjDSBL_CONSTRAINT),
+        "sleep enabled": model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP,
+    }
+    if refused := [what for what, is_there in found.items() if is_there]:
+        raise UsageError(f"it has {' and '.join(refused)}, which a task's scene cannot have.")
 
 
-def _is_servo(actuator: Any) -> bool:
-    on_a_joint = actuator.trntype[0] == mujoco.mjtTrn.mjTRN_JOINT and actuator.gear[0] == 1
-    return bool(on_a_joint and actuator.gainprm[0] > 0 and actuator.biasprm[1] == -actuator.gainprm[0])
+def _adapt(spec: mujoco.MjSpec, model: mujoco.MjModel, cameras: bool) -> list[str]:
+    """Fix the base, and give each site a massless body, whose pose tasks can read. Returns what is left out."""
+    taken = {body.name for body in spec.bodies}
+    for site in (site for site in map(model.site, range(model.nsite)) if site.name):
+        parent = spec.body(model.body(site.bodyid[0]).name)
+        taken.add(parent.add_body(name=_unused(site.name, taken, "_site"), pos=site.pos, quat=site.quat).name)
+    for body in spec.bodies:
+        body.mocap = False
+    free_joints = [joint for joint in spec.joints if joint.type == _JOINT.mjJNT_FREE]
+    for root in (joint.parent for joint in free_joints):
+        for child in root.bodies:  # MuJoCo lets a fixed body collide with its children, but not a free one.
+            spec.add_exclude(bodyname1=root.name, bodyname2=child.name)
+    floors = [geom for geom in spec.geoms if geom.type == mujoco.mjtGeom.mjGEOM_PLANE]
+    mounted = (mujoco.mjtCamLight.mjCAMLIGHT_FIXED, mujoco.mjtProjection.mjPROJ_PERSPECTIVE)
+    others = [camera for camera in spec.cameras if (camera.mode, camera.proj) != mounted or not cameras]
+    found = {
+        "the root's free joint": free_joints,
+        "its planes": floors,
+        "its <sensor> elements": spec.sensors,
+        f"the cameras {', '.join(c.name for c in others)}, as only fixed pinholes are drawn": cameras and others,
+    }
+    for element in (*spec.keys, *spec.sensors, *spec.lights, *free_joints, *floors, *others):
+        spec.delete(element)
+    return [what for what, is_there in found.items() if is_there]
 
 
-def _drive(servo: Any, joint_damping: float) -> Drive:
-    limit = float(servo.forcerange[1]) if servo.forcelimited[0] else math.inf
-    return Drive(float(servo.gainprm[0]), joint_damping - float(servo.biasprm[2]), limit)
+def _discard_all_but_physics(spec: mujoco.MjSpec) -> None:
+    """Visual meshes and textures would slow every compilation of the scene. The bodies keep their masses."""
+    for camera in spec.cameras:
+        spec.delete(camera)
+    spec.discard_visual()
 
 
-def _chained(*poses: Pose) -> Pose:
-    matrix = np.linalg.multi_dot([pose.matrix() for pose in poses])
-    return Pose.from_matrix(matrix[:3, 3], matrix[:3, :3])
+def _actuator(model: mujoco.MjModel, index: int) -> Actuator:
+    actuator, target = model.actuator(index), int(model.actuator_trnid[index, 0])
+    gear, arms = float(actuator.gear[0]), {}
+    if int(actuator.trntype[0]) in (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT):
+        arms = {model.joint(target).name: gear}
+    elif actuator.trntype[0] == mujoco.mjtTrn.mjTRN_TENDON:
+        path = model.tendon_adr[target] + np.arange(model.tendon_num[target])
+        joints = path[model.wrap_type[path] == mujoco.mjtWrap.mjWRAP_JOINT]
+        arms = {model.joint(model.wrap_objid[wrap]).name: gear * float(model.wrap_prm[wrap]) for wrap in joints}
+    gain, (bias, spring) = float(actuator.gainprm[0]), actuator.biasprm[:2].tolist()
+    is_servo = (
+        actuator.gaintype[0] == mujoco.mjtGain.mjGAIN_FIXED
+        and actuator.biastype[0] == mujoco.mjtBias.mjBIAS_AFFINE
+        and int(actuator.dyntype[0]) in (_DYNAMICS.mjDYN_NONE, _DYNAMICS.mjDYN_FILTER, _DYNAMICS.mjDYN_FILTEREXACT)
+        and all((arms, gain, spring < 0, model.actuator_plugin[index] < 0))
+    )
+    low, high = actuator.ctrlrange.tolist() if actuator.ctrllimited[0] else (-math.inf, math.inf)
+    return Actuator(actuator.name, (low, high), arms, (-spring / gain, -bias / gain) if is_servo else None)
+
+
+def _links(model: mujoco.MjModel, actuators: tuple[Actuator, ...], rest: dict[str, float]) -> tuple[Link, ...]:
+    """The root stands where the task places it. It is the file's world, unless the one body in that can stand in."""
+    world_is_empty = np.count_nonzero(model.body_parentid[1:] == 0) == 1 and not model.body_geomnum[0]
+    world_is_empty = world_is_empty and model.cam_bodyid.all() and model.site_bodyid.all()
+    has_place = model.body_pos[1].any() or model.body_quat[1, 1:].any() or model.body_jntnum[1]
+    links: list[Link] = []
+    for body in map(model.body, range(int(world_is_empty and not has_place), model.nbody)):
+        numbers = np.flatnonzero(model.jnt_bodyid == body.id).tolist()
+        joints = [_joint(model, number, actuators, rest) for number in numbers]
+        link = Link(
+            body.name,
+            model.body(body.parentid[0]).name if links else None,
+            Pose.from_arrays(body.pos, body.quat),
+            joints[0] if joints else None,
+            shapes=tuple(shape_of(model, geom) for geom in np.flatnonzero(model.geom_bodyid == body.id).tolist()),
+            more_joints=tuple(joints[1:]),
+        )
+        links.append(link)
+    return tuple(links)
+
+
+def _joint(model: mujoco.MjModel, index: int, actuators: tuple[Actuator, ...], rest: dict[str, float]) -> Joint:
+    joint, dof = model.joint(index), model.jnt_dofadr[index]
+    (x, y, z), (low, high) = joint.axis.tolist(), joint.range.tolist()
+    damping = float(np.ravel(model.dof_damping[dof])[0])
+    servo = next((actuator for actuator in actuators if actuator.servo and joint.name in actuator.arms), None)
+    return Joint(
+        joint.name,
+        "prismatic" if joint.type[0] == _JOINT.mjJNT_SLIDE else "revolute",
+        axis=(x, y, z),
+        limits=(low, high) if joint.limited[0] else None,
+        drive=servo and _drive(model, servo, index, damping),
+        rest=rest[joint.name],
+        damping=damping,
+        friction=float(model.dof_frictionloss[dof]),
+        armature=float(model.dof_armature[dof]),
+        **_tie(model, index),
+    )
+
+
+def _drive(model: mujoco.MjModel, servo: Actuator, joint: int, joint_damping: float) -> Drive:
+    """The joint's share of the servo, while all the joints on its tendon move alike."""
+    actuator, arm = model.actuator(servo.name), abs(servo.arms[model.joint(joint).name])
+    share = arm * sum(map(abs, servo.arms.values()))
+    limit = arm * float(actuator.forcerange[1]) if actuator.forcelimited[0] else math.inf
+    if model.jnt_actfrclimited[joint]:
+        limit = min(limit, float(model.jnt_actfrcrange[joint, 1]))
+    _, spring, damper = actuator.biasprm[:3].tolist()
+    return Drive(-share * spring, joint_damping - share * damper, limit)
+
+
+def _tie(model: mujoco.MjModel, joint: int) -> dict[str, Any]:
+    """The fields of a `Joint` that an equality makes a linear function of another."""
+    for index in np.flatnonzero((model.eq_type == mujoco.mjtEq.mjEQ_JOINT) & (model.eq_obj1id == joint)):
+        offset, multiplier, *curve = model.eq_data[index, :5].tolist()
+        if model.eq_active0[index] and model.eq_obj2id[index] >= 0 and not any(curve):
+            leader = model.joint(model.eq_obj2id[index])
+            offset += float(model.joint(joint).qpos0[0] - multiplier * leader.qpos0[0])
+            return {"mimics": leader.name, "multiplier": multiplier, "offset": offset}
+    return {}

@@ -8,7 +8,7 @@ import pkgutil
 
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.robots import ROBOTS
-from manibench.envs.robots.control_modes import JointControl, arm_control_modes
+from manibench.envs.robots.control_modes import ActuatorControl, JointControl, arm_control_modes
 from manibench.envs.robots.robot import Gripper, Robot, with_detail, with_drives, with_grip
 from manibench.envs.scene.camera import Camera, GreenScreen, look_at
 from manibench.envs.scene.description import (
@@ -41,9 +41,10 @@ from manibench.envs.world.robot import RobotView
 from manibench.envs.world.world import World
 
 __all__ = [
-    "CLOSED", "OPEN", "ROBOTS", "TASKS", "Actor", "Appearance", "Articulation", "Box", "Camera", "Capsule", "Cylinder",
-    "Drive", "EpisodeRandom", "GreenScreen", "Gripper", "Joint", "JointControl", "Link", "Mesh", "Move", "Pin", "Pose",
-    "Progress", "Robot", "RobotView", "Sphere", "TabletopTask", "Task", "Terms", "UsageError", "World",
+    "CLOSED", "OPEN", "ROBOTS", "TASKS", "Actor", "ActuatorControl", "Appearance", "Articulation", "Box", "Camera",
+    "Capsule", "Cylinder", "Drive", "EpisodeRandom", "GreenScreen", "Gripper", "Joint", "JointControl", "Link", "Mesh",
+    "Move", "Pin", "Pose", "Progress", "Robot", "RobotView", "Sphere", "TabletopTask", "Task", "Terms", "UsageError",
+    "World",
     "arm_control_modes", "base_camera", "check_like", "distance", "floor", "load_mjcf", "load_urdf", "look_at",
     "maniskill_asset", "moves", "nearness", "poses", "reflexes", "register_task", "render_camera",
     "replace_on_success", "replace_where", "table_and_floor", "with_detail", "with_drives", "with_grip",

@@ -12,6 +12,7 @@ from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.camera import Camera
 from manibench.envs.scene.description import Actor, Articulation, Scene
+from manibench.envs.scene.mjcf import cameras_of
 from manibench.envs.tasks.scripting.script import Progress, Stage
 from manibench.envs.utils.errors import check_choice
 from manibench.envs.world.robot import RobotView
@@ -159,13 +160,19 @@ def named_robots(task: Task) -> list[Robot]:
         name, prefix = robot.articulation.name, ""
         if len(robots) > 1:
             name, prefix = f"{name}-agent-{index}", f"{name}-{index}-"
-        cameras = tuple(replace(c, name=prefix + c.name, mount=f"{name}/{c.mount}") for c in robot.cameras)
+        own = {camera.name: camera for camera in (*cameras_of(robot.articulation), *robot.cameras)}
+        cameras = tuple(replace(c, name=prefix + c.name, mount=f"{name}/{c.mount}") for c in own.values())
         named.append(replace(robot, articulation=replace(robot.articulation, name=name), cameras=cameras))
     return named
 
 
 def all_sensors(task: Task) -> tuple[Camera, ...]:
-    return (*task.cameras(), *(camera for robot in named_robots(task) for camera in robot.cameras))
+    on_objects = (
+        replace(camera, name=f"{each.name}-{camera.name}", mount=f"{each.name}/{camera.mount}")
+        for each in task.articulations()
+        for camera in cameras_of(each)
+    )
+    return (*task.cameras(), *(camera for robot in named_robots(task) for camera in robot.cameras), *on_objects)
 
 
 def assemble(task: Task, control_mode: str) -> tuple[Scene, list[Robot]]:

@@ -1,5 +1,6 @@
 """Bodies as tasks see them: float32 tensors with one row for each env."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import mujoco
@@ -9,7 +10,7 @@ from torch import Tensor
 from manibench.envs.physics.model import link_body_name
 from manibench.envs.scene.description import Actor, Articulation
 from manibench.envs.utils.errors import UsageError, check_choice
-from manibench.envs.utils.poses import rotate
+from manibench.envs.utils.poses import multiply, rotate
 from manibench.envs.world.access import StateAccess
 
 UPRIGHT = (1.0, 0.0, 0.0, 0.0)
@@ -64,8 +65,7 @@ class LinkView(BodyView):
         super().__init__(world, model, name)
         joints, body = [], self._id
         while body:
-            if model.body_jntnum[body]:
-                joints.append(model.joint(model.body_jntadr[body]))
+            joints += [model.joint(model.body_jntadr[body] + i) for i in reversed(range(model.body_jntnum[body]))]
             body = model.body_parentid[body]
         hinges = [joint.type[0] == mujoco.mjtJoint.mjJNT_HINGE for joint in joints]
         self._wrapping_joints = [
@@ -78,17 +78,42 @@ class LinkView(BodyView):
         self._dofs = world.columns([int(joint.dofadr[0]) for joint in joints])
         self._axes = tuple(number for joint in joints for number in joint.axis.tolist())
         self._hinges = tuple(map(float, hinges))
+        self._anchors = tuple(number for joint in joints for number in joint.pos.tolist())
+        self._later_joints = {
+            row: (int(joint.qposadr[0]), float(joint.qpos0[0]))
+            for row, (joint, earlier) in enumerate(itertools.pairwise(joints))
+            if joint.bodyid[0] == earlier.bodyid[0]
+        }
+        """For each joint that follows another in its body, the column of `qpos` and the position of no motion."""
 
     @property
     def linear_velocity(self) -> Tensor:
         """[num_envs, 3], of the centre of mass."""
         world = self._world
-        frames = world.body_poses[:, self._carriers]
+        frames = self._joint_frames()
         axes = rotate(frames[..., 3:], world.constant(*self._axes).view(-1, 3))
         centre = self.p + self.in_world(world.constant(*self._centre_of_mass))
         swings = torch.linalg.cross(axes, centre[:, None] - frames[..., :3])
         directions = torch.where(world.constant(*self._hinges)[:, None] > 0, swings, axes)
         return (directions * world.physics.qvel[:, self._dofs, None].float()).sum(dim=1)
+
+    def _joint_frames(self) -> Tensor:
+        """[num_envs, joints, 7], from this link to the root. An MJCF's joints may share a body, or be off its origin."""
+        world = self._world
+        frames = world.body_poses[:, self._carriers]
+        if not self._later_joints and not any(self._anchors):
+            return frames
+        axes, anchors = world.constant(*self._axes).view(-1, 3), world.constant(*self._anchors).view(-1, 3)
+        p, q = frames.clone().split([3, 4], dim=2)
+        p += rotate(q, anchors)
+        for row, (column, zero) in self._later_joints.items():
+            back, start, turn = zero - world.physics.qpos[:, column, None].float(), p[:, row], q[:, row]
+            if self._hinges[row]:
+                turn = multiply(turn, torch.cat([torch.cos(back / 2), torch.sin(back / 2) * axes[row]], dim=1))
+            else:
+                start = start + back * rotate(turn, axes[row])
+            p[:, row + 1], q[:, row + 1] = start + rotate(turn, anchors[row + 1] - anchors[row]), turn
+        return torch.cat([p, q], dim=2)
 
     def in_world(self, direction: Tensor) -> Tensor:
         """A direction [3] of the link's frame as [num_envs, 3]. It skips the sign, which a rotation does not need."""

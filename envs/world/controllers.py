@@ -9,10 +9,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from manibench.envs.robots.control_modes import ControlMode, JointControl, ToolControl
+from manibench.envs.physics.attachments import kept_actuators
+from manibench.envs.robots.control_modes import ActuatorControl, ControlMode, JointControl, ToolControl
 from manibench.envs.utils import poses
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.world.access import StateAccess
+from manibench.envs.world.actuators import Actuators
 from manibench.envs.world.robot import RobotView
 
 _TOOL_STEP = 0.1
@@ -26,29 +28,35 @@ class Controller:
     """One robot under one control mode."""
 
     def __init__(self, world: StateAccess, robot: RobotView, mode: ControlMode) -> None:
-        named = [name for part in mode for name in part.joints]
-        driven = [joint.name for joint in robot.joints if joint.drive is not None]
+        articulation = robot.description.articulation
+        direct = [name for part in mode if isinstance(part, ActuatorControl) for name in part.actuators]
+        if len(set(direct)) < len(direct):
+            raise UsageError(f"A control mode of {robot.name} names an actuator twice: {direct}.")
+        taken = {
+            joint for each in Actuators(world, articulation, direct).described if each.servo for joint in each.arms
+        }
+        servos = [each.name for each in kept_actuators(articulation) if each.servo and each.name not in direct]
+        self._servos = Actuators(world, articulation, servos) if servos else None
+        named = [name for part in mode if not isinstance(part, ActuatorControl) for name in part.joints]
+        driven = [joint.name for joint in robot.joints if joint.drive is not None and joint.name not in taken]
         if sorted(robot.joint_numbers(named)) != robot.joint_numbers(driven):
             raise UsageError(
                 f"A control mode of {robot.name} must drive the joints {driven}, each once, got {named}. "
                 "To leave a joint passive, give it no drive."
             )
         self._robot = robot
-        self._parts = [
-            _JointPart(world, robot, part) if isinstance(part, JointControl) else _ToolPart(world, robot, part)
-            for part in mode
-        ]
+        self._parts = [_part(world, robot, control) for control in mode]
         self._sizes = [len(part.bounds) for part in self._parts]
         self.size = sum(self._sizes)
         self.layout = [(control.describe(), size) for control, size in zip(mode, self._sizes, strict=True)]
         """What each part of an action means, and how many numbers it has."""
         low, high = np.array([bound for part in self._parts for bound in part.bounds], np.float32).T
         self.action_space = spaces.Box(low, high, dtype=np.float32)
-        robot.can_turn = all(isinstance(part, JointControl) or part.rotates for part in mode)
+        robot.can_turn = all(part.rotates for part in mode if isinstance(part, ToolControl))
         self.state: dict[str, Any] = {}
         """The remembered targets of a target mode, live, under ManiSkill's keys."""
         for part, control in zip(self._parts, mode, strict=True):
-            if part.state:
+            if part.state and not isinstance(control, ActuatorControl):
                 self.state |= {control.name: part.state} if control.name else part.state
 
     def apply(self, action: Tensor) -> None:
@@ -60,6 +68,13 @@ class Controller:
         """Keep the robot where it is, in the envs that are being edited."""
         for part in self._parts:
             part.hold()
+        if self._servos:
+            self._servos.hold(self._robot.qpos)
+
+    def drive_servos(self) -> None:
+        """Hand the joints' targets to the MJCF's servos that move them. Call it before each step."""
+        if self._servos:
+            self._servos.send(self._servos.controls_for(self._robot.drive_targets))
 
     def action_for(self, targets: Tensor) -> Tensor:
         """The action that comes nearest to giving the drives these position targets [num_envs, dof]."""
@@ -201,6 +216,43 @@ class _ToolPart(_Part):
     def _reference(self) -> Tensor:
         """What a delta is added to."""
         return self.state["target_pose"] if self.state else self._robot.chain.forward(self._qpos)
+
+
+class _ActuatorPart(_Part):
+    def __init__(self, world: StateAccess, robot: RobotView, control: ActuatorControl) -> None:
+        super().__init__(world, robot, [joint.name for joint in robot.joints])
+        self._actuators = Actuators(world, robot.description.articulation, control.actuators)
+        self.bounds = [actuator.control_range for actuator in self._actuators.described]
+        self._normalized = control.normalized
+        if control.normalized:
+            low, high = np.array(self.bounds).T
+            if unlimited := [name for name, end in zip(control.actuators, high, strict=True) if math.isinf(end)]:
+                raise UsageError(f"{unlimited} have no ctrlrange to normalize to. Give them one, or normalized=False.")
+            self._scale, self._offset = world.constant(*(high - low) / 2), world.constant(*(high + low) / 2)
+            self.bounds = [(-1.0, 1.0)] * len(low)
+
+    def apply(self, action: Tensor) -> None:
+        self._actuators.send(self._scale * action.clamp(-1, 1) + self._offset if self._normalized else action)
+
+    def hold(self) -> None:
+        self._actuators.hold(self._qpos)
+
+    def action_for(self, targets: Tensor) -> Tensor:
+        if others := [actuator.name for actuator in self._actuators.described if not actuator.servo]:
+            raise UsageError(f"{others} are not position servos on joints, so no action stands for joint positions.")
+        controls = self._actuators.controls_for(targets).float()
+        return ((controls - self._offset) / self._scale).clamp(-1, 1) if self._normalized else controls
+
+    def position_targets(self) -> Tensor:
+        raise UsageError("Actions under an `ActuatorControl` cannot be converted to another control mode.")
+
+
+def _part(
+    world: StateAccess, robot: RobotView, control: JointControl | ToolControl | ActuatorControl
+) -> _JointPart | _ToolPart | _ActuatorPart:
+    if isinstance(control, ActuatorControl):
+        return _ActuatorPart(world, robot, control)
+    return _JointPart(world, robot, control) if isinstance(control, JointControl) else _ToolPart(world, robot, control)
 
 
 def _within_unit_box(action: Tensor) -> Tensor:

@@ -2,14 +2,27 @@
 
 from typing import Any
 
+import mujoco
 import numpy as np
 import torch
 import warp as wp
 from torch import Tensor
 
-from manibench.envs.scene.description import Articulation, Link, Pose
+from manibench.envs.scene.description import Articulation, Joint, Link, Pose
 from manibench.envs.utils.warp_runtime import launch, start_warp, to_struct
 from manibench.envs.world import kinematics_kernels as kernels
+
+
+def _around(articulation: Articulation, joint: Joint) -> tuple[np.ndarray, np.ndarray]:
+    """The transforms [4, 4] before and after a joint's motion. An MJCF's joint may have a `pos` and a `ref`."""
+    if articulation.mjcf is None:
+        return np.eye(4), np.eye(4)
+    compiled, q = articulation.mjcf.model.joint(joint.name), np.array(Pose().q)
+    back = -compiled.qpos0[0] * compiled.axis
+    if joint.kind == "prismatic":
+        return Pose.from_arrays(back, q).matrix(), np.eye(4)
+    mujoco.mju_quatIntegrate(q, back, 1.0)
+    return Pose.from_arrays(compiled.pos, q).matrix(), Pose.from_arrays(-compiled.pos, Pose().q).matrix()
 
 
 class Chain:
@@ -25,8 +38,10 @@ class Chain:
         frames = [np.eye(4)]
         for link in path[1:]:
             frames[-1] = frames[-1] @ link.pose.matrix()
-            frames += [np.eye(4)] * (link.joint is not None)
-        joints = [link.joint for link in path if link.joint is not None]
+            for joint in link.joints:
+                before, after = _around(articulation, joint)
+                frames[-1:] = frames[-1] @ before, after
+        joints = [joint for link in path for joint in link.joints]
         self.joint_names = [joint.name for joint in joints]
         offsets = [Pose.from_matrix(frame[:3, 3], frame[:3, :3]) for frame in frames]
         slides = any(joint.kind == "prismatic" for joint in joints)

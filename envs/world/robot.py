@@ -8,7 +8,8 @@ import mujoco
 import torch
 from torch import Tensor
 
-from manibench.envs.physics.model import PASSIVE, link_body_name, step_damping
+from manibench.envs.physics.attachments import joints_with_our_drives
+from manibench.envs.physics.model import PASSIVE, drive_name, step_damping
 from manibench.envs.robots.robot import Gripper, Robot
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.poses import compose, invert, join
@@ -39,13 +40,18 @@ class RobotView(ArticulationView):
 
     def __init__(self, world: StateAccess, model: mujoco.MjModel, robot: Robot) -> None:
         super().__init__(world, model, robot.articulation)
-        self.description, self._timestep = robot, model.opt.timestep
+        self.description = robot
         self._tool = None if robot.tcp_link is None else self.link(robot.tcp_link)
         self._opposite_tip = None if robot.opposite_tip is None else self.link(robot.opposite_tip)
         self.can_turn = True
         """Whether the control mode lets an action turn the tool."""
         self.drives = [joint.drive or PASSIVE for joint in self.joints]
-        first = model.actuator(link_body_name(robot.articulation, self.joints[0].name)).id
+        ours = joints_with_our_drives(robot.articulation)
+        self._dampings = [
+            step_damping(drive, model.opt.timestep) if joint in ours else max(drive.damping - joint.damping, 0.0)
+            for joint, drive in zip(self.joints, self.drives, strict=True)
+        ]
+        first = model.actuator(drive_name(robot.articulation, self.joints[0].name)).id
         self._ctrl = slice(first, first + len(self.joints))
         self.remembered_targets: list[tuple[Columns, Tensor]] = []
         """The joints whose control mode adds each action to the last target, and those targets, live."""
@@ -87,7 +93,7 @@ class RobotView(ArticulationView):
         constant = self._world.constant
         gain = constant(*(drive.stiffness or drive.damping for drive in self.drives))
         stiffness = constant(*(drive.stiffness for drive in self.drives))
-        damping = constant(*(step_damping(drive, self._timestep) for drive in self.drives))
+        damping = constant(*self._dampings)
         limit = constant(*(drive.force_limit for drive in self.drives))
         return (gain * self.drive_targets.float() - stiffness * self.qpos - damping * self.qvel).clamp(-limit, limit)
 
