@@ -98,7 +98,7 @@ class LinkView(BodyView):
         return (directions * world.physics.qvel[:, self._dofs, None].float()).sum(dim=1)
 
     def _joint_frames(self) -> Tensor:
-        """[num_envs, joints, 7], from this link to the root. An MJCF's joints may share a body, or be off its origin."""
+        """[num_envs, joints, 7], from this link to the root. An MJCF's may share a body, or be off its origin."""
         world = self._world
         frames = world.body_poses[:, self._carriers]
         if not self._later_joints and not any(self._anchors):
