@@ -34,6 +34,7 @@ _TOLERANCE, _METRES_PER_RADIAN = 0.01, 0.1
 _TARGETS, _STEPS_PER_TARGET, _REACH = 4, 10, 0.25
 """The controls jump this often, to points this share of the way from the rest pose's to random ones in their range."""
 _IMAGE_SIZE, _COLOUR_TOLERANCE, _LEAST_COLOURED = 320, 3, 0.99
+_BACKGROUND = np.array((190, 210, 235), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ def _share_in_the_files_colours(env: TaskEnv, model: mujoco.MjModel, picture: Pa
     rgb, albedo, bodies = (images[kind][0].numpy() for kind in ("rgb", "albedo", "segmentation"))
     if picture:
         picture.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.where(bodies > 0, rgb, np.uint8((190, 210, 235)))).save(picture)
+        Image.fromarray(np.where(bodies > 0, rgb, _BACKGROUND)).save(picture)
     names, right = [link.name for link in env.world.scene.bodies], np.zeros(bodies.shape[:2], bool)
     for geom in (geom for geom in scene.geoms[: scene.ngeom] if geom.objtype == mujoco.mjtObj.mjOBJ_GEOM):
         body = model.body(model.geom_bodyid[geom.objid])

@@ -22,6 +22,7 @@ class MujocoCpu(Physics):
     ) -> None:
         self._substeps, threads = substeps, min(num_threads, num_envs)
         self.model = _dynamics_model(spec)
+        self._owners = {geom.name: geom.parent.name for geom in spec.geoms}  # `model` has merged some bodies.
         self._batch = mujoco.batch.Batch(self.model, num_envs, threads)
         self.fields = {name: torch.from_numpy(self._batch.expand(name)) for name in per_env}
         self.contact_forces = torch.zeros(num_envs, self.model.nsensor, 3, dtype=torch.float64, device="cpu")
@@ -89,7 +90,7 @@ class MujocoCpu(Physics):
             model.geom_margin = margin / 2
             mujoco.mj_setConst(model, mujoco.MjData(model))
         mujoco.mj_fwdPosition(model, data)
-        owners = [model.geom(index).name.rpartition("/")[0] for index in range(model.ngeom)]
+        owners = [self._owners[model.geom(index).name] for index in range(model.ngeom)]
         return [(tuple(sorted(owners[geom] for geom in contact.geom)), -contact.dist) for contact in data.contact]
 
     def close(self) -> None:

@@ -190,7 +190,7 @@ def _joint(model: mujoco.MjModel, index: int, actuators: tuple[Actuator, ...], r
         "prismatic" if joint.type[0] == _JOINT.mjJNT_SLIDE else "revolute",
         axis=(x, y, z),
         limits=(low, high) if joint.limited[0] else None,
-        drive=servo and _drive(model, servo, index, damping),
+        drive=_drive(model, servo, index, damping) if servo else None,
         rest=rest[joint.name],
         damping=damping,
         friction=float(model.dof_frictionloss[dof]),

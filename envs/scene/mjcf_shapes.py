@@ -52,7 +52,8 @@ def shape_of(model: mujoco.MjModel, index: int) -> Shape:
     if texture is None or model.mesh_texcoordadr[mesh] < 0:
         return Mesh(_mesh_file(triangles), painted=True, **common)
     uvs = model.mesh_texcoord[model.mesh_texcoordadr[mesh] + model.mesh_facetexcoord[faces]]
-    return Mesh(_mesh_file(triangles, uvs, texture, rgba[:3]), **common | {"color": Shape.color})
+    del common["color"]
+    return Mesh(_mesh_file(triangles, uvs, texture, rgba[:3]), **common)
 
 
 def _texture(model: mujoco.MjModel, material: int) -> np.ndarray | None:
