@@ -22,6 +22,7 @@ class MujocoCpu(Physics):
     ) -> None:
         self._substeps, threads = substeps, min(num_threads, num_envs)
         self.model = _dynamics_model(spec)
+        self._owners = {geom.name: geom.parent.name for geom in spec.geoms}  # `model` has merged some bodies.
         self._batch = mujoco.batch.Batch(self.model, num_envs, threads)
         self.fields = {name: torch.from_numpy(self._batch.expand(name)) for name in per_env}
         self.contact_forces = torch.zeros(num_envs, self.model.nsensor, 3, dtype=torch.float64, device="cpu")
@@ -34,6 +35,7 @@ class MujocoCpu(Physics):
         self.qpos, self.qvel, self.ctrl, self.mocap_pos, self.mocap_quat = (
             torch.from_numpy(self._batch.bind(name)) for name in ("qpos", "qvel", "ctrl", "mocap_pos", "mocap_quat")
         )
+        self.act = torch.from_numpy(self._batch.bind("act") if self.model.na else np.empty((num_envs, 0)))
         self.warmstart = torch.from_numpy(self._batch.bind("qacc_warmstart"))
         self.body_poses = torch.zeros(num_envs, self._xpos.shape[1], 7, dtype=torch.float32, device="cpu")
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device="cpu")
@@ -62,7 +64,7 @@ class MujocoCpu(Physics):
         self._update_poses(None)
 
     def remember(self) -> None:
-        self._saved = [(live.clone(), live) for live in (self.qpos, self.qvel, self.ctrl, self.warmstart)]
+        self._saved = [(live.clone(), live) for live in (self.qpos, self.qvel, self.ctrl, self.act, self.warmstart)]
         self._saved.append((self.contact_forces.clone(), self.contact_forces))
 
     def undo_failures(self) -> None:
@@ -88,7 +90,7 @@ class MujocoCpu(Physics):
             model.geom_margin = margin / 2
             mujoco.mj_setConst(model, mujoco.MjData(model))
         mujoco.mj_fwdPosition(model, data)
-        owners = [model.geom(index).name.rpartition("/")[0] for index in range(model.ngeom)]
+        owners = [self._owners[model.geom(index).name] for index in range(model.ngeom)]
         return [(tuple(sorted(owners[geom] for geom in contact.geom)), -contact.dist) for contact in data.contact]
 
     def close(self) -> None:
@@ -112,8 +114,10 @@ def _dynamics_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 def _kinematics_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
     spec = spec.copy()
-    spec.compiler.boundmass = spec.compiler.boundinertia = 1e-3  # Objects get their mass from their geoms.
+    for body in spec.bodies:  # They may get their mass from their geoms. An MJCF's have compiler options of their own.
+        body.compiler.boundmass = body.compiler.boundinertia = 1e-3
     spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT | mujoco.mjtDisableBit.mjDSBL_SENSOR
-    for element in (*spec.sensors, *spec.actuators, *spec.geoms, *spec.meshes):
-        spec.delete(element)
+    for kind in ("sensors", "actuators", "equalities", "tendons", "pairs", "geoms", "meshes"):
+        for element in getattr(spec, kind):
+            spec.delete(element)
     return spec.compile()
