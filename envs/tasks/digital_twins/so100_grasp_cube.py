@@ -27,7 +27,7 @@ from manibench.envs.tasks import (
     poses,
 )
 
-_CAMERA = {"fov": math.radians(52), "pos": (0.5, 0.3, 0.35), "target": (0.3, 0.0, 0.1)}
+_CAMERA: dict[str, Any] = {"fov": math.radians(52), "pos": (0.5, 0.3, 0.35), "target": (0.3, 0.0, 0.1)}
 _RANDOMIZATION = {
     "initial_qpos_noise_scale": 0.02,
     "robot_color": None,
