@@ -129,7 +129,7 @@ def action_bounds(env: Any) -> Tensor:
 
     Several robots' actions stand side by side.
     """
-    space = env.action_space
+    space = _outermost_action_space(env)
     parts = list(space.values()) if isinstance(space, gymnasium.spaces.Dict) else [space]
     bounds = []
     for part in parts:
@@ -140,6 +140,15 @@ def action_bounds(env: Any) -> Tensor:
             raise UsageError("A wrapper's action_space must have the same bounds for every env.")
         bounds.append(rows[:, 0])
     return torch.from_numpy(np.concatenate(bounds, axis=1)).float()
+
+
+def _outermost_action_space(env: Any) -> Any:
+    """A wrapper may change `action_space`, as Gymnasium's do, or only `single_action_space`."""
+    for wrapper in wrappers_of(env):
+        for name in ("action_space", "single_action_space"):
+            if (space := wrapper.get_wrapper_attr(name)) != wrapper.env.get_wrapper_attr(name):
+                return space
+    return env.action_space
 
 
 def _places_of(own: Tensor, state: Tensor) -> list[int]:

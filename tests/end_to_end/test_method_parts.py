@@ -119,14 +119,16 @@ def test_the_fingers_stay_masked_in_every_frame_and_a_run_says_if_they_cannot(ru
     assert "cannot mask" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("batched", [True, False])
-def test_a_wrappers_action_bounds_hold(run, batched):
+@pytest.mark.parametrize(
+    ("name", "batched"), [("action_space", True), ("action_space", False), ("single_action_space", False)]
+)
+def test_a_wrappers_action_bounds_hold(run, name, batched):
     seen = []
 
     class Narrow(gymnasium.ActionWrapper):
         def __init__(self, env):
             super().__init__(env)
-            self.action_space = gymnasium.spaces.Box(0, 0.125, env.action_space.shape if batched else (8,))
+            setattr(self, name, gymnasium.spaces.Box(0, 0.125, env.action_space.shape if batched else (8,)))
 
         def action(self, action):
             seen.append(action.flatten())
