@@ -141,13 +141,9 @@ def has_gpu_kernel(device: torch.device) -> bool:
     """Whether this is a GPU that Warp can use. Some builds of torch accept older drivers and older GPUs."""
     if device.type != "cuda":
         return False
-    import warp as wp
-
     from manibench.envs.utils.warp_runtime import describe_gpu
 
-    if describe_gpu(device) is None:
-        return False
-    return wp.device_from_torch(device).arch >= min(wp.get_cuda_supported_archs())
+    return describe_gpu(device) is not None
 
 
 def _weighted_sums_on_gpu(images: Tensor, filters: Tensor, faintest: int) -> Tensor:

@@ -77,7 +77,7 @@ def is_edited_script(script: Namespace) -> bool:
     path = _path_of(script)
     if not path.is_file():
         return True
-    original = next((each for each in _BASELINES.glob("*.py") if _file_digest(each) == _file_digest(path)), None)
+    original = {_file_digest(each): each for each in _BASELINES.glob("*.py")}.get(_file_digest(path))
     if original is None:
         return True
     state = None if _is_installed(original) else _git_state([original])

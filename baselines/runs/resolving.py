@@ -15,6 +15,7 @@ from manibench.baselines.settings import check_field
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError, import_tasks
 from manibench.envs.backends import backend_for_stored
+from manibench.envs.native.settings import shared_control_modes
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.fields import build_task, field_defaults, is_built_in
 from manibench.envs.tasks.registry import ancestors
@@ -81,9 +82,7 @@ def _with_own_control_mode(flags: dict[str, Any]) -> dict[str, Any]:
     task = TASKS.get(flags["env_id"])
     if "control_mode" in flags or task is None or is_built_in(task) or inspect.isabstract(task):
         return flags
-    first, *others = build_task(task, flags.get("env_kwargs", {})).robots()
-    shared = (mode for mode in first.control_modes if all(mode in robot.control_modes for robot in others))
-    return flags | {"control_mode": next(shared, None)}
+    return flags | {"control_mode": shared_control_modes(build_task(task, flags.get("env_kwargs", {})))[0]}
 
 
 def _is_variant(env_id: str | None, original: str | None) -> bool:

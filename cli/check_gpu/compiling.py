@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from manibench.envs import make, self_test
+from manibench.envs.native.settings import shared_control_modes
 from manibench.envs.physics.model import build_spec
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.task import assemble
@@ -27,7 +28,7 @@ def compile_groups(tasks: Iterable[str]) -> list[list[str]]:
 
 def _geom_types(env_id: str) -> frozenset[int]:
     task = TASKS[env_id]()
-    scene, _ = assemble(task, next(iter(task.robots()[0].control_modes)))
+    scene, _ = assemble(task, shared_control_modes(task)[0])
     return frozenset(int(geom.type) for geom in build_spec(scene, timestep=0.01).geoms)
 
 

@@ -86,7 +86,7 @@ def resolve(
     task = build_task(task_type, arguments)
     obs_mode = arguments.get("obs_mode", "state")
     ObsMode.parse(obs_mode)
-    control_modes = _control_modes(task)
+    control_modes = shared_control_modes(task)
     sim_config = check_mapping("sim_config", arguments.get("sim_config", {}))
     sim_freq, control_freq = _frequencies(sim_config)
     physics_freq = sim_freq * task.refinement
@@ -117,8 +117,8 @@ def resolve(
     )
 
 
-def _control_modes(task: Task) -> list[str]:
-    """Those that all its robots have."""
+def shared_control_modes(task: Task) -> list[str]:
+    """Those that all its robots have. The first is the default."""
     robots = task.robots()
     modes = [mode for mode in robots[0].control_modes if all(mode in robot.control_modes for robot in robots)]
     if not modes:

@@ -34,7 +34,7 @@ _CUSHION_STIFFNESS = 0.72
 """In units of one over the time step squared. Much more would be unstable."""
 
 # Two geoms collide if one's `contype` shares a bit with the other's `conaffinity`.
-_ORDINARY, _FINGER = 1, 2
+ORDINARY_BIT, FINGER_BIT = 1, 2
 
 
 def geom_name(body: str, index: int, part: int = 0) -> str:
@@ -61,9 +61,9 @@ def set_surface(geom: mujoco.MjsGeom, shape: Shape, robot: Articulation | None, 
     elif geom.priority:  # It also decides how a link's touch begins.
         _soften_onset(geom, Articulation.contact_depth)
     if robot is not None and _grips(shape):
-        geom.contype, geom.conaffinity = _FINGER, _FINGER
+        geom.contype, geom.conaffinity = FINGER_BIT, FINGER_BIT
     else:
-        geom.contype, geom.conaffinity = _ORDINARY, _ORDINARY | _FINGER
+        geom.contype, geom.conaffinity = ORDINARY_BIT, ORDINARY_BIT | FINGER_BIT
 
 
 def add_surfaces_for_fingers(spec: mujoco.MjSpec, scene: Scene, model: mujoco.MjModel) -> None:
@@ -123,10 +123,10 @@ def _cushion(spec: mujoco.MjSpec, geom: mujoco.MjsGeom, friction: float, depth: 
 
 def _copy_for_fingers(geom: mujoco.MjsGeom, role: str) -> mujoco.MjsGeom:
     """Fingers no longer touch the original, and the copy decides their contacts' parameters."""
-    geom.conaffinity = _ORDINARY
+    geom.conaffinity = ORDINARY_BIT
     form = {"type": geom.type, "size": geom.size, "pos": geom.pos, "quat": geom.quat, "meshname": geom.meshname}
     return geom.parent.add_geom(
-        name=f"{geom.name}#{role}", **form, density=0.0, contype=0, conaffinity=_FINGER, priority=2
+        name=f"{geom.name}#{role}", **form, density=0.0, contype=0, conaffinity=FINGER_BIT, priority=2
     )
 
 

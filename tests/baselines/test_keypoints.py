@@ -1,5 +1,6 @@
 """The keypoint encoder: its kernels against torch, its slopes against autograd, and its points by hand."""
 
+import contextlib
 import functools
 import math
 import types
@@ -81,8 +82,9 @@ def test_the_gpus_kernel_compiles_for_gpus(tmp_path):
 )
 def test_the_kernel_is_only_for_gpus_that_warp_can_use(monkeypatch, seen_by_warp, arch, expected):
     warp_runtime.start_warp()
-    monkeypatch.setattr(warp_runtime, "describe_gpu", lambda _: "a GPU" if seen_by_warp else None)
-    monkeypatch.setattr(wp, "device_from_torch", lambda _: types.SimpleNamespace(arch=arch))
+    monkeypatch.setattr(warp_runtime, "using", contextlib.nullcontext)
+    monkeypatch.setattr(wp, "get_cuda_device_count", lambda: int(seen_by_warp))
+    monkeypatch.setattr(wp, "get_cuda_device", lambda _: types.SimpleNamespace(arch=arch, name="a GPU"))
     assert keypoints.has_gpu_kernel.__wrapped__(torch.device("cuda:0")) == expected
 
 
