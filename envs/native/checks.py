@@ -28,7 +28,7 @@ from manibench.envs.scene.description import (
     Sphere,
 )
 from manibench.envs.tasks.task import Task, assemble
-from manibench.envs.utils.errors import UsageError, check_choice, check_float
+from manibench.envs.utils.errors import UsageError, check_choice, check_float, say_once
 
 _ENVS = 17
 """A size that nothing else has, so that a wrong axis cannot pass for the batch's."""
@@ -117,6 +117,10 @@ def _check_actor(actor: Actor) -> None:
     solid = [shape for shape in actor.shapes if shape.collides]
     if actor.kind == "dynamic" and not solid:
         raise UsageError(f"{actor.name} is dynamic, so it needs a shape that collides. A marker is kind='kinematic'.")
+    if actor.clearance is not None:
+        check_float(f"The clearance of {actor.name}", actor.clearance, 0.0)
+        if actor.kind == "dynamic" or not all(isinstance(shape, Box) for shape in actor.shapes if shape.collides):
+            raise UsageError(f"{actor.name} has a clearance, so it must be fixed or kinematic, and made of boxes.")
     if actor.resizable and actor.kind == "fixed":
         raise UsageError(f"{actor.name} is resizable, so it must not be fixed.")
     is_one_box = len(solid) == 1 and isinstance(solid[0], Box) and solid[0].pose == Pose()
@@ -130,15 +134,20 @@ def _check_overlaps(simulation: Simulation) -> None:
     assert isinstance(physics, MujocoCpu)
     for env in range(_ENVS):
         overlaps.update({pair for pair, depth in physics.overlaps(env) if depth > _DEEPEST_OVERLAP})
-    for (first, second), count in overlaps.most_common(1):
-        if count > _ENVS // 3:
-            advice = "A body's position is its centre, and the table's top is at z = 0."
-            if first.rpartition("/")[0] == second.rpartition("/")[0] != "":
-                advice = "Start from other joint positions, or add the two links to its `ignored_collisions`."
-            raise UsageError(
-                f"{first} and {second} overlap by more than {1000 * _DEEPEST_OVERLAP:g} mm in {count} of {_ENVS} "
-                f"resets. {advice}"
-            )
+    from_mjcf = {each.name for each in simulation.world.scene.articulations if each.mjcf}
+    for (first, second), count in overlaps.most_common():
+        if count <= _ENVS // 3:
+            break
+        finding = (
+            f"{first} and {second} overlap by more than {1000 * _DEEPEST_OVERLAP:g} mm in {count} of {_ENVS} resets."
+        )
+        owner = first.rpartition("/")[0]
+        if not owner or owner != second.rpartition("/")[0]:
+            raise UsageError(f"{finding} A body's position is its centre, and the table's top is at z = 0.")
+        advice = "Start from other joint positions, or add the two links to its `ignored_collisions`."
+        if owner not in from_mjcf:
+            raise UsageError(f"{finding} {advice}")
+        say_once(f"{finding} They collide as they do in MuJoCo. If that is not meant: {advice}")
 
 
 def _check_terms(task: Task, simulation: Simulation) -> None:

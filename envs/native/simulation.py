@@ -90,6 +90,7 @@ class Simulation:
             physics.remember()
             targets = (target for controller in self.controllers.values() for target in leaves(controller.state))
             remembered_targets = [(target, target.clone()) for target in targets]
+        physics.limit_drives()
         if action is not None:
             self.act(action)
         for controller in self.controllers.values():

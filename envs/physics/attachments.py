@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 
 import mujoco
 
-from manibench.envs.physics.surfaces import FINGER_BIT, ORDINARY_BIT, geom_name, set_surface
+from manibench.envs.physics.surfaces import FINGER_BIT, LINK_BIT, ORDINARY_BIT, geom_name, set_surface
 from manibench.envs.scene.description import Actuator, Articulation, Joint, Link, Mesh, Mjcf, Scene, Shape
 from manibench.envs.utils.errors import UsageError, say_once
 
@@ -81,11 +81,11 @@ def joints_with_our_drives(articulation: Articulation) -> list[Joint]:
 
 
 def _set_surfaces(child: mujoco.MjSpec, articulation: Articulation, mjcf: Mjcf) -> None:
-    """Keep the file's contact filters clear of our bit for fingers, and apply `with_grip`."""
+    """Keep the file's contact filters clear of our own bits, and apply `with_grip`."""
     for geom in child.geoms:
         touches_the_scene = (geom.contype | geom.conaffinity) & ORDINARY_BIT
         geom.contype, geom.conaffinity = (
-            (bits & ORDINARY_BIT | (bits & ~ORDINARY_BIT) << 1) & 0x7FFFFFFF
+            (bits & ORDINARY_BIT | (bits & ~ORDINARY_BIT) << 1) & (LINK_BIT - 1)
             for bits in (geom.contype, geom.conaffinity)
         )
         geom.conaffinity |= FINGER_BIT if touches_the_scene else 0

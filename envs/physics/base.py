@@ -81,6 +81,10 @@ class Physics(ABC):
     """int32 [num_envs]. A step adds `Fault` flags here, and whoever reads them clears them."""
 
     @abstractmethod
+    def limit_drives(self) -> None:
+        """Set the drives' force limits for the next step. Call it while `ctrl` is still that of the last one."""
+
+    @abstractmethod
     def advance(self) -> None:
         """The library's own share of `step`, which is the benchmark's baseline."""
 

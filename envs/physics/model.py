@@ -7,6 +7,8 @@ import mujoco
 import numpy as np
 
 from manibench.envs.physics.attachments import adopt_options, attach, joints_with_our_drives, weight_share
+from manibench.envs.physics.force_limits import raise_force_limits
+from manibench.envs.physics.guards import add_guards
 from manibench.envs.physics.surfaces import (
     CONTACT_IMPEDANCE,
     FRICTION_STIFFNESS,
@@ -48,10 +50,6 @@ _HULL_VERTICES, _MOST_HULL_VERTICES = 64, 256
 _TIE_IMPEDANCE = 0.9999
 _LOCKED_RANGE = 1e-9
 """MuJoCo takes a range of no width for no limits."""
-
-ANGULAR_DAMPING, FASTEST_SPIN = 0.05, 100.0
-"""PhysX slows a free body's spin by this share each second, and limits it to this many rad/s. The backends do so after
-each control step. Without the limit, a fast spin gains energy under the Euler integrator until it diverges."""
 
 ARENA_MB = 4
 """Each thread of `mujoco_cpu` has this much room for an env's contacts and solver."""
@@ -108,7 +106,11 @@ def build_spec(scene: Scene, timestep: float, arena_mb: int = ARENA_MB) -> mujoc
         fields = (mujoco.mjtConDataField.mjCONDATA_FORCE, mujoco.mjtConDataField.mjCONDATA_NORMAL)
         sensor.intprm[:3] = (sum(1 << field.value for field in fields), _STRONGEST, CONTACT_SLOTS)
     model = spec.compile()
-    _limit_drive_forces(spec, scene, model)
+    joints = {link_body_name(a, joint.name): joint for a in scene.articulations if not a.mjcf for joint in a.joints}
+    drives = {name: joint.drive for name, joint in joints.items() if joint.drive}
+    rest = _at_rest(model, joints)
+    raise_force_limits(spec, model, rest, drives)
+    add_guards(spec, scene, model, rest, drives)
     add_surfaces_for_fingers(spec, scene, model)
     return spec
 
@@ -299,27 +301,9 @@ def _add_drive(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, drive: Drive, name: 
     return actuator
 
 
-def _limit_drive_forces(spec: mujoco.MjSpec, scene: Scene, model: mujoco.MjModel) -> None:
-    """Raise each force limit by the share that the armature takes, so that a saturated joint accelerates as it should.
-
-    The share depends on the joint's apparent inertia, which is taken in the robot's rest pose.
-    """
+def _at_rest(model: mujoco.MjModel, joints: dict[str, Joint]) -> mujoco.MjData:
     data = mujoco.MjData(model)
-    joints = {link_body_name(a, joint.name): joint for a in scene.articulations if not a.mjcf for joint in a.joints}
     for name, joint in joints.items():
         data.joint(name).qpos = joint.rest
     mujoco.mj_forward(model, data)
-    inertia = np.empty((model.nv, model.nv))
-    mujoco.mj_fullM(model, data, inertia)
-    ratios = np.linalg.inv(inertia - np.diag(model.dof_armature)).diagonal() / np.linalg.inv(inertia).diagonal()
-    for name, joint in joints.items():
-        if joint.drive is None:
-            continue
-        limit = min(joint.drive.force_limit * ratios[model.joint(name).dofadr[0]], joint.drive.stall_force)
-        if math.isfinite(limit):
-            spec.actuator(name).forcerange = (-limit, limit)
-
-
-def spin_dofs(model: mujoco.MjModel) -> list[int]:
-    """For each free body, the first of the three entries of `qvel` that hold its angular velocity."""
-    return (model.jnt_dofadr[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE] + 3).tolist()
+    return data

@@ -1,6 +1,5 @@
 """The CPU backend: `mujoco.batch` on a thread pool. Results do not depend on the batch size or the thread count."""
 
-import math
 from collections.abc import Sequence
 
 import mujoco
@@ -10,7 +9,10 @@ import torch
 from torch import Tensor
 
 from manibench.envs.physics.base import RECOVERABLE, Fault, Physics
-from manibench.envs.physics.model import ANGULAR_DAMPING, CONTACT_SLOTS, FASTEST_SPIN, spin_dofs
+from manibench.envs.physics.force_limits import RaisedDrives
+from manibench.envs.physics.guards import GUARD_PRIORITY, Travel
+from manibench.envs.physics.model import CONTACT_SLOTS
+from manibench.envs.physics.spins import Spins
 
 _STAGE = mujoco.mjtStage
 _ARENA_WARNINGS = [int(mujoco.mjtWarning.mjWARN_CONTACTFULL), int(mujoco.mjtWarning.mjWARN_CNSTRFULL)]
@@ -39,10 +41,29 @@ class MujocoCpu(Physics):
         self.warmstart = torch.from_numpy(self._batch.bind("qacc_warmstart"))
         self.body_poses = torch.zeros(num_envs, self._xpos.shape[1], 7, dtype=torch.float32, device="cpu")
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device="cpu")
-        self._spins = [self.qvel.numpy()[:, first : first + 3] for first in spin_dofs(self.model)]
-        self._spin_kept = math.exp(-ANGULAR_DAMPING * substeps * self.model.opt.timestep)
+        self._spins = Spins.of(self.model, substeps)
+        self._drives, self._travel = RaisedDrives.of(self.model), Travel.of(self.model)
+        if len(self._drives.actuators):
+            self._force_ranges = self._batch.expand("actuator_forcerange")
+        if self._travel:
+            self._gaps, self._body_margins = self._batch.expand("geom_gap"), self._batch.expand("body_margin")
+            self._guarded_bodies = np.unique(self.model.geom_bodyid[self._travel.guards])
+            self._least_margin = np.delete(self.model.geom_margin + self.model.geom_gap, self._travel.guards).max()
+
+    def limit_drives(self) -> None:
+        if len(self._drives.actuators):
+            state = (each.numpy() for each in (self.ctrl, self.qpos, self.qvel, self.warmstart))
+            self._force_ranges[:, self._drives.actuators] = self._drives.force_ranges(*state)
+
+    def _set_gaps(self, travel: Travel) -> None:
+        gaps = travel.gaps(self.ctrl.numpy(), self.qpos.numpy(), self.qvel.numpy())
+        self._gaps[:, travel.guards] = gaps[:, None]
+        # MuJoCo looks for a body's contacts only this far out.
+        self._body_margins[:, self._guarded_bodies] = np.maximum(gaps, self._least_margin)[:, None]
 
     def advance(self) -> None:
+        if self._travel:
+            self._set_gaps(self._travel)
         try:
             self._batch.step(nstep=self._substeps)
         except mujoco.batch.SimulationError as error:  # A full stack, or a matrix that is no longer positive.
@@ -57,9 +78,7 @@ class MujocoCpu(Physics):
         # It looks only at the start of a substep.
         if not abs(qvel := self.qvel.numpy()).max(initial=0) < mujoco.mjMAXVAL:
             self.faults |= torch.from_numpy(~(abs(qvel).max(axis=1) < mujoco.mjMAXVAL)) * int(Fault.DIVERGED)
-        for spin in self._spins:
-            speed = np.sqrt(np.einsum("ei,ei->e", spin, spin))
-            spin *= (self._spin_kept * FASTEST_SPIN / np.maximum(speed, FASTEST_SPIN))[:, None]
+        self._spins.slow(qvel)
         np.einsum("esc,esci->esi", self._sensors[..., 0], self._sensors[..., 3:], out=self.contact_forces.numpy())
         self._update_poses(None)
 
@@ -91,7 +110,8 @@ class MujocoCpu(Physics):
             mujoco.mj_setConst(model, mujoco.MjData(model))
         mujoco.mj_fwdPosition(model, data)
         owners = [self._owners[model.geom(index).name] for index in range(model.ngeom)]
-        return [(tuple(sorted(owners[geom] for geom in contact.geom)), -contact.dist) for contact in data.contact]
+        contacts = (each for each in data.contact if GUARD_PRIORITY not in model.geom_priority[each.geom])
+        return [(tuple(sorted(owners[geom] for geom in contact.geom)), -contact.dist) for contact in contacts]
 
     def close(self) -> None:
         vars(self).clear()

@@ -1,19 +1,21 @@
 """The GPU backend: MuJoCo Warp, in captured graphs. It runs on Warp's CPU device too, which is how it is tested."""
 
 import contextlib
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mujoco
+import numpy as np
 import torch
 import warp as wp
 from torch import Tensor
 
 from manibench.envs.physics import warp_kernels
 from manibench.envs.physics.base import Fault, Physics
-from manibench.envs.physics.model import ANGULAR_DAMPING, spin_dofs
+from manibench.envs.physics.force_limits import RaisedDrives
+from manibench.envs.physics.guards import Travel
+from manibench.envs.physics.spins import Spins
 from manibench.envs.utils.errors import UsageError, say_once
 from manibench.envs.utils.kernel_cache import COMPILING_NOTICE
 from manibench.envs.utils.warp_runtime import WARP_NEEDS, describe_gpu, launch_graph, start_warp, using
@@ -47,7 +49,7 @@ class MujocoWarp(Physics):
 
         self._device = device
         self.model = spec.compile()
-        batched = [*per_env, *(_DERIVED_FIELDS if per_env else ())]
+        batched = ["actuator_forcerange", "geom_gap", *per_env, *(_DERIVED_FIELDS if per_env else ())]
         with using(device), wp.ScopedDevice(wp.device_from_torch(device)), _explaining_a_long_wait(device):
             try:
                 m = mjw.put_model(self.model, batch_sizes=dict.fromkeys(batched, num_envs))
@@ -61,6 +63,7 @@ class MujocoWarp(Physics):
             d = mjw.make_data(self.model, nworld=num_envs, nconmax=nconmax, njmax=njmax)
             self._stages = stages = _Stages(mjw, self.model, m, d, substeps)  # The graphs point into its arrays.
             work = [stages.advance, stages.read_step, stages.update_poses, stages.clear, stages.remember, stages.undo]
+            work.append(stages.limit_drives)
             if per_env:
                 work.append(stages.update_constants)
             self._graphs = {stage.__name__: _captured(stage) for stage in work}
@@ -78,6 +81,9 @@ class MujocoWarp(Physics):
         self.contact_forces = wp.to_torch(stages.forces).view(num_envs, self.model.nsensor, 3)
         self.faults = wp.to_torch(stages.faults)
         self._selected = wp.to_torch(stages.selected)
+
+    def limit_drives(self) -> None:
+        self._launch("limit_drives")
 
     def advance(self) -> None:
         self._launch("advance")
@@ -120,8 +126,10 @@ class _Stages:
         self._model = model
         self._data = data
         self._substeps = substeps
-        self._spin_dofs: Any = wp.array(spin_dofs(compiled), dtype=int)
-        self._spin_kept = math.exp(-ANGULAR_DAMPING * substeps * compiled.opt.timestep)
+        self._spins = _as_arguments(warp_kernels.slow_spins, Spins.of(compiled, substeps))
+        self._drives = _as_arguments(warp_kernels.limit_drives, RaisedDrives.of(compiled))
+        travel = Travel.of(compiled)
+        self._travel = travel and _as_arguments(warp_kernels.set_gaps, travel)
         self.selected = wp.zeros(data.nworld, dtype=wp.bool)
         self.faults = wp.zeros(data.nworld, dtype=wp.int32)
         self.poses = wp.zeros((data.nworld, 7 * model.nbody), dtype=wp.float32)
@@ -137,14 +145,24 @@ class _Stages:
         ]
         self._meanings: Any = wp.array([(int(bits), int(fault)) for bits, fault in meanings], dtype=wp.vec2i)
 
+    def limit_drives(self) -> None:
+        data = self._data
+        state = [data.ctrl, data.qpos, data.qvel, data.qacc_warmstart]
+        size = (data.nworld, len(self._drives[0]))
+        wp.launch(warp_kernels.limit_drives, size, [*self._drives, *state, self._model.actuator_forcerange])
+
     def advance(self) -> None:
+        data = self._data
+        if self._travel:
+            state = [data.ctrl, data.qpos, data.qvel]
+            wp.launch(warp_kernels.set_gaps, data.nworld, [*self._travel, *state, self._model.geom_gap])
         for _ in range(self._substeps):
             self._mjw.step(self._model, self._data)
 
     def read_step(self) -> None:
         data = self._data
         wp.launch(warp_kernels.flag_faults, data.nworld, [self._meanings, data.qvel, data.overflow, self.faults])
-        wp.launch(warp_kernels.slow_spins, data.nworld, [self._spin_dofs, self._spin_kept, data.qvel])
+        wp.launch(warp_kernels.slow_spins, (data.nworld, len(self._spins[0])), [*self._spins, data.qvel])
         wp.launch(warp_kernels.sum_contact_forces, self.forces.shape, [data.sensordata, self.forces])
         self.update_poses()
 
@@ -167,6 +185,15 @@ class _Stages:
 
     def update_constants(self) -> None:
         self._mjw.set_const(self._model, self._data, restore=False)
+
+
+def _as_arguments(kernel: Any, constants: object) -> list[Any]:
+    """A dataclass's numbers and NumPy arrays, as the kernel's first parameters, which have the same names."""
+    types = kernel.func.__annotations__
+    return [
+        wp.array(value, dtype=types[name].dtype) if isinstance(value, np.ndarray) else value
+        for name, value in vars(constants).items()
+    ]
 
 
 @contextlib.contextmanager

@@ -27,10 +27,9 @@ class Parameters:
         self._physics = physics
         self._loose = [actor for actor in scene.actors if actor.kind == "dynamic"]
         self._resized = [
-            (name, index, body.shapes[index], geom)
+            (name, index, body.shapes[index], geoms_of_shape(physics.model, name, index))
             for name, body in scene.resizable.items()
             for index in _colliding(body)
-            for geom in geoms_of_shape(physics.model, name, index)
         ]
         self._slippery = [
             (actor.name, geoms_of_shape(physics.model, actor.name, index)[0])
@@ -58,12 +57,14 @@ class Parameters:
                 fields["geom_friction"].mul_(factors["friction"][:, None])
         if "body_mass" not in fields:
             return
-        for name, index, shape, geom in self._resized:
-            box = boxes[name][:, index]
-            fields["geom_pos"][:, geom] = box[:, :3]
-            fields["geom_size"][:, geom] = _geom_size(shape, box[:, 3:6])
-            if "geom_quat" in fields:
-                fields["geom_quat"][:, geom] = box[:, 6:]
+        for name, index, shape, geoms in self._resized:
+            box, nominal_sizes = boxes[name][:, index], self._nominal["geom_size"]
+            for geom in geoms:
+                inset = nominal_sizes[geoms[0]] - nominal_sizes[geom]  # A guard is smaller than the shape.
+                fields["geom_pos"][:, geom] = box[:, :3]
+                fields["geom_size"][:, geom] = _geom_size(shape, box[:, 3:6]) - inset
+                if "geom_quat" in fields:
+                    fields["geom_quat"][:, geom] = box[:, 6:]
         for column, actor in enumerate(self._loose):
             body = model.body(actor.name).id
             mass, inertia = self._nominal["body_mass"][body, None], self._nominal["body_inertia"][body]

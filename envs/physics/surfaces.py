@@ -35,6 +35,8 @@ _CUSHION_STIFFNESS = 0.72
 
 # Two geoms collide if one's `contype` shares a bit with the other's `conaffinity`.
 ORDINARY_BIT, FINGER_BIT = 1, 2
+LINK_BIT, THIN_BIT, LOOSE_BIT = 1 << 28, 1 << 29, 1 << 30
+"""What each kind of guard stops has its bit."""
 
 
 def geom_name(body: str, index: int, part: int = 0) -> str:

@@ -1,18 +1,21 @@
 # mypy: ignore-errors
 # Warp compiles these functions to C++ and reads their annotations at run time; they are not Python types.
-"""What follows MuJoCo Warp's step. As kernels it joins the captured graphs, and costs Python nothing."""
+"""What surrounds MuJoCo Warp's step. As kernels it joins the captured graphs, and costs Python nothing."""
 
 import mujoco
 import warp as wp
 
-from manibench.envs.physics import base, model
+from manibench.envs.physics import base, guards, model, spins
 
 wp.set_module_options({"enable_backward": False})
 
 DIVERGED = wp.constant(int(base.Fault.DIVERGED))
 RECOVERABLE = wp.constant(base.RECOVERABLE)
 CONTACT_SLOTS = wp.constant(model.CONTACT_SLOTS)
-FASTEST_SPIN = wp.constant(model.FASTEST_SPIN)
+FASTEST_SPIN = wp.constant(spins.FASTEST_SPIN)
+UNGUARDED_TRAVEL = wp.constant(guards.UNGUARDED_TRAVEL)
+WIDEST_GAP = wp.constant(guards.WIDEST_GAP)
+SMALLEST_VALUE = wp.constant(mujoco.mjMINVAL)
 LARGEST_VALUE = wp.constant(mujoco.mjMAXVAL)
 
 
@@ -32,13 +35,70 @@ def flag_faults(meanings: wp.array[wp.vec2i], qvel: wp.array2d[float], overflow:
 
 
 @wp.kernel
-def slow_spins(spin_dofs: wp.array[int], kept: float, qvel: wp.array2d[float]):
+def limit_drives(
+    actuators: wp.array[int],
+    positions: wp.array[int],
+    dofs: wp.array[int],
+    gains: wp.array[wp.vec3],
+    armature: wp.array[float],
+    nominal: wp.array[float],
+    raised: wp.array[float],
+    ctrl: wp.array2d[float],
+    qpos: wp.array2d[float],
+    qvel: wp.array2d[float],
+    qacc: wp.array2d[float],
+    force_ranges: wp.array2d[wp.vec2],
+):
+    """As `RaisedDrives.force_ranges`."""
+    env, i = wp.tid()
+    force = wp.dot(gains[i], wp.vec3(ctrl[env, actuators[i]], qpos[env, positions[i]], qvel[env, dofs[i]]))
+    lowered = wp.min(raised[i], nominal[i] + armature[i] * wp.abs(qacc[env, dofs[i]]))
+    backwards = wp.where(force < -nominal[i], lowered, raised[i])
+    forwards = wp.where(force > nominal[i], lowered, raised[i])
+    force_ranges[env, actuators[i]] = wp.vec2(-backwards, forwards)
+
+
+@wp.kernel
+def set_gaps(
+    guards: wp.array[int],
+    actuators: wp.array[int],
+    positions: wp.array[int],
+    dofs: wp.array[int],
+    speed_gains: wp.array[wp.vec2],
+    reaches: wp.array2d[float],
+    ctrl: wp.array2d[float],
+    qpos: wp.array2d[float],
+    qvel: wp.array2d[float],
+    gaps: wp.array2d[float],
+):
+    """As `Travel.gaps`."""
     env = wp.tid()
-    for body in range(spin_dofs.shape[0]):
-        first = spin_dofs[body]
-        speed = wp.length(wp.vec3(qvel[env, first], qvel[env, first + 1], qvel[env, first + 2]))
-        for i in range(3):
-            qvel[env, first + i] = qvel[env, first + i] * kept * FASTEST_SPIN / wp.max(speed, FASTEST_SPIN)
+    furthest = float(0.0)
+    for tree in range(reaches.shape[1]):
+        travel = float(0.0)
+        for i in range(reaches.shape[0]):
+            heading_for = wp.dot(speed_gains[i], wp.vec2(ctrl[env, actuators[i]], qpos[env, positions[i]]))
+            travel += wp.max(wp.abs(heading_for), wp.abs(qvel[env, dofs[i]])) * reaches[i, tree]
+        furthest = wp.max(furthest, travel)
+    for i in range(guards.shape[0]):
+        gaps[env, guards[i]] = wp.clamp(furthest - UNGUARDED_TRAVEL, 0.0, WIDEST_GAP)
+
+
+@wp.kernel
+def slow_spins(
+    dofs: wp.array[int], inertias: wp.array[wp.mat33], kept: float, squared_steps: float, qvel: wp.array2d[float]
+):
+    """As `Spins.slow`."""
+    env, body = wp.tid()
+    first = dofs[body]
+    spin = wp.vec3(qvel[env, first], qvel[env, first + 1], qvel[env, first + 2])
+    momentum = inertias[body] * spin
+    torque = wp.cross(spin, momentum)
+    gained = squared_steps * wp.dot(torque, wp.inverse(inertias[body]) * torque)
+    spin = spin / wp.sqrt(1.0 + gained / (wp.dot(spin, momentum) + SMALLEST_VALUE))
+    spin = spin * kept * FASTEST_SPIN / wp.max(wp.length(spin), FASTEST_SPIN)
+    for i in range(3):
+        qvel[env, first + i] = spin[i]
 
 
 @wp.kernel

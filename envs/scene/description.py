@@ -151,6 +151,9 @@ class Actor:
     """Its shapes, which are boxes or capsules, differ between envs as `Task.boxes` says."""
     friction_varies: bool = False
     """Its friction differs between envs as `Task.frictions` says."""
+    clearance: float | None = None
+    """For a fixed or kinematic body whose boxes surround a hole: the metres to spare on each side of what goes in. A
+    body that is further off is then stopped at the rim, however hard it is pushed. It slows the simulation nearby."""
 
     def invisible(self) -> "Actor":
         return replace(self, shapes=tuple(replace(shape, visible=False) for shape in self.shapes))

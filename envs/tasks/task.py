@@ -63,7 +63,7 @@ class Task(ABC):
     """For attributes of ManiSkill's task, the fields that stand for them. Setting one is an error that says so."""
     refinement: ClassVar[int] = 1
     """MuJoCo's steps in each of `sim_freq`'s. It finds contacts only once shapes overlap, so a tight fit needs more."""
-    nconmax: ClassVar[int] = 48
+    nconmax: ClassVar[int] = 72
     njmax: ClassVar[int] = 192
     """The contacts and constraint rows that `mujoco_warp` makes room for in each env. On a GPU, its fastest solver
     takes at most 368 rows."""

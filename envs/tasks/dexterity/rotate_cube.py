@@ -77,7 +77,7 @@ class TriFingerRotateCubeLevel0(tasks.TabletopTask):
     goal, and 25 times that in height; and -5 for each radian that it is off. Success gives 15.
     """
 
-    version = 1
+    version = 2
     max_episode_steps = 250
     min_reward, max_reward = -15.0, 15.0
     sensors = tasks.base_camera((0.7, 0.0, 0.7), (0.0, 0.0, 0.0))

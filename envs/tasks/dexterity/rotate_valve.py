@@ -73,7 +73,7 @@ class RotateValveLevel0(tasks.TabletopTask):
     1 for each whole turn, up to one.
     """
 
-    version = 1
+    version = 2
     max_episode_steps = 80
     max_reward = 6.0
     sensors = tasks.base_camera((0.3, 0.0, 0.3), (-0.1, 0.0, 0.05))

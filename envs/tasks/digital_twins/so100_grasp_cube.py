@@ -63,7 +63,7 @@ class SO100GraspCube(tasks.TabletopTask):
     Touching the table with a jaw costs 2.
     """
 
-    version = 1
+    version = 2
     max_episode_steps = 64
     max_reward = 3.0
     sensors = (Camera("base_camera", Pose(), 128, 128, _CAMERA["fov"], mount="camera_mount"),)
@@ -81,7 +81,7 @@ class SO100GraspCube(tasks.TabletopTask):
         "fov_change": 1,
         "link_colors": 3 * _LINKS_TO_PAINT,
     }
-    nconmax, njmax = 96, 368
+    nconmax, njmax = 128, 368
 
     robot_uids: str | Sequence[str] = "so100"
     greenscreen_overlay_path: str | None = None

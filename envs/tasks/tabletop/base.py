@@ -48,7 +48,7 @@ def render_camera(
 class TabletopTask(Task):
     """A task with a Panda at ManiSkill's table, and its usual cameras. Most tasks of your own start from this."""
 
-    version = 3
+    version = 4
     sensors = base_camera()
     render_cameras = render_camera()
     supported_robots: ClassVar[tuple[str | tuple[str, ...], ...]] = ("panda", "panda_wristcam")
@@ -91,7 +91,7 @@ class TwoArmTask(TabletopTask):
     """Two Pandas that face each other along y, 1.5 m apart. The left one, at negative y, is the first."""
 
     supported_robots = (("panda_wristcam", "panda_wristcam"), ("panda", "panda"))
-    nconmax, njmax = 96, 368
+    nconmax, njmax = 128, 368
 
     robot_uids: str | Sequence[str] = ("panda_wristcam", "panda_wristcam")
 

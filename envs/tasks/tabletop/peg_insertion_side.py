@@ -51,7 +51,7 @@ class PegInsertionSide(TabletopTask):
     graspable = ("peg",)
     variables: ClassVar = {"peg_half_sizes": 3, "box_hole_offsets": 3}
     refinement = 2
-    nconmax, njmax = 96, 368
+    nconmax, njmax = 128, 368
     maniskill_names: ClassVar = {"_clearance": "clearance"}
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
@@ -64,7 +64,7 @@ class PegInsertionSide(TabletopTask):
     def actors(self) -> tuple[Actor, ...]:
         """The sizes here stand in until `boxes` gives each env its own."""
         walls = tuple(Box((0.1, 0.1, 0.1), pose=Pose((0.0, 0.1, 0.1)), color=_WOOD) for _ in range(4))
-        box = Actor("box_with_hole", walls, "kinematic", resizable=True)
+        box = Actor("box_with_hole", walls, "kinematic", resizable=True, clearance=self.clearance)
         return *table_and_floor(), peg(0.1, 0.02, _TAIL, _HEAD, resizable=True), box
 
     def reconfigure(self, world: World, rng: EpisodeRandom) -> None:

@@ -40,7 +40,7 @@ class PlugCharger(TabletopTask):
     max_episode_steps = 200
     render_cameras = render_camera((0.3, 0.4, 0.1), (0.0, 0.0, 0.0), mount="receptacle")
     supported_robots = ("panda_wristcam",)
-    nconmax, njmax = 96, 368
+    nconmax, njmax = 128, 368
     maniskill_names: ClassVar = {
         "_base_size": "body",
         "_peg_size": "prong",
@@ -77,7 +77,7 @@ class PlugCharger(TabletopTask):
             _block((depth, self.prong_offset - slot_y, slot_z), -depth),
             *(replace(gold, pose=Pose((-depth, side * (self.prong_offset / 2 + slot_y), 0.0))) for side in (-1, 1)),
         )
-        return *table_and_floor(), charger, Actor("receptacle", socket, "kinematic")
+        return *table_and_floor(), charger, Actor("receptacle", socket, "kinematic", clearance=self.clearance)
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:
         self.reset_robot(world, rng)

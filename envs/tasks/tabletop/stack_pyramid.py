@@ -36,7 +36,7 @@ class StackPyramid(TabletopTask):
     max_episode_steps = 250
     sensors = base_camera((0.3, 0.0, 0.4), (-0.05, 0.0, 0.1))
     graspable = ("cubeA", "cubeC")
-    nconmax, njmax = 96, 368
+    nconmax, njmax = 128, 368
     maniskill_names: ClassVar = {"cube_half_size": "half_size"}
 
     robot_uids: str | Sequence[str] = "panda_wristcam"
