@@ -123,8 +123,8 @@ def run_job(job: Job, device: str, folder: Path, deadline: float) -> Finding:
             _kill_with_children(process)
     lines = rows_file.read_text().split("\n")[:-1] if rows_file.exists() else []  # The last may be cut short.
     rows = [json.loads(line) for line in lines]
-    if status == "ok" and any(row.get("passed") is False for row in rows):
-        status = "FAILED a check"
+    if status == "ok" and (failed := [row for row in rows if row.get("passed") is False]):
+        status = "FAILED as is known" if all(row.get("known_cause") for row in failed) else "FAILED a check"
     return Finding(job.name, status, time.monotonic() - started, rows)
 
 

@@ -14,9 +14,14 @@ from manibench.envs.utils.tensors import tree_map
 
 _ENVS, _STEPS, _DRAWN_ENVS = 5, 20, [0, 1]
 _LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 20.0, 1.0, 0.002
-_LOOSER_DRIFT_MM = {"PullCube-v1": 5.0, **{f"TriFingerRotateCubeLevel{level}-v1": 10.0 for level in range(5)}}
-"""In PullCube, the CPU parts from itself by up to 3.2 mm when its joints start 1e-5 rad off. Between the TriFinger's
-rounded tips and its cube, the two libraries find different numbers of contacts."""
+KNOWN_DRIFT = {
+    "PullCube-v1": "the CPU parts from itself by up to 3.2 mm when its joints start 1e-5 rad off",
+    **dict.fromkeys(
+        (f"TriFingerRotateCubeLevel{level}-v1" for level in range(5)),
+        "the two libraries find different numbers of contacts between the rounded fingertips and the cube",
+    ),
+}
+"""The tasks that may drift by more than the limit, and why."""
 _SMALL_VIEWS = {"human_render_camera_configs": {"width": 256, "height": 256}}
 
 
@@ -40,14 +45,14 @@ def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
     )
     motion = (end - start).norm(dim=2).amax(dim=1).median().item()
     drift = (replayed - end).norm(dim=2).amax(dim=1).median().item()
+    is_sound, drifts = motion > _LEAST_MOTION_MM and wrong_pixels < _MOST_WRONG_PIXELS, not drift < _MOST_DRIFT_MM
     return {
         "task": env_id,
         "objects_moved_mm": motion,
         "median_drift_mm": drift,
         "share_of_pixels_that_differ": wrong_pixels,
-        "passed": motion > _LEAST_MOTION_MM
-        and drift < _LOOSER_DRIFT_MM.get(env_id, _MOST_DRIFT_MM)
-        and wrong_pixels < _MOST_WRONG_PIXELS,
+        "passed": is_sound and not drifts,
+        "known_cause": KNOWN_DRIFT.get(env_id) if is_sound and drifts else None,
     }
 
 

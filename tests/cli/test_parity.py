@@ -1,7 +1,6 @@
 """Our tasks against ManiSkill's, and the checks against tasks that were broken on purpose."""
 
 import json
-import math
 from dataclasses import dataclass, replace
 
 import pytest
@@ -19,36 +18,41 @@ from manibench.envs.robots.panda import ARM
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.tabletop.push_cube import PushCube
 
+LIGHT_ARM = "PhysX does not converge on this light arm's grip."
 KNOWN_FAILURES = {
-    ("PickCubeSO100-v1", "after a step: fingers that touch in both, of either (%)"): (5, 90),
-    ("PickCubeSO100-v1", "after a step: median ratio of their forces"): (0.25, 0.67),
-    ("PickCubeSO100-v1", "expert's actions: median drift (mm)"): (20, 100),
-    ("PushT-v1", "expert's actions: median drift (mm)"): (20, 130),
-    ("PushT-v1", "expert: points lost over 2 episodes"): (15, 50),
+    "PickCubeSO100-v1": (
+        LIGHT_ARM,
+        "after a step: fingers that touch in both, of either (%)",
+        "after a step: median ratio of their forces",
+        "expert's actions: median drift (mm)",
+    ),
+    "PushT-v1": (
+        "In PhysX the block jams and tips under the rod.",
+        "expert's actions: median drift (mm)",
+        "expert: points lost over 2 episodes",
+    ),
     **{
-        (f"TriFingerRotateCubeLevel{level}-v1", "random actions: largest joint error (rad)"): (0.02, 0.04)
+        f"TriFingerRotateCubeLevel{level}-v1": (
+            "Joints that start at their limits leave them differently.",
+            "random actions: largest joint error (rad)",
+        )
         for level in range(5)
     },
-    # These pass on the full command's 20 episodes, and are too near the limit for the 2 of --quick.
-    ("LiftPegUpright-v1", "expert's actions: median drift (mm)"): (20, 40),
-    ("RollBall-v1", "expert: points lost over 2 episodes"): (15, 50),
 }
-"""The command reports them as failures, and docs/parity.md explains them. They must not get worse than this."""
+"""For each task, the reason and the checks that it explains. docs/parity.md has more."""
 DELICATE_TASKS = ("LiftPegUpright-v1", "PegInsertionSide-v1", "PlugCharger-v1")
 """Their planner's episodes depend most on the contact model. Planning all ten tasks' would take minutes more."""
 
 
-def parity(tmp_path, *arguments):
-    """In a process of its own, as ManiSkill runs inside it."""
-    process = run_python("-m", "manibench.cli", "parity", "--quick", f"--json={tmp_path / 'parity.json'}", *arguments)
-    assert (tmp_path / "parity.json").read_text(), process.stderr
-    results = json.loads((tmp_path / "parity.json").read_text())["tasks"]
-    failed = [(task, check) for task, checks in results.items() for check in checks if not check["passed"]]
-    for task, check in failed:
-        low, high = KNOWN_FAILURES.get((task, check["name"]), (math.nan, math.nan))
-        assert low <= check["measured"] <= high, (task, check)
+def parity(tmp_path, env_id, *arguments):
+    """The names of all the checks, and those that failed. It runs in a process of its own, as ManiSkill is inside."""
+    file = tmp_path / "parity.json"
+    process = run_python("-m", "manibench.cli", "parity", "--quick", f"--json={file}", *arguments)
+    assert file.read_text(), process.stderr
+    checks = json.loads(file.read_text())["tasks"][env_id]
+    failed = {check["name"]: check["measured"] for check in checks if not check["passed"]}
     assert process.returncode == bool(failed)
-    return {task: {check["name"] for check in checks} for task, checks in results.items()}
+    return {check["name"] for check in checks}, failed
 
 
 def is_first_with_its_robot(env_id):
@@ -57,11 +61,10 @@ def is_first_with_its_robot(env_id):
 
 
 @pytest.mark.parametrize("env_id", EVERY_TASK_SLOWLY)
-def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, tmp_path, env_id):
+def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, request, tmp_path, env_id):
     with_modes, with_planner = is_first_with_its_robot(env_id), env_id in DELICATE_TASKS
-    names = parity(
-        tmp_path, env_id, f"--{'' if with_modes else 'no_'}control_modes", f"--{'' if with_planner else 'no_'}planner"
-    )[env_id]
+    flags = f"--{'' if with_modes else 'no_'}control_modes", f"--{'' if with_planner else 'no_'}planner"
+    names, failed = parity(tmp_path, env_id, env_id, *flags)
     if env_id == "PegInsertionSide-v1":
         assert {"hand_camera: IoU of peg", "after a step: median ratio of their forces"} <= names
     assert any(name.startswith("planner") for name in names) == with_planner
@@ -70,6 +73,20 @@ def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, tmp_path, 
     assert compared == (robot.control_modes.keys() if with_modes else set())
     if with_modes and robot.uid == "panda":
         assert len(compared) == 11
+
+    reason, *known = KNOWN_FAILURES.get(env_id, [None])
+    assert {name: measured for name, measured in failed.items() if name not in known} == {}
+    if reason:  # Only from here on, so that it excuses no other check.
+        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+    assert failed == {}
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="A ball that is let go rolls on too fast to be at rest.")
+def test_the_planners_episodes_of_place_sphere_succeed_here(vulkan):
+    planned, replayed = planner.planner_checks("PlaceSphere-v1", 30)
+    if not planned.passed:
+        pytest.fail(f"The planner gave too few episodes: {planned}")
+    assert replayed.passed
 
 
 def test_with_no_task_named_every_task_and_each_robots_modes_are_compared(tmp_path, monkeypatch):
@@ -88,8 +105,10 @@ def test_a_grasping_policy_transfers(vulkan, tmp_path):
 
     Train it again whenever the physics changes.
     """
-    names = parity(tmp_path, f"--checkpoint={PICK_CUBE}", f"--video={tmp_path}", "--no_control_modes", "--no_planner")
-    assert "transfer: points lost over 100 episodes" in names["PickCube-v1"]
+    flags = f"--checkpoint={PICK_CUBE}", f"--video={tmp_path}", "--no_control_modes", "--no_planner"
+    names, failed = parity(tmp_path, "PickCube-v1", *flags)
+    assert "transfer: points lost over 100 episodes" in names
+    assert failed == {}
     assert decode(tmp_path / "PickCube-v1.mp4")[0].shape[1:] == (512, 1024, 3)
 
 

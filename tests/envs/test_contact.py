@@ -106,12 +106,34 @@ def test_a_rolling_ball_slows_by_physxs_angular_damping(make_env):
     assert speed == pytest.approx(0.4 * math.exp(-0.05 * 3 * 2 / 7), abs=1e-3)
 
 
-def test_a_fast_tumble_does_not_gain_speed(make_env):
-    env = make_env("PlugCharger-v1")
-    edit_state(env, "charger", [2, 10, 11, 12], [50.0, 90.0, 90.0, 90.0])
+@pytest.mark.parametrize(("env_id", "actor"), [("PlugCharger-v1", "charger"), ("PullCubeTool-v1", "l_shape_tool")])
+def test_a_tumble_keeps_its_energy_but_for_physxs_damping(make_env, env_id, actor):
+    """Left to the Euler integrator, it reaches the limit of 100 rad/s within these two seconds."""
+    env = make_env(env_id)
+    edit_state(env, actor, [2, 10, 11, 12], [50.0, 12.0, 12.0, 12.0])
+    physics = env.world.physics
+    body = physics.model.body(actor)
+
+    def energy():
+        spin = physics.qvel[0, body.dofadr[0] + 3 : body.dofadr[0] + 6]
+        return (torch.tensor(body.inertia) * poses.rotate(poses.conjugate(torch.tensor(body.iquat)), spin) ** 2).sum()
+
+    before = energy()
     for _ in range(40):
         env.step(None)
-        assert 50 < env.world.actor("charger").angular_velocity.norm() <= 100
+    assert energy() / before == pytest.approx(math.exp(-2 * 0.05 * 2), rel=0.05)
+
+
+def test_a_blocked_joint_presses_with_its_nominal_limit(make_env):
+    """The shoulder's target is far below the table. With its raised limit it would press with 250 N m."""
+    env = make_env("PickCube-v1", control_mode="pd_joint_pos", **EXACT_START)
+    edit_state(env, "cube", 1, 0.3)
+    action = env.world.robot.qpos[:, :8].clone()
+    action[:, 1] = 1.7
+    forces = env.world.physics._batch.bind("actuator_force")
+    for _ in range(30):
+        env.step(action)
+    assert forces[0, 1] == pytest.approx(100, abs=2)
 
 
 def test_fingers_that_close_while_they_brush_the_table_do_not_hop(make_env):
@@ -163,48 +185,58 @@ QUICK = (("PlugCharger-v1", "pd_ee_delta_pose"), ("PickCubeSO100-v1", "pd_joint_
 def test_pressing_and_saturated_actions_break_nothing(make_env, env_id, control_mode):
     env = make_env(env_id, num_envs=12, num_threads=1, control_mode=control_mode)
     fastest, deepest = abuse(env, seed=0)
-    assert fastest < (100 if control_mode == "pd_joint_pos" else 40)  # There, the whole arm swings like a bat.
-    assert deepest < 0.01
+    assert fastest < (11.2 if control_mode == "pd_joint_pos" else 5)  # There the arm is a bat, in PhysX too.
+    assert deepest < 0.015
 
 
-@pytest.mark.slow
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="MuJoCo finds a contact only after a whole step's travel."
-)
-def test_no_link_strikes_deeper_into_the_table_than_in_physx(make_env):
-    """There the deepest is 1.4 cm."""
-    env, generator = make_env("PickCube-v1", num_envs=32, control_mode="pd_joint_pos"), torch.Generator().manual_seed(0)
+def near_the_hole(env, is_near):
+    """Put each env in the expert's first state in which `is_near(info)`, and return which got there."""
     env.reset(seed=0)
-    low, high = map(torch.tensor, (env.single_action_space.low, env.single_action_space.high))
-    for _ in range(50):
-        env.step(low + (high - low) * torch.rand(32, 8, generator=generator))
-        for index in (env.world.robot.tcp.p[:, 2] < 0.06).nonzero()[:, 0].tolist():
-            assert all(depth <= 0.015 for pair, depth in env.world.physics.overlaps(index) if "table-workspace" in pair)
-
-
-@pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="A prong that overlaps the wall is pushed out sideways.")
-def test_a_charger_that_is_off_its_slots_cannot_be_rammed_in(make_env):
-    """It is 2 mm off, with 0.5 mm to spare. PhysX stops it at the socket's face."""
-    env = make_env("PlugCharger-v1", num_envs=32, control_mode="pd_ee_delta_pose")
-    env.reset(seed=0)
-    expert, start, has_arrived = Expert(env), env.get_state(), torch.zeros(32, dtype=torch.bool)
-    for _ in range(120):
-        arrives = (env.step(expert())[4]["obj_to_goal_dist"] < 0.024) & ~has_arrived  # The prongs are 8 mm outside.
+    expert, start, has_arrived = Expert(env), env.get_state(), torch.zeros(env.num_envs, dtype=torch.bool)
+    for _ in range(100):
+        arrives = is_near(env.step(expert())[4]) & ~has_arrived
         start[arrives] = env.get_state()[arrives]
         has_arrived |= arrives
     env.set_state(start)
+    assert has_arrived.sum() > env.num_envs // 2
+    return has_arrived
+
+
+def rammed_home(env, direction):
+    action = torch.cat([direction, torch.tensor([0, 0, 0, -1.0]).expand(env.num_envs, 4)], dim=1)
+    return torch.stack([env.step(action)[4]["success"] for _ in range(15)]).any(dim=0)
+
+
+def test_a_charger_that_is_off_its_slots_cannot_be_rammed_in(make_env):
+    """It is 2 mm off, with 0.5 mm to spare. PhysX stops it at the socket's face."""
+    env = make_env("PlugCharger-v1", num_envs=24, control_mode="pd_ee_delta_pose")
+    has_arrived = near_the_hole(env, lambda info: info["obj_to_goal_dist"] < 0.024)  # The prongs are 8 mm outside.
     socket = env.world.actor("receptacle")
-    inwards = -poses.rotate(socket.q, torch.tensor([1.0, 0.0, 0.0]))
     edit_state(env, "receptacle", 2, socket.p[:, 2] + 0.002)
-    action = torch.cat([inwards, torch.tensor([0, 0, 0, -1.0]).expand(32, 4)], dim=1)
-    assert not any((env.step(action)[4]["success"] & has_arrived).any() for _ in range(15))
+    assert not (rammed_home(env, -poses.rotate(socket.q, torch.tensor([1.0, 0.0, 0.0]))) & has_arrived).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [-0.004, 0.004])
+def test_a_peg_that_is_off_its_hole_cannot_be_rammed_in(make_env, offset):
+    """It has 3 mm to spare."""
+    env = make_env("PegInsertionSide-v1", num_envs=24, control_mode="pd_ee_delta_pose")
+
+    def is_at_the_mouth(info):
+        head = info["peg_head_pos_at_hole"]
+        outside = -head[:, 0] - env.world.variable("peg_half_sizes")[:, 0]
+        return (head[:, 1:].abs().amax(dim=1) < 0.004) & (outside > 0.002) & (outside < 0.025)
+
+    has_arrived, box = near_the_hole(env, is_at_the_mouth), env.world.actor("box_with_hole")
+    edit_state(env, "box_with_hole", 2, box.p[:, 2] + env.evaluate()["peg_head_pos_at_hole"][:, 2] + offset)
+    assert not (rammed_home(env, poses.rotate(box.q, torch.tensor([1.0, 0.0, 0.0]))) & has_arrived).any()
 
 
 def abuse(env, seed):
     """Reach for an object; then half the envs ram it into the table, and the others hold the ends of their ranges.
 
-    Returns the fastest object over the table, and how deep an arm is in the table after pressing on.
+    Returns the greatest speed of an object over the table, leaving out how fast it falls, and the greatest depth of a
+    link in the table after any step.
     """
     generator, world = torch.Generator().manual_seed(seed), env.world
     play(env, Expert(env), seed=seed, steps=20)
@@ -213,7 +245,7 @@ def abuse(env, seed):
     low, high = (
         torch.cat([torch.tensor(getattr(c.action_space, end)) for c in controllers]) for end in ("low", "high")
     )
-    fastest = 0.0
+    fastest = deepest = 0.0
     for step in range(40):
         corner = torch.where(torch.rand(env.num_envs, len(low), generator=generator) < 0.5, low, high)
         if step % 20 == 0:
@@ -225,13 +257,12 @@ def abuse(env, seed):
             rams.append(controller.action_for(torch.cat([arm, robot.qpos[:, robot.arm_dof :]], dim=1)))
         shaken = torch.where(torch.rand(corner.shape, generator=generator) < 0.25, corner, torch.cat(rams, dim=1))
         env.step(torch.where(torch.arange(env.num_envs)[:, None] % 2 == 0, shaken.clamp(low, high), held))
-        fastest = max(fastest, *((body.linear_velocity.norm(dim=1) * (body.p[:, 2] > -0.02)).max() for body in loose))
-    for _ in range(10):  # An arm that swings across its whole range strikes the table, and takes a while to come out.
-        env.step(None)
-    in_table = [
-        depth
-        for index in range(env.num_envs)
-        for pair, depth in world.physics.overlaps(index)
-        if "table-workspace" in pair and any("/" in name for name in pair)
-    ]
-    return fastest, max(in_table, default=0.0)
+        for body in loose:
+            velocity = body.linear_velocity.clamp(min=torch.tensor([-math.inf, -math.inf, 0.0]))
+            fastest = max(fastest, (velocity.norm(dim=1) * (body.p[:, 2] > -0.02)).max())
+        is_low = torch.stack([robot.tool.p[:, 2] < 0.1 for robot in world.robots]).any(dim=0)
+        for index in is_low.nonzero()[:, 0].tolist():
+            for pair, depth in world.physics.overlaps(index):
+                if "table-workspace" in pair and any("/" in name for name in pair):
+                    deepest = max(deepest, depth)
+    return fastest, deepest
