@@ -8,7 +8,7 @@ import tyro
 from manibench.baselines.runs.flags import parse_env_kwargs
 from manibench.envs import UsageError
 from manibench.envs.utils.errors import check_int
-from manibench.envs.world.randomization import DEFAULT_AMOUNTS
+from manibench.envs.world.randomization import with_randomize_flag
 
 TaskId = Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="TASK")]
 
@@ -51,7 +51,4 @@ class NewEpisodeOptions(EnvOptions):
 
     def task_changes(self) -> dict[str, Any]:
         changes = super().task_changes()
-        amounts = changes.get("randomization", {})
-        if self.randomize and isinstance(amounts, dict):
-            changes["randomization"] = DEFAULT_AMOUNTS | amounts
-        return changes
+        return with_randomize_flag(changes) if self.randomize else changes

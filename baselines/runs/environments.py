@@ -9,7 +9,7 @@ from manibench.baselines.runs.config import RunConfig, TaskSettings
 from manibench.baselines.runs.devices import cpu_threads
 from manibench.envs import UsageError, make
 from manibench.envs.core.backend import Backend
-from manibench.envs.world.randomization import DEFAULT_AMOUNTS
+from manibench.envs.world.randomization import with_randomize_flag
 from manibench.wrappers.task_meter import TaskMeter
 
 
@@ -42,11 +42,9 @@ def make_env(
 
 
 def _task_arguments(settings: TaskSettings) -> dict[str, Any]:
-    arguments = dict(settings.env_kwargs)
-    cameras, amounts = arguments.get("sensor_configs", {}), arguments.get("randomization", {})
+    arguments = with_randomize_flag(settings.env_kwargs) if settings.randomize else dict(settings.env_kwargs)
+    cameras = arguments.get("sensor_configs", {})
     if settings.obs_mode == "rgb" and settings.image_size is not None and isinstance(cameras, dict):
         arguments["sensor_configs"] = {"width": settings.image_size, "height": settings.image_size} | cameras
-    if settings.randomize and isinstance(amounts, dict):
-        arguments["randomization"] = DEFAULT_AMOUNTS | amounts
     obs_mode = "rgb+depth" if settings.include_depth else settings.obs_mode
     return {"env_id": settings.env_id, "obs_mode": obs_mode, "control_mode": settings.control_mode, **arguments}

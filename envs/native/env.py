@@ -13,6 +13,7 @@ from manibench.envs.core.modes import ObsMode
 from manibench.envs.core.seeding import Seed
 from manibench.envs.native.settings import EnvSettings
 from manibench.envs.native.simulation import Simulation, StateDict
+from manibench.envs.rendering.distractors import with_distractors
 from manibench.envs.rendering.points import as_point_cloud, as_raw_textures
 from manibench.envs.rendering.rig import OF_EACH_CAMERA, CameraImages, CameraRig
 from manibench.envs.tasks.task import Task, Terms
@@ -42,7 +43,7 @@ class TaskEnv(BatchedEnv):
         self.metadata = {**self.metadata, "render_fps": self.control_freq}
 
         simulation = Simulation(task, settings)
-        scene = simulation.world.scene
+        scene = with_distractors(simulation.world.scene, simulation.randomizer.num_distractors)
         self.control_mode, self.single_action_space = settings.control_mode, simulation.action_space
         self.segmentation_id_map = {index + 1: body for index, body in enumerate(scene.bodies)}
         threads = settings.num_threads if self.sim_backend == "mujoco_cpu" else None

@@ -1,7 +1,7 @@
 """A task in motion: its physics, controllers and per-env parameters, and the state that restores them all."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mujoco
@@ -20,9 +20,10 @@ from manibench.envs.physics.parameters import Parameters, per_env_fields
 from manibench.envs.tasks.task import Task, assemble
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.tensors import leaves, owned, tree_map
-from manibench.envs.world import randomization
+from manibench.envs.world import delay
 from manibench.envs.world.bodies import ActorView, ArticulationView
 from manibench.envs.world.controllers import Controller
+from manibench.envs.world.randomization import Randomizer
 from manibench.envs.world.world import World
 
 StateDict = dict[str, Any]
@@ -62,8 +63,9 @@ class Simulation:
         self._resizable = scene.resizable
         self._box_size = 10 if scene.turns_shapes else 6
         self._random = _random_type(settings)
-        streams = functools.partial(self._random, zeros, zeros)
-        self._randomized = randomization.draw(self._amounts, scene, len(self._sensors), streams)
+        self._action_size = sum(controller.size for controller in self.controllers.values())
+        self.randomizer = Randomizer(self._amounts, world, len(self._sensors))
+        self._randomized = self._draw_randomized(functools.partial(self._random, zeros, zeros))
         self.looks: dict[str, Tensor] = {}
         """What cameras need beside the poses. See `CameraRig.draw`."""
 
@@ -77,10 +79,9 @@ class Simulation:
             with world.editing(mask & due):
                 self._task.reconfigure(world, streams(_GEOMETRY_STREAM))
         with world.editing(mask):
-            drawn = randomization.draw(self._amounts, world.scene, len(self._sensors), streams)
-            tree_map(world.write, self._randomized, drawn)
             world.poses_are_stale = True
             self._task.reset(world, streams(_RESET_STREAM))
+            tree_map(world.write, self._randomized, self._draw_randomized(streams))
             self._settle(mask)
 
     def step(self, action: Tensor | None, undo_failures: bool) -> None:
@@ -88,9 +89,10 @@ class Simulation:
         physics, remembered_targets = self.physics, []
         if undo_failures:
             physics.remember()
-            targets = (target for controller in self.controllers.values() for target in leaves(controller.state))
-            remembered_targets = [(target, target.clone()) for target in targets]
-        if action is not None:
+            remembered_targets = [(target, target.clone()) for target in self._targets()]
+        if "action_delay" in self._randomized:
+            self._act_late(action)
+        elif action is not None:
             self.act(action)
         for controller in self.controllers.values():
             controller.drive_servos()
@@ -168,7 +170,7 @@ class Simulation:
         boxes = task.boxes(world) if self._resizable else {}
         frictions = task.frictions(world)
         self.looks = with_appearance(
-            randomization.looks(self._randomized), task.appearance(world), world, self._sensors
+            self.randomizer.looks(self._randomized), task.appearance(world), world, self._sensors
         )
         for name, body in self._resizable.items():
             _check_given("boxes", boxes, name, (len(body.shapes), self._box_size))
@@ -179,6 +181,25 @@ class Simulation:
         self._parameters.apply(mask, boxes, frictions, self._randomized)
         self.physics.update_poses(mask)
         world.poses_are_stale = False
+
+    def _draw_randomized(self, streams: Callable[[int], EpisodeRandom]) -> dict[str, Tensor]:
+        drawn = self.randomizer.draw(streams)
+        if longest := int(self._amounts.get("action_delay", 0)):
+            drawn["pending_actions"] = delay.empty_queue(drawn["action_delay"], longest, self._action_size)
+        return drawn
+
+    def _targets(self) -> list[Tensor]:
+        """Live views of what the controllers remember."""
+        return [target for controller in self.controllers.values() for target in leaves(controller.state)]
+
+    def _act_late(self, action: Tensor | None) -> None:
+        """An env to which no action has come yet keeps its targets."""
+        queue, delays = self._randomized["pending_actions"], self._randomized["action_delay"]
+        due, has_come = delay.delayed(queue, delays, action, self._action_size)
+        kept = [(target, target.clone()) for target in (self.physics.ctrl, *self._targets())]
+        self.act(due)
+        for target, before in kept:
+            torch.where(has_come, target, before, out=target)
 
     def _settle(self, mask: Tensor) -> None:
         self.refresh(mask)

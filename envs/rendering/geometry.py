@@ -48,19 +48,10 @@ def scene_parts(scene: Scene, camera: Camera, unchanging: bool) -> tuple[list[Pa
             parts = [unit_part(shape, edges)] if body.resizable else shape_parts(shape, edges)
             if camera.close_up and isinstance(shape, Mesh) and not fixed[index]:
                 parts += [replace(p, faces=p.faces[:, ::-1], normals=-p.normals, inside=True) for p in parts]
-            if not unchanging and camera.mount is None and edge_length:
-                parts = [_with_fewer_texels(part) for part in parts]
             (static if unchanging and fixed[index] else moving).extend(
                 replace(p, body=index + 1, box=box) for p in parts
             )
     return static, moving
-
-
-def _with_fewer_texels(part: Part) -> Part:
-    """A randomised camera draws the whole table for each env, and waits on memory unless its maps fit in the cache."""
-    if part.texture is None or part.relief is None:
-        return part
-    return replace(part, texture=part.texture[::4, ::4], relief=part.relief[::4, ::4])
 
 
 def _neighbours(scene: Scene, mount: str | None) -> set[str]:

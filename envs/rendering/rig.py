@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from manibench.envs.rendering.distractors import merge_distractors
 from manibench.envs.rendering.green_screen import Backgrounds
 from manibench.envs.rendering.parts import AMBIENT_LIGHT, GAMMA
 from manibench.envs.rendering.points import CameraImages, pixel_positions
@@ -79,6 +80,8 @@ class CameraRig:
                 the distant lights; and then what is added to the ambient light's red, green and blue.
             shifts: [envs, cameras, 7], a pose in each camera's own frame.
             zooms: [envs, cameras], the factor on each camera's focal length.
+            patterns: [envs, 15], what is painted on the table, as `kernels/patterns.py` reads it.
+            distractors: [envs, n, 13], the poses, half sizes and sRGB colours of those that `with_distractors` added.
         """
         images = {}
         for name in (name for name in self.cameras if names is None or name in names):
@@ -110,7 +113,7 @@ class CameraRig:
         if "zooms" in looks:
             pose = frame.get("cameras", self._poses[name].expand(len(poses), 7))
             frame["cameras"] = torch.cat([pose, self._of_camera(name, looks["zooms"])[:, None]], dim=1)
-        return frame
+        return merge_distractors(frame) if "distractors" in frame else frame
 
     def _albedo(self, name: str, frame: dict[str, Tensor]) -> Tensor:
         """The surfaces' own colours, in linear RGB: a second picture, under a full ambient light and no other."""

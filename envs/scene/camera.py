@@ -119,8 +119,18 @@ def configure_cameras(argument: str, cameras: Sequence[Camera], configs: Any) ->
         settings.pop("shader_pack", None)  # There is one shader here.
         if "pose" in settings:
             settings["pose"] = _pose(f"{argument} pose", settings["pose"])
-        configured.append(replace(camera, **settings))
+        changed = replace(camera, **settings)
+        configured.append(changed if "intrinsic" in settings else _with_scaled_intrinsic(changed, camera))
     return tuple(configured)
+
+
+def _with_scaled_intrinsic(resized: Camera, original: Camera) -> Camera:
+    """A calibrated camera shows the same view at any size."""
+    if original.intrinsic is None:
+        return resized
+    scales = resized.width / original.width, resized.height / original.height, 1.0
+    rows = (tuple(scale * number for number in row) for scale, row in zip(scales, original.intrinsic, strict=True))
+    return replace(resized, intrinsic=tuple(rows))
 
 
 def _pose(what: str, value: Any) -> Pose:

@@ -17,6 +17,8 @@ Quat = tuple[float, float, float, float]
 MeshCollision = Literal["auto", "parts", "hull", "decompose"]
 
 DEFAULT_FRICTION = 0.3
+TABLE = "table-workspace"
+"""The name of ManiSkill's table, which randomisation can paint and put things on."""
 
 
 @dataclass(frozen=True)

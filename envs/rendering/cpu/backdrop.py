@@ -12,7 +12,7 @@ from manibench.envs.rendering.cpu import cpu_kernels
 from manibench.envs.rendering.geometry import LANES, pack, scene_parts
 from manibench.envs.rendering.kernels import samples, stages
 from manibench.envs.scene.camera import FROM_OPENCV, Camera
-from manibench.envs.scene.description import Scene
+from manibench.envs.scene.description import TABLE, Scene
 from manibench.envs.utils.warp_runtime import start_warp, to_struct
 
 CPU = torch.device("cpu")
@@ -30,7 +30,8 @@ class PreparedCamera:
         start_warp()
         self.size, self.antialias = (camera.height, camera.width), antialias
         self.lens = lens = _lens(camera, 2 if antialias else 1)
-        lens.smooth_textures = unchanging or antialias
+        lens.smooth_textures = camera.mount is None or antialias
+        lens.table = scene.body_names.index(TABLE) + 1 if TABLE in scene.body_names else -1
         static, self.moving = (
             {name: torch.from_numpy(array) for name, array in pack(parts).items()}
             for parts in scene_parts(scene, camera, unchanging)

@@ -6,7 +6,7 @@ from importlib import resources
 
 import warp as wp
 
-from manibench.envs.rendering.kernels import stages, textures
+from manibench.envs.rendering.kernels import patterns, stages, textures
 from manibench.envs.rendering.kernels.samples import (
     Backdrop,
     Images,
@@ -41,9 +41,19 @@ def cover_part(
 
 @wp.func_native(_native("resolve.h", "return;"))
 def resolve_drawn(
-    geometry: Geometry, lens: Lens, frame: Frame, scratch: Scratch, backdrop: Backdrop, images: Images, env: int
+    geometry: Geometry,
+    lens: Lens,
+    frame: Frame,
+    scratch: Scratch,
+    backdrop: Backdrop,
+    images: Images,
+    env: int,
+    waves: wp.mat33,
 ):
-    """Write the pixels in which something is in front of the backdrop, and clear the keys."""
+    """Write the pixels in which something is in front of the backdrop, and clear the keys.
+
+    `waves` are the env's `patterns.wave_planes`, if it has a pattern.
+    """
 
 
 @wp.kernel
@@ -77,7 +87,10 @@ def draw_envs(
     for sample in range(kept_keys.shape[0]):
         kept_keys[sample] = scratch.keys[sample]
     if not antialias:
-        resolve_drawn(geometry, lens, frame, scratch, backdrop, images, env)
+        waves = wp.mat33()
+        if frame.patterns.shape[0] > 0:
+            waves = patterns.wave_planes(lens, frame, env)
+        resolve_drawn(geometry, lens, frame, scratch, backdrop, images, env, waves)
         return
     for y in range(drawn[1], drawn[3]):
         for x in range(drawn[0], drawn[2]):

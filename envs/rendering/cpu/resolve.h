@@ -1,5 +1,5 @@
-// The body of `cpu_kernels.resolve_drawn`: `samples.resolve_sample`, `textures.py` and `relief.py`, for eight samples
-// at once.
+// The body of `cpu_kernels.resolve_drawn`: `samples.resolve_sample`, `textures.py`, `relief.py` and `patterns.py`, for
+// eight samples at once.
 struct Color {
     Bits red_blue, green;  // Red and blue are 16 bits apart, so that one multiplication blends both.
 };
@@ -86,9 +86,20 @@ auto relief_brightness = [&](const wp::mat33& rays, const wp::mat33& lamps, Colo
                              (below[0] * below[1] * 12.566371f * (seen * (1.0f - masking) + masking));
     return brightness_of(lamps.data[2][0] + lamps.data[2][1] * highlight);
 };
+auto paint = [&](Floats* color, Floats x, float y, Floats depth) {
+    auto row = [&](int column) { return wp::index(frame.patterns, env, column); };
+    auto wave = [&](int i) {
+        return magnitude(4.0f * fraction(row_at(waves, i, x, y) * depth + waves.data[2][i]) - 2.0f) - 1.0f;
+    };
+    const Floats height = wave(0) * (1.0f + row(12) * (wave(1) - 1.0f));
+    const Floats mixture = lesser(greater(0.5f + row(13) * height, ZERO), ZERO + 1.0f);
+    for (int i = 0; i < 3; i++) {
+        color[i] += row(14) * (row(6 + i) + mixture * (row(9 + i) - row(6 + i)) - color[i]);
+    }
+};
 
 // The colours, as red | green << 8 | blue << 16, of the samples that show `faces`.
-auto shade = [&](Ints faces, unsigned lanes, Floats x, float y) {
+auto shade = [&](Ints faces, unsigned lanes, Floats x, float y, Floats inverse_depth) {
     Ints colors = {};
     while (lanes) {
         const int face = of(faces, __builtin_ctz(lanes)), part = geometry.faces.data[face][3];
@@ -106,6 +117,9 @@ auto shade = [&](Ints faces, unsigned lanes, Floats x, float y) {
             } else {
                 unpack(sample_texture(texture, u, v, scale), color);
             }
+        }
+        if (frame.patterns.shape[0] > 0 && geometry.part_body.data[part] == lens.table) {
+            paint(color, x, y, 1.0f / inverse_depth);
         }
         if (frame.tints.shape[0] > 0) {
             const wp::vec3 tint = wp::index(frame.tints, env, geometry.part_body.data[part] - 1);
@@ -145,18 +159,18 @@ for (int y = y0; y < y1; y++) {
             continue;
         }
         const Ints faces = __builtin_convertvector(key, Ints);
+        const Floats inverse_depth = (Floats) __builtin_convertvector(key >> 32, Ints);
         auto write = [&](Ints values, auto put) {
             for (unsigned rest = lanes; rest; rest &= rest - 1) {
                 put(first_pixel + sample + __builtin_ctz(rest), of(values, __builtin_ctz(rest)));
             }
         };
         if (auto* rgb = images.rgb.data) {
-            const Ints colors = shade(faces, lanes, floats(x + LANE), y);
+            const Ints colors = shade(faces, lanes, floats(x + LANE), y, inverse_depth);
             write(colors, [&](long long pixel, int color) { __builtin_memcpy(rgb + pixel, &color, 3); });
         }
         if (auto* depth = images.depth.data) {
-            const Ints millimetres =
-                ints(lesser(1000.0f / (Floats) __builtin_convertvector(key >> 32, Ints), ZERO + 32767.0f));
+            const Ints millimetres = ints(lesser(1000.0f / inverse_depth, ZERO + 32767.0f));
             write(millimetres, [&](long long pixel, int value) { depth[pixel] = value; });
         }
         if (auto* ids = images.segmentation.data) {

@@ -4,7 +4,7 @@
 
 import warp as wp
 
-from manibench.envs.rendering.kernels import relief, stages, textures
+from manibench.envs.rendering.kernels import patterns, relief, stages, textures
 from manibench.envs.rendering.kernels.stages import Frame, Geometry, Lens, Lighting, natural, vec3ub
 
 
@@ -71,6 +71,8 @@ def shade(
         brightness = relief.relief_brightness(scratch.rays[entry], scratch.lamps[entry], texel, x, y)
     elif texture[1] > 0:
         color = textures.sample_texture(geometry, texture, scratch.texturing[entry], x, y, smooth)
+    if frame.patterns.shape[0] > 0 and geometry.part_body[part] == lens.table:
+        color = patterns.painted(color, lens, frame, env, key, x, y)
     if frame.tints.shape[0] > 0:
         color = wp.min(wp.max(color + frame.tints[env, geometry.part_body[part] - 1], wp.vec3()), wp.vec3(255.0))
     if frame.lights.shape[1] > 5:

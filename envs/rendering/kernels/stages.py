@@ -51,6 +51,7 @@ class Frame:
     tints: wp.array2d[wp.vec3]
     lights: wp.array2d[float]
     cameras: wp.array2d[float]
+    patterns: wp.array2d[float]
 
 
 @wp.struct
@@ -63,6 +64,7 @@ class Lens:
     inverse_near: float
     inverse_far: float
     smooth_textures: bool
+    table: int  # its body, or -1
 
 
 @wp.struct
@@ -99,8 +101,8 @@ def position_and_rotation(pose: wp.array[float]):
 
 
 @wp.func
-def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int):
-    """The part's projection matrix and offset, and its `Lighting`."""
+def camera_view(lens: Lens, frame: Frame, env: int):
+    """The env's own `Lens.projection` and `Lens.eye`."""
     projection = lens.projection
     eye = lens.eye
     if frame.cameras.shape[0] > 0:
@@ -110,6 +112,13 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
             zoom = frame.cameras[env, 7]
             projection = lens.intrinsics * wp.diag(wp.vec3(1.0, zoom, zoom)) * wp.transpose(turn)
         eye = place
+    return projection, eye
+
+
+@wp.func
+def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int):
+    """The part's projection matrix and offset, and its `Lighting`."""
+    projection, eye = camera_view(lens, frame, env)
     slanting, ambient, strength = wp.vec3(SLANTING_LIGHT), float(AMBIENT_LIGHT), float(1.0)
     if frame.lights.shape[0] > 0:
         change = frame.lights[env]
@@ -248,9 +257,14 @@ def key_face(key: wp.int64) -> int:
 
 
 @wp.func
+def key_inverse_depth(key: wp.int64) -> float:
+    return wp.cast(wp.int32(key >> wp.int64(32)), wp.float32)
+
+
+@wp.func
 def key_depth(key: wp.int64) -> wp.int16:
     """In whole millimetres along the camera's axis."""
-    return wp.int16(lesser(1000.0 / wp.cast(wp.int32(key >> wp.int64(32)), wp.float32), 32767.0))
+    return wp.int16(lesser(1000.0 / key_inverse_depth(key), 32767.0))
 
 
 @wp.func

@@ -13,7 +13,7 @@ from manibench.envs.robots import ROBOTS
 from manibench.envs.robots.panda import REST
 from manibench.envs.robots.robot import Robot
 from manibench.envs.scene.camera import Camera, look_at
-from manibench.envs.scene.description import Actor, Box, Ground, Mesh, Pose, Ring, Sphere, Vec3
+from manibench.envs.scene.description import TABLE, Actor, Box, Ground, Mesh, Pose, Ring, Sphere, Vec3
 from manibench.envs.tasks.scripting import moves
 from manibench.envs.tasks.task import Task, Terms
 from manibench.envs.utils import poses
@@ -119,9 +119,7 @@ def table_and_floor(color: Vec3 | None = None) -> tuple[Actor, Actor]:
     wood = Mesh(
         model, (1.75, 1.75, 1.75), painted=color is not None, color=paint, pose=turned, collides=False, relief=True
     )
-    table = Actor(
-        "table-workspace", (block, wood), "fixed", Pose.from_rpy((-0.12, 0.0, -TABLE_HEIGHT), yaw=math.pi / 2)
-    )
+    table = Actor(TABLE, (block, wood), "fixed", Pose.from_rpy((-0.12, 0.0, -TABLE_HEIGHT), yaw=math.pi / 2))
     return table, floor(-TABLE_HEIGHT)
 
 
