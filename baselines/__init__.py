@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from manibench.baselines.evaluation.protocol import evaluate
+from manibench.baselines.evaluation.robustness import Robustness, evaluate_robustness
 from manibench.baselines.evaluation.scores import Evaluation, Outcome
 from manibench.baselines.learning.imitation import Cloner, clone_actor, imitation_loss
 from manibench.baselines.learning.minibatches import Minibatch, Minibatches
@@ -51,6 +52,7 @@ __all__ = [
     "Positive",
     "Prediction",
     "Result",
+    "Robustness",
     "Rollout",
     "Run",
     "RunConfig",
@@ -62,6 +64,7 @@ __all__ = [
     "configure",
     "default_agent",
     "evaluate",
+    "evaluate_robustness",
     "gae",
     "imitation_loss",
     "load_policy",

@@ -69,6 +69,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise UsageError(
             "A checkpoint has its own observations and control mode. Convert them with `manibench replay`."
         )
+    if options.image_size is not None and options.obs_mode in (None, "state", "state_dict", "none"):
+        raise UsageError("--image_size needs an --obs_mode that has images, such as rgb.")
     arguments = merged(actor.env_kwargs, options.task_changes())
     arguments = observation_arguments(arguments, options.obs_mode, options.control_mode, options.image_size)
     arguments |= {"sim_backend": actor.backend(options.sim_backend)} | options.machine()

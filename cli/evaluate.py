@@ -1,5 +1,6 @@
 """`manibench evaluate`"""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,25 +8,25 @@ from typing import Annotated, Any
 
 import tyro
 
-from manibench.baselines import Evaluation, evaluate, load_policy
-from manibench.baselines.evaluation.protocol import protocol_arguments
+from manibench.baselines import Evaluation, Robustness, evaluate, evaluate_robustness, load_policy
 from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
+from manibench.baselines.policies.pretrained import output_beside
 from manibench.baselines.runs.description import describe_score
-from manibench.baselines.runs.run_files import write_json
 from manibench.cli.options import NewEpisodeOptions
 from manibench.cli.table import print_table
-from manibench.data.video import write_states
-from manibench.envs import UsageError, import_tasks, make
+from manibench.envs import UsageError, import_tasks
 from manibench.envs.backends import choose_backend
 from manibench.envs.utils.errors import check_int
-from manibench.envs.utils.files import check_writable
+from manibench.envs.utils.files import check_writable, write_json
+
+_FILMING = ("videos", "failure_videos", "max_videos")
 
 
 @dataclass(frozen=True)
 class Options(NewEpisodeOptions):
     """Measure a policy by the benchmark's protocol: whole episodes from fixed seeds, with the mean action.
 
-    A change to the task by --env_kwargs or --randomize is reported as a departure from the protocol.
+    Any change to the task, its robot, its cameras or the episodes is reported as a departure from the protocol.
     """
 
     checkpoint: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="CHECKPOINT")]
@@ -44,10 +45,18 @@ class Options(NewEpisodeOptions):
     """Likewise. By default, pd_joint_delta_pos."""
     json: Path | None = None
     """Also write the results, with each episode's, to this file."""
+    name: str | None = None
+    """The method's, in that file. `manibench report` takes the scores of one name for its seeds."""
+    videos: Path | None = None
+    """A folder for videos of the first episodes."""
     failure_videos: Path | None = None
-    """A folder for videos of the episodes that never succeeded."""
-    max_videos: int = 8
-    """The most such videos."""
+    """A folder for videos of the first episodes that never succeeded."""
+    max_videos: int | None = None
+    """The most videos of each kind. By default, 8."""
+    robustness: bool = False
+    """Also score it under each of a fixed set of changes, such as to colours, the camera or masses, and under all."""
+    pictures: Path | None = None
+    """With --robustness, a folder for each condition's picture. By default, NAME.robustness beside the checkpoint."""
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -57,38 +66,44 @@ def main(argv: Sequence[str], prog: str) -> None:
         import_tasks(options.import_module)
     checkpoint = read_checkpoint(options.checkpoint)
     policy = load_policy(options.checkpoint, env_kwargs=_task_of_bare(options, checkpoint, changes))
-    for path in (options.json, options.failure_videos and options.failure_videos / "episode.mp4"):
-        if path is not None:
-            check_writable(path)
+    if options.json is not None:
+        check_writable(options.json)
     env_id, robots = policy.env_kwargs["env_id"], (policy.env_kwargs | changes).get("robot_uids")
     backend = choose_backend(env_id, policy.backend(options.sim_backend), options.device, robots)
-    changes |= options.machine() | {"sim_backend": backend.name, "device": backend.device}
-    result = evaluate(
-        policy.to(backend.device),
-        episodes=options.episodes,
-        num_envs=options.num_envs,
-        seed=options.seed,
-        keep_failures=0 if options.failure_videos is None else options.max_videos,
-        **changes,
-    )
+    policy.to(backend.device)
+    arguments = changes | options.machine() | {"sim_backend": backend.name, "device": backend.device}
+    arguments |= {name: getattr(options, name) for name in ("episodes", "num_envs", "seed", "name")}
 
+    result: Evaluation | Robustness
+    if options.robustness:
+        pictures = options.pictures or output_beside(options.checkpoint).with_suffix(".robustness")
+        result = evaluate_robustness(policy, pictures=pictures, **arguments)
+        print(f"\n{result}\nA picture of each condition is in {pictures}.")
+    else:
+        result = evaluate(policy, **{name: getattr(options, name) for name in _FILMING}, **arguments)
+        _print_score(result)
     described = describe_score(result, checkpoint, options.checkpoint)
     described["simulator_state_in_training"] = policy.agent.spec.reads_simulator_state  # A bare file does not say.
-    _print(described, from_images=policy.agent.spec.image_shape is not None)
+    _print_origin(described, from_images=policy.agent.spec.image_shape is not None)
     if options.json is not None:
-        options.json.parent.mkdir(parents=True, exist_ok=True)
         write_json(options.json, described)
-    if options.failure_videos is not None:
-        _film_failures(result, protocol_arguments(policy, None, changes), options.failure_videos)
 
 
 def _checked_changes(options: Options) -> dict[str, Any]:
     check_int("--episodes", options.episodes, 1, 10**6)
     check_int("--seed", options.seed, 0, 2**32 - 1)
-    check_int("--max_videos", options.max_videos, 0)
+    if options.max_videos is not None:
+        check_int("--max_videos", options.max_videos, 0)
     if options.num_envs is not None:
         check_int("--num_envs", options.num_envs)
-    return options.task_changes()
+    if options.pictures is not None and not options.robustness:
+        raise UsageError("--pictures needs --robustness.")
+    if options.robustness and any(getattr(options, name) is not None for name in _FILMING):
+        raise UsageError("--robustness makes no videos. Film a condition with --env_kwargs randomization.KEY=AMOUNT.")
+    changes = options.task_changes()
+    for name in changes.keys() & {*vars(options), "chunk_steps"}:
+        raise UsageError(f"--env_kwargs cannot set {name}, which is not an argument of make().")
+    return changes
 
 
 def _task_of_bare(options: Options, checkpoint: Checkpoint, changes: dict[str, Any]) -> dict[str, Any] | None:
@@ -103,12 +118,18 @@ def _task_of_bare(options: Options, checkpoint: Checkpoint, changes: dict[str, A
     return None
 
 
-def _print(described: dict[str, Any], from_images: bool) -> None:
-    rows = [{"metric": name, **described[name]} for name in ("success_once", "success_at_end", "return")]
-    where = f"{described['env_kwargs']['env_id']} on {described['sim_backend']}"
-    print_table(f"{where}: {len(described['episodes'])} episodes, with 95 % intervals", rows)
-    if described["departures"]:
-        print(f"Departures from the protocol: {'; '.join(described['departures'])}.")
+def _print_score(result: Evaluation) -> None:
+    means = result.means
+    rows = [
+        {"metric": name, "mean": means[name], "low": low, "high": high}
+        for name, (low, high) in result.intervals.items()
+    ]
+    print_table(result.title, rows)
+    if not sys.stdout.isatty():  # `evaluate` has just shown them on a terminal, but they belong in a saved table too.
+        print(*result.caveats, sep="\n")
+
+
+def _print_origin(described: dict[str, Any], from_images: bool) -> None:
     if described["simulator_state_in_training"] and from_images:
         print("This policy acts on images, but the simulator's state was used to train it.")
     if demos := described["trained_with"].get("demos"):
@@ -117,12 +138,3 @@ def _print(described: dict[str, Any], from_images: bool) -> None:
         print("It was made by:", *commands, sep="\n  ")
     if described["diverged"]:
         print(f"{described['diverged']} episodes diverged, and count as failures.")
-
-
-def _film_failures(result: Evaluation, arguments: dict[str, Any], folder: Path) -> None:
-    with make(**arguments, render_mode="all") as env:
-        for number, outcome in enumerate(result.episodes):
-            if outcome.states:
-                env.reset(seed=outcome.seed)  # On PhysX, this is what brings back the episode's geometry.
-                write_states(path := folder / f"episode_{number}.mp4", env, outcome.states)
-                print(f"Wrote {path}")

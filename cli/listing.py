@@ -48,6 +48,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         import_tasks(options.import_module)
     if (options.control_mode or options.env_kwargs) and options.task is None:
         raise UsageError("--control_mode and --env_kwargs apply to one task. Name it: manibench list TASK.")
+    if sum(map(bool, (options.task, options.gallery, options.maniskill))) > 1:
+        raise UsageError("Give only one of a task, --gallery and --maniskill.")
     if options.gallery is not None:
         folder = options.gallery.with_suffix("")
         folder.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,8 @@ def format_table(rows: Sequence[Mapping[str, Any]], for_a_terminal: bool = False
     """A cell stays on one line and in its column. Unless it is for a terminal, Markdown shows it just as it is."""
     special = _BAR if for_a_terminal else _MARKUP
     cells = [
-        {name.replace("_", " "): special.sub(r"\\\g<0>", _text(value)) for name, value in row.items()} for row in rows
+        {name.replace("_", " "): special.sub(r"\\\g<0>", cell_text(value)) for name, value in row.items()}
+        for row in rows
     ]
     return tabulate(cells, headers="keys", tablefmt="github", disable_numparse=True)
 
@@ -24,7 +25,8 @@ def print_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
     print(f"\n{title}\n\n{format_table(rows, for_a_terminal=True)}", flush=True)
 
 
-def _text(value: Any) -> str:
+def cell_text(value: Any) -> str:
+    """On one line."""
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     text = "" if value is None else str(value)

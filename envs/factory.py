@@ -15,10 +15,11 @@ from manibench.envs.maniskill.hosts import Host, LocalHost, ProcessHost, backend
 from manibench.envs.maniskill.registry import modules_for
 from manibench.envs.native.checks import check_task
 from manibench.envs.native.env import TaskEnv
+from manibench.envs.native.idle_arguments import idle_arguments
 from manibench.envs.native.settings import MEANINGLESS_ARGUMENTS, TASK_ARGUMENTS, resolve
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.fields import built_in_parameters, is_built_in
-from manibench.envs.utils.errors import check_choice, check_int
+from manibench.envs.utils.errors import check_choice, check_int, say_once
 from manibench.envs.utils.machine import usable_cores
 from manibench.envs.utils.memory import check_fits
 from manibench.envs.utils.plain import plain
@@ -74,6 +75,8 @@ def make(
         if not is_built_in(type(task)) or arguments.keys() & parameters.keys():
             check_task(task, settings)
         env = TaskEnv(task, settings)
+        for warning in idle_arguments(arguments, env):
+            say_once(f"Warning: {warning}.")
         defining = {name: value for name, value in plain(task).items() if name not in parameters} | defining
     modes = {"obs_mode": env.obs_mode, "reward_mode": env.reward_mode, "control_mode": env.control_mode}
     env.env_kwargs = {"env_id": env_id, **defining, **modes}

@@ -1,57 +1,80 @@
 """The benchmark's protocol: whole episodes from fixed seeds. Every success rate that we publish comes from here."""
 
 import contextlib
-import dataclasses
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from manibench.baselines.evaluation.any_policy import OneActionAtATime, in_eval_mode, policy_name
+from manibench.baselines.evaluation.departures import (
+    PROTOCOL_EPISODES,
+    episode_departures,
+    reconfiguration_freq,
+    task_departures,
+)
 from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.baselines.evaluation.scores import Evaluation, Outcome
-from manibench.baselines.policies.method import Wrap, unwrapped
 from manibench.baselines.policies.policy import Policy
+from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError, make
 from manibench.envs.backends import choose_backend
 from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.envs.maniskill.arguments import for_maniskill
-from manibench.envs.tasks import TASKS
-from manibench.envs.utils.errors import check_int
+from manibench.envs.tasks.parity import failed_parity_checks
+from manibench.envs.utils.errors import check_int, check_name, say_once
+from manibench.envs.utils.files import check_writable
 from manibench.envs.utils.machine import one_torch_thread
 from manibench.envs.utils.tensors import leaves, merged, tree_map
-from manibench.envs.world.randomization import check_randomization
 from manibench.wrappers.divergence import flag_divergence
 from manibench.wrappers.metrics import EpisodeMetrics
 from manibench.wrappers.task_meter import TaskMeter
 
+FilePath = str | os.PathLike[str]
+
 FIRST_PROTOCOL_ENV = 2**30 + 2**29
 """Episode i has the seed that env number FIRST_PROTOCOL_ENV + i would get, which no run trains or selects on."""
 _CHUNK = 32
+_USUAL_VIDEOS = 8
 
 
 def evaluate(
     policy: Act,
     env_id: str | None = None,
     *,
-    episodes: int = 256,
+    episodes: int = PROTOCOL_EPISODES,
     num_envs: int | None = None,
     seed: int = 0,
+    name: str | None = None,
+    chunk_steps: int | None = None,
+    videos: FilePath | None = None,
+    failure_videos: FilePath | None = None,
+    max_videos: int | None = None,
     keep_failures: int = 0,
     **arguments_of_make: Any,
 ) -> Evaluation:
     """Score any policy by the benchmark's protocol.
 
     Args:
-        policy: any callable from a batch of the env's observations to actions. If it has `reset(env_idx)`, that is
-            called as episodes start. One from `load_policy` brings its task, its arguments and its wrappers.
+        policy: any callable from a batch of the env's observations to actions, as a tensor or an array. Its networks
+            act in eval mode. If it has `reset()` or `reset(env_idx)`, that is called as episodes start. One from
+            `load_policy` brings its task, its arguments and its wrappers.
         env_id: the task.
         episodes: how many. Episode i is the same for any number.
         num_envs: episodes at once: by default 256, or 8 on `physx_cpu`.
         seed: another seed gives other episodes.
+        name: the method's, for errors and for `manibench report`, which takes scores of one name for its seeds.
+        chunk_steps: for a policy that returns chunks [num_envs, steps, action size], how many steps are played before
+            it is asked again. By default, all.
+        videos: a folder for videos of the first episodes.
+        failure_videos: a folder for videos of the first episodes that never succeeded.
+        max_videos: the most videos of each of those kinds. By default, 8.
         keep_failures: keep the states of this many episodes that never succeeded.
         **arguments_of_make: such as `obs_mode`, `control_mode` or `sim_backend`. Those that change the task are
             printed, and listed in the result's `departures`.
@@ -60,18 +83,52 @@ def evaluate(
         result = evaluate(lambda observation: torch.zeros(len(observation), 8), env_id="PickCube-v1")
         result.success_once, result.intervals["success_once"]
     """
+    arguments, num_envs = planned(policy, env_id, episodes, num_envs, seed, name, chunk_steps, arguments_of_make)
+    if max_videos is not None and videos is None and failure_videos is None:
+        raise UsageError("max_videos needs a folder for them: videos or failure_videos.")
+    most = _USUAL_VIDEOS if max_videos is None else check_int("max_videos", max_videos, 0)
+    for folder in (videos, failure_videos):
+        if folder is not None:
+            check_writable(Path(folder, "episode_0.mp4"))
+    keep_failures = max(check_int("keep_failures", keep_failures, 0), 0 if failure_videos is None else most)
+    keep_first = 0 if videos is None else most
+    with contextlib.closing(make(**arguments, num_envs=num_envs)) as env:
+        result = score(env, policy, episodes, seed, name, chunk_steps, keep_first, keep_failures)
+    for caveat in result.caveats:
+        print(caveat, file=sys.stderr)
+    numbered = list(enumerate(result.episodes))
+    if videos is not None:
+        _film(numbered[:most], arguments, Path(videos))
+    if failure_videos is not None:
+        _film([each for each in numbered if not each[1].success_once][:most], arguments, Path(failure_videos))
+    return result
+
+
+def planned(
+    policy: Act,
+    env_id: str | None,
+    episodes: int,
+    num_envs: int | None,
+    seed: int,
+    name: str | None,
+    chunk_steps: int | None,
+    arguments_of_make: dict[str, Any],
+) -> tuple[dict[str, Any], int]:
+    """Check these arguments of `evaluate`. Returns those of `make`, and the number of envs."""
     if not callable(policy):
         raise UsageError(f"policy must be callable, got {policy!r}. To score a checkpoint, pass load_policy(path).")
     check_int("episodes", episodes, 1, 10**6)
     check_int("seed", seed, 0, 2**32 - 1)
+    if name is not None:
+        check_name("name", name)
+    if chunk_steps is not None:
+        check_int("chunk_steps", chunk_steps)
+    if "render_mode" in arguments_of_make:
+        say_once("render_mode changes nothing in a score. To film the policy, give a folder as `videos`.")
     arguments = protocol_arguments(policy, env_id, arguments_of_make)
     if num_envs is None:
         num_envs = 8 if arguments["sim_backend"] == "physx_cpu" else 256
-    wrap = policy.wrap if isinstance(policy, Policy) else unwrapped
-    with contextlib.closing(make(**arguments, num_envs=min(episodes, check_int("num_envs", num_envs)))) as env:
-        if changes := departures(env):
-            print(f"This departs from the protocol: {'; '.join(changes)}.", file=sys.stderr)
-        return score(env, policy, episodes, seed, wrap, keep_failures)
+    return arguments, min(episodes, check_int("num_envs", num_envs))
 
 
 def protocol_arguments(policy: Act, env_id: str | None, given: dict[str, Any]) -> dict[str, Any]:
@@ -86,57 +143,79 @@ def protocol_arguments(policy: Act, env_id: str | None, given: dict[str, Any]) -
     backend = choose_backend(env_id, asked, given.get("device"), robots)
     own["env_id"] = env_id
     if backend.name.startswith("physx"):
-        varies = env_id not in TASKS or TASKS[env_id].reconfigures()
-        own = for_maniskill(own) | {"reconfiguration_freq": int(varies)}  # A seed must decide the geometry too.
+        own = for_maniskill(own) | {"reconfiguration_freq": reconfiguration_freq(env_id)}
     return merged(own, given) | {"sim_backend": backend.name, "device": backend.device}
 
 
 def score(
-    env: BatchedEnv, policy: Act, episodes: int, seed: int = 0, wrap: Wrap = unwrapped, keep_failures: int = 0
+    env: BatchedEnv,
+    policy: Act,
+    episodes: int,
+    seed: int = 0,
+    name: str | None = None,
+    chunk_steps: int | None = None,
+    keep_first: int = 0,
+    keep_failures: int = 0,
 ) -> Evaluation:
-    """As `evaluate`, in an env that the caller has made."""
-    outcomes, kept = [], 0
-    played = _play(env, policy, episodes, seed, wrap, keep_states=keep_failures > 0)
-    for outcome in tqdm(played, total=episodes, unit=" episodes", disable=None, leave=False):
-        kept += bool(outcome.states)
-        outcomes.append(outcome if kept <= keep_failures else replace(outcome, states=[]))
-    return Evaluation(outcomes, departures(env), env.env_kwargs, env.sim_backend, env.task_version, seed)
+    """As `evaluate`, in an env that the caller has made. The `keep_first` episodes keep their states too."""
+    scorer = _Scorer(env, name or policy_name(policy), keep_states=keep_first + keep_failures > 0)
+    outcomes: list[Outcome] = []
+    failures = 0
+    with in_eval_mode(policy):
+        played = _play(scorer, policy, episodes, seed, chunk_steps)
+        for row, outcome in tqdm(played, total=episodes, unit=" episodes", disable=None, leave=False):
+            failures += not outcome.success_once
+            is_kept = len(outcomes) < keep_first or (not outcome.success_once and failures <= keep_failures)
+            outcomes.append(replace(outcome, states=scorer.states(row)) if is_kept else outcome)
+    return Evaluation(
+        outcomes,
+        task_departures(env.env_kwargs, env.task_time_limit) + episode_departures(episodes, seed),
+        env.env_kwargs,
+        env.sim_backend,
+        env.task_version,
+        seed,
+        failed_parity_checks(env.env_kwargs["env_id"], env.sim_backend),
+        name,
+        chunk_steps,
+    )
 
 
-def departures(env: BatchedEnv) -> list[str]:
-    """What makes this env another task than its id says. Observations, control modes and robots are a free choice."""
-    arguments, found = env.env_kwargs, []
-    if env.max_episode_steps != env.task_time_limit:
-        found.append(f"a time limit of {env.max_episode_steps} steps, not {env.task_time_limit}")
-    if amounts := check_randomization(arguments.get("randomization", False)):
-        found.append(f"randomisation of {', '.join(f'{name} {amount}' for name, amount in amounts.items())}")
-    task = TASKS.get(arguments["env_id"])
-    own_names = {each.name for each in dataclasses.fields(task)} - {"robot_uids"} if task else set()
-    for name, value in for_maniskill(arguments).items():  # It leaves out the values that are the task's defaults.
-        if name in own_names or (name == "sim_config" and value):
-            found.append(f"{name}={value}")
-    return found
+def episode_seeds(seed: int, first: int, count: int) -> list[int]:
+    return [seed + (FIRST_PROTOCOL_ENV + first + i) * SEED_STRIDE for i in range(count)]
 
 
-def _play(env: BatchedEnv, policy: Act, count: int, seed: int, wrap: Wrap, keep_states: bool) -> Iterator[Outcome]:
-    scorer = _Scorer(env, keep_states)
-    wrapped = wrap(scorer)
+def _play(
+    scorer: "_Scorer", policy: Act, count: int, seed: int, chunk_steps: int | None
+) -> Iterator[tuple[int, Outcome]]:
+    """Each outcome comes with its env's row."""
+    env = scorer.base_env
+    wrapped = policy.wrap(scorer) if isinstance(policy, Policy) else scorer
     for first in range(0, count, env.num_envs):
-        seeds = [seed + (FIRST_PROTOCOL_ENV + first + i) * SEED_STRIDE for i in range(env.num_envs)]
-        player = Player(wrapped, _InFixedChunks(policy, first) if _is_ours(policy) else policy)
+        seeds = episode_seeds(seed, first, env.num_envs)
+        act = _InFixedChunks(policy, first) if _is_ours(policy) else policy
+        player = Player(wrapped, OneActionAtATime(act, scorer.policy_name, env.device, chunk_steps))
         player.reset(seed=seeds)
         for _ in player.steps():
             if scorer.steps >= env.max_episode_steps:
                 break
-        yield from scorer.outcomes(seeds[: count - first])
+        yield from enumerate(scorer.outcomes(seeds[: count - first]))
+
+
+def _film(numbered: list[tuple[int, Outcome]], arguments: dict[str, Any], folder: Path) -> None:
+    with make(**arguments | {"render_mode": "all"}) as env:
+        for number, outcome in numbered:
+            env.reset(seed=outcome.seed)  # On PhysX, this is what brings back the episode's geometry.
+            write_states(path := folder / f"episode_{number}.mp4", env, outcome.states)
+            print(f"Wrote {path}")
 
 
 class _Scorer(TaskMeter):
     """Keeps the score beneath the policy's wrappers, which therefore cannot change it."""
 
-    def __init__(self, env: BatchedEnv, keep_states: bool) -> None:
+    def __init__(self, env: BatchedEnv, policy_name: str, keep_states: bool) -> None:
         super().__init__(env, ignore_terminations=True)
         env.recovers = True
+        self.policy_name = policy_name
         self._keep_states = keep_states
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -149,12 +228,15 @@ class _Scorer(TaskMeter):
         return result
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if action is None:  # The env would take it for "keep the targets".
-            raise UsageError("The policy returned None in place of a batch of actions.")
         env = self.base_env
+        action, is_bad = self._finite(action)
         observation, reward, _, _, info = result = super().step(action)
         diverged = flag_divergence(env, observation, reward)
-        env.check_faults()
+        if len(bad := env.check_faults(is_bad & ~self._diverged)):  # A diverged env's observation may be to blame.
+            raise UsageError(
+                f"The policy {self.policy_name} returned actions that are not finite (NaN or infinity) for {len(bad)} "
+                f"of {self.num_envs} envs, at step {self.steps}. Check its weights, and its inputs' normalisation."
+            )
         if self.steps <= env.max_episode_steps:
             self._diverged |= diverged
             self._episode = self._metrics.record(reward.masked_fill(diverged, 0), info)
@@ -163,6 +245,18 @@ class _Scorer(TaskMeter):
                 self._states.append(env.get_state_dict())
         return result
 
+    def _finite(self, action: Any) -> tuple[Any, Tensor]:
+        """The actions, with zeros for what is not finite; and bool [num_envs], the envs that had any such."""
+        action = tree_map(lambda part: torch.as_tensor(part, device=self.device), action)
+        is_bad = torch.zeros_like(self._diverged)
+        for part in map(torch.atleast_2d, leaves(action)):
+            if len(part) == self.num_envs:  # The env explains any other shape.
+                is_bad |= ~part.isfinite().flatten(1).all(dim=1)
+        return tree_map(lambda part: part.nan_to_num(0.0, 0.0, 0.0), action), is_bad
+
+    def states(self, row: int) -> list[dict[str, Any]]:
+        return [tree_map(lambda rows: rows[[row]], state) for state in self._states]
+
     def outcomes(self, seeds: list[int]) -> Iterator[Outcome]:
         never, sound = torch.zeros_like(self._diverged), ~self._diverged
         once = (self._episode.get("success_once", never) & sound).tolist()
@@ -170,9 +264,8 @@ class _Scorer(TaskMeter):
         returns, diverged = self._episode["return"].tolist(), self._diverged.tolist()
         unsolved_steps = self._unsolved_steps.tolist()
         for i, seed in enumerate(seeds):
-            states = [] if once[i] else [tree_map(lambda rows, i=i: rows[[i]], state) for state in self._states]
             steps_to_success = unsolved_steps[i] + 1 if once[i] else None
-            yield Outcome(seed, once[i], at_end[i], returns[i], diverged[i], steps_to_success, states)
+            yield Outcome(seed, once[i], at_end[i], returns[i], diverged[i], steps_to_success)
 
 
 def _is_ours(policy: Act) -> bool:
@@ -198,4 +291,4 @@ class _InFixedChunks:
             chunk = tree_map(lambda leaf, rows=rows: leaf[rows], observation)
             action, self._memories[start] = self._policy.act(chunk, self._memories.get(start))
             actions.append(action)
-        return torch.cat(actions)[self._before : self._before + count].nan_to_num()
+        return torch.cat(actions)[self._before : self._before + count]

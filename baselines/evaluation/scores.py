@@ -1,10 +1,18 @@
 """What the protocol reports."""
 
+import os
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-RESULTS_FORMAT_VERSION = 1
+from manibench.baselines.evaluation.departures import MODES
+from manibench.baselines.evaluation.intervals import student_interval, wilson_interval
+from manibench.envs.utils.files import write_json
+
+RESULTS_FORMAT_VERSION = 2
+RATES = ("success_once", "success_at_end")
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,7 @@ class Outcome:
     """Such an episode counts as a failure."""
     steps_to_success: int | None
     states: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """Each with one row. They are kept only for an episode that never succeeded, and only if asked for."""
+    """Each with one row. They are kept only if asked for."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +37,29 @@ class Evaluation:
     episodes: list[Outcome] = field(repr=False)
     """In the order of their seeds."""
     departures: list[str]
-    """How the task differed from the protocol's, in words. Scores with different departures cannot be compared."""
+    """How the task, its robot, its cameras or the episodes differed from the protocol's, in words."""
     env_kwargs: dict[str, Any]
     sim_backend: str
     task_version: int | str
     seed: int
+    failed_parity: str | None = None
+    """The checks of `manibench parity` that the task fails on this backend, if any."""
+    name: str | None = None
+    """The one that was given, by which `manibench report` lists the score."""
+    chunk_steps: int | None = None
+    """As given to `evaluate`."""
+
+    @property
+    def title(self) -> str:
+        """The task, the backend, the modes and the number of episodes."""
+        modes = ", ".join(self.env_kwargs[name] for name in MODES)
+        where = f"{self.env_kwargs['env_id']} on {self.sim_backend} ({modes})"
+        return f"{where}: {len(self.episodes)} episodes, with 95 % intervals"
+
+    @property
+    def caveats(self) -> list[str]:
+        """The `departures` and `failed_parity`, as sentences to print beside the score."""
+        return caveats(self.departures, self.failed_parity)
 
     @property
     def success_once(self) -> float:
@@ -56,13 +82,13 @@ class Evaluation:
         return {"success_once": self.success_once, "success_at_end": self.success_at_end, "return": self.mean_return}
 
     @property
-    def intervals(self) -> dict[str, tuple[float | None, float | None]]:
+    def intervals(self) -> dict[str, tuple[Any, Any]]:
         """95 % intervals: Wilson's for `success_once` and `success_at_end`, and Student's for `return`."""
         count = len(self.episodes)
         return {
-            "success_once": wilson_interval(round(count * self.success_once), count),
-            "success_at_end": wilson_interval(round(count * self.success_at_end), count),
-            "return": student_interval([outcome.episode_return for outcome in self.episodes]) or (None, None),
+            "success_once": wilson_interval(self.success_once, count),
+            "success_at_end": wilson_interval(self.success_at_end, count),
+            "return": student_interval([[outcome.episode_return for outcome in self.episodes]]) or (None, None),
         }
 
     def as_json(self) -> dict[str, Any]:
@@ -70,11 +96,14 @@ class Evaluation:
         means = self.means
         return {
             "format_version": RESULTS_FORMAT_VERSION,
+            "name": self.name,
             "env_kwargs": self.env_kwargs,
             "sim_backend": self.sim_backend,
             "task_version": self.task_version,
             "seed": self.seed,
             "departures": self.departures,
+            "failed_parity": self.failed_parity,
+            "chunk_steps": self.chunk_steps,
             "diverged": sum(outcome.diverged for outcome in self.episodes),
             **{name: {"mean": means[name], "low": low, "high": high} for name, (low, high) in self.intervals.items()},
             "episodes": [
@@ -88,20 +117,14 @@ class Evaluation:
             ],
         }
 
-
-def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    import scipy.stats  # It takes most of a second, which a run's start need not wait for.
-
-    low, high = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
-    return float(low), float(high)
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON file that `manibench report` reads."""
+        write_json(Path(path), self.as_json())
 
 
-def student_interval(values: list[float]) -> tuple[float, float] | None:
-    """Of their mean. One value has none."""
-    import scipy.stats
-
-    if len(values) < 2:
-        return None
-    mean = statistics.fmean(values)
-    margin = float(scipy.stats.t.ppf(0.975, len(values) - 1)) * statistics.stdev(values) / len(values) ** 0.5
-    return mean - margin, mean + margin
+def caveats(departures: Sequence[str], failed_parity: str | None) -> list[str]:
+    """The sentences that go beside a score."""
+    found = [f"This departs from the protocol: {'; '.join(departures)}."] if departures else []
+    if failed_parity:
+        found.append(f"This task fails checks of parity with ManiSkill: {failed_parity}.")
+    return found

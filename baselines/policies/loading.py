@@ -70,6 +70,7 @@ def load_policy(
     policy = Policy(agent.to(device), checkpoint.action_bounds, checkpoint.env_kwargs, wrap)
     policy.wrapper_states = checkpoint.wrapper_states
     policy.is_from_physx = checkpoint.is_from_physx
+    policy.source = os.fspath(path)
     return policy.eval()
 
 

@@ -38,6 +38,8 @@ class Policy(nn.Module):
         """What the wrappers' `state_dict()` gave in training."""
         self.is_from_physx = False
         """Whether it was trained in ManiSkill's own engine."""
+        self.source: str | None = None
+        """The checkpoint that it was loaded from."""
         self.register_buffer("action_bounds", action_bounds.to(agent.actor_logstd.device))
         self._memory: Tensor | None = None
 

@@ -14,7 +14,7 @@ from manibench.baselines.settings import Between, Count, Positive, StepCount, ch
 from manibench.envs import BatchedEnv
 from manibench.envs.core.modes import RENDER_MODES
 from manibench.envs.scene.camera import MAX_IMAGE_SIZE
-from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.errors import UsageError, check_choice, check_name
 
 _SET_BY_FLAGS = {
     "env_id", "obs_mode", "control_mode", "render_mode", "num_envs", "num_threads", "sim_backend",
@@ -202,8 +202,8 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             check_field(type(self), name, getattr(self, name))
         check_choice("--preset", self.preset, self.preset_versions)
         check_choice("--render_mode", self.render_mode, RENDER_MODES)
-        if self.method is not None and not (self.method.strip() and self.method.isprintable()):
-            raise UsageError(f"--method must be a name on one line, got {self.method!r}.")
+        if self.method is not None:
+            check_name("--method", self.method)
         if self.include_depth and self.obs_mode != "rgb":
             raise UsageError("--include_depth applies only to ppo_rgb.py.")
         if self.privileged and (self.preset, self.obs_mode) != ("tuned", "rgb"):

@@ -10,13 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from manibench.baselines import ranks
-from manibench.baselines.evaluation.scores import Evaluation
+from manibench.baselines.evaluation.departures import task_departures
+from manibench.baselines.evaluation.robustness import Robustness
+from manibench.baselines.evaluation.scores import Evaluation, caveats
 from manibench.baselines.migrations import UNRECORDED
 from manibench.baselines.policies.checkpoints import Checkpoint
-from manibench.baselines.runs.run_files import RUN_FORMAT_VERSION, write_json
+from manibench.baselines.runs.run_files import RUN_FORMAT_VERSION
 from manibench.baselines.runs.setup import Setup
+from manibench.envs import BatchedEnv
 from manibench.envs.rendering.rig import LIGHTING_VERSION
+from manibench.envs.tasks.parity import failed_parity_checks
 from manibench.envs.utils.assets import MANISKILL_VERSION, installed_maniskill
+from manibench.envs.utils.files import write_json
 
 _version = functools.cache(importlib.metadata.version)  # Each call parses a package's whole README.
 
@@ -98,7 +103,7 @@ def _describe_code(setup: Setup, folder: Path, earlier: dict[str, Any] | None) -
     return described | {"earlier": [*before.pop("earlier"), before]}
 
 
-def describe_score(evaluation: Evaluation, checkpoint: Checkpoint, path: Path) -> dict[str, Any]:
+def describe_score(evaluation: Evaluation | Robustness, checkpoint: Checkpoint, path: Path) -> dict[str, Any]:
     """The content of protocol.json, and of `manibench evaluate --json`."""
     return {
         "checkpoint": str(path),
@@ -109,6 +114,19 @@ def describe_score(evaluation: Evaluation, checkpoint: Checkpoint, path: Path) -
         "versions": package_versions(),
         **evaluation.as_json(),
     }
+
+
+def own_departures(env_kwargs: dict[str, Any], time_limit: int | None = None) -> list[str]:
+    """Those of a run's evaluation env, whose `reconfiguration_freq` is the run's choice and not the user's task."""
+    return task_departures(
+        {name: each for name, each in env_kwargs.items() if name != "reconfiguration_freq"}, time_limit
+    )
+
+
+def task_caveats(task: BatchedEnv) -> list[str]:
+    """What goes beside the scores of a run's own evaluations."""
+    failed = failed_parity_checks(task.env_kwargs["env_id"], task.sim_backend)
+    return caveats(own_departures(task.env_kwargs, task.task_time_limit), failed)
 
 
 def summary(metrics: dict[str, float]) -> str:

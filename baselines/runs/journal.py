@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from manibench.baselines.evaluation.during_training import Evaluator
-from manibench.baselines.evaluation.protocol import evaluate
+from manibench.baselines.evaluation.protocol import evaluate, protocol_arguments, score
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.runs import description, devices, ending, run_files
 from manibench.baselines.runs.description import summary
@@ -18,6 +18,10 @@ from manibench.baselines.runs.saving import Saver
 from manibench.baselines.runs.schedule import EvaluationSchedule, is_good_enough
 from manibench.baselines.runs.setup import Setup
 from manibench.baselines.runs.tracking import Tracker, tagged
+from manibench.envs import make
+from manibench.envs.utils.files import write_json
+
+_EPISODES_AT_THE_START = 32
 
 
 class Journal(contextlib.ExitStack):
@@ -37,6 +41,7 @@ class Journal(contextlib.ExitStack):
         self._folder = folder
         self._first_iteration = first_iteration
         self._last_row = kept[-1] if kept else {}
+        self._has_start = any("start/episodes" in row for row in kept)
         self._saver = Saver(config, folder, setup.policy, setup.record, provenance)
         self._evaluator = Evaluator(setup.eval_env, config, config.seed, folder / "videos", film_in=self._video_env())
         self.callback(self._evaluator.close)
@@ -88,6 +93,14 @@ class Journal(contextlib.ExitStack):
         self._show_success("eval", metrics.get("success_once"))
         return metrics
 
+    def measure_start(self) -> None:
+        """Where step 0 has no evaluation, a few unfilmed episodes give the learning curve its first point."""
+        config, policy = self._config, self._setup.policy
+        episodes = min(_EPISODES_AT_THE_START, config.num_eval_envs, config.protocol_episodes)
+        if episodes and not self._has_start and "eval_untrained" not in config.given_flags:
+            with make(**protocol_arguments(policy, None, self._machine()), num_envs=episodes) as env:
+                self._log(0, tagged("start", score(env, policy, episodes).means | {"episodes": episodes}))
+
     def log_iteration(self, iteration: int, metrics: dict[str, float]) -> None:
         samples = self._config.batch_size
         speed = (iteration - self._first_iteration) * samples / (time.perf_counter() - self._started)
@@ -97,21 +110,24 @@ class Journal(contextlib.ExitStack):
 
     def finish(self) -> None:
         """Score the final policy by the protocol, send it to W&B, and say where everything is."""
-        config, backend, final = self._config, self._setup.backend, self._saver.latest
+        config, final = self._config, self._saver.latest
         assert final is not None
         self.progress.close()
-        path, scores = self._folder / "final_ckpt.pt", {}
+        path = self._folder / "final_ckpt.pt"
+        scores: dict[str, Any] = {}
         if config.protocol_episodes:
-            where: dict[str, Any] = {"sim_backend": backend.name, "device": backend.device}
-            result = evaluate(
-                self._setup.policy, episodes=config.protocol_episodes, num_threads=devices.cpu_threads(config), **where
-            )
-            run_files.write_json(self._folder / "protocol.json", description.describe_score(result, final, path))
-            scores = result.means
-            print(f"By the protocol: {summary(scores | {'episodes': len(result.episodes)})}")
+            result = evaluate(self._setup.policy, episodes=config.protocol_episodes, **self._machine())
+            write_json(self._folder / "protocol.json", description.describe_score(result, final, path))
+            scores = result.means | {"caveats": " ".join(result.caveats)}
+            heading = "Score, with those departures" if result.departures else "By the protocol"
+            print(f"{heading}: {summary(result.means | {'episodes': len(result.episodes)})}")
         self._tracker.log_results(tagged("protocol", scores), path if config.save_model else None)
-        ending.draw_learning_curve(config, self._folder)
+        ending.draw_learning_curve(config, self._folder, self._setup.eval_env.base_env)
         print(ending.final_summary(config, self._folder), flush=True)
+
+    def _machine(self) -> dict[str, Any]:
+        backend = self._setup.backend
+        return {"sim_backend": backend.name, "device": backend.device, "num_threads": devices.cpu_threads(self._config)}
 
     def _was_evaluated(self, done: int) -> bool:
         """Before the run was resumed."""

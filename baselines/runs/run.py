@@ -29,7 +29,7 @@ from manibench.baselines.runs import devices, run_files
 from manibench.baselines.runs.code_record import Namespace, is_edited_script
 from manibench.baselines.runs.config import EpisodeSettings, RunConfig
 from manibench.baselines.runs.demonstrations import Demonstrations, DemonstrationStarts, load_demonstrations
-from manibench.baselines.runs.description import summary
+from manibench.baselines.runs.description import summary, task_caveats
 from manibench.baselines.runs.interrupts import Interrupted, interruptible
 from manibench.baselines.runs.introduction import introduction
 from manibench.baselines.runs.journal import Journal
@@ -267,7 +267,7 @@ class Run:
         evaluator = Evaluator(self._setup.eval_env, config, config.seed, videos, save_trajectory=True)
         with contextlib.closing(evaluator):
             metrics, video = evaluator(self.policy)
-        print(f"{config.env_id} on {self._setup.backend.name}: {summary(metrics)}")
+        print(f"{config.env_id} on {self._setup.backend.name}: {summary(metrics)}", *task_caveats(self.task), sep="\n")
         if video is not None:
             print(f"Video: {video}")
         self.result = Result(self.folder, self.policy, metrics)
@@ -285,10 +285,16 @@ class Run:
         if journal is not None and journal.evaluates(done):
             if ranks.count() == 1:  # It has just been saved, so a signal need not wait.
                 self._signals.release()
-            with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            with self._own_random_numbers():
                 evaluation = journal.evaluate(done)
             self._signals.hold_back()
+        elif journal is not None and done == 0:
+            with self._own_random_numbers():
+                journal.measure_start()
         return evaluation if self.config.stop_at_success is None else ranks.broadcast(evaluation)
+
+    def _own_random_numbers(self) -> contextlib.AbstractContextManager[None]:
+        return torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else [])
 
     def _save(self, done: int, journal: Journal | None) -> None:
         if self._envs:

@@ -78,11 +78,6 @@ def checkpoint_path(folder: Path, iterations_done: int) -> Path:
     return folder / f"ckpt_{iterations_done + 1}.pt"
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
-
-
 def read_description(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.is_file():

@@ -11,8 +11,9 @@ from manibench.baselines.policies.checkpoints import Checkpoint, numbered_checkp
 from manibench.baselines.policies.policy import Policy
 from manibench.baselines.policies.record import MethodRecord
 from manibench.baselines.runs.config import RunConfig
-from manibench.baselines.runs.run_files import checkpoint_path, write_json
+from manibench.baselines.runs.run_files import checkpoint_path
 from manibench.envs import UsageError
+from manibench.envs.utils.files import write_json
 
 
 class Saver:

@@ -33,6 +33,7 @@ from manibench.baselines.runs import devices, resuming, run_files
 from manibench.baselines.runs.code_record import Code, Namespace, code_behind, script_name
 from manibench.baselines.runs.config import RunConfig
 from manibench.baselines.runs.environments import make_env
+from manibench.baselines.runs.idle_flags import idle_flag_warnings
 from manibench.envs import UsageError, import_tasks
 from manibench.envs.core.backend import Backend
 from manibench.envs.utils.memory import check_fits
@@ -106,6 +107,8 @@ def set_up(config: RunConfig, given: Method, script: Namespace, stack: contextli
     trained_for = start.spec if start else None
     env = stack.enter_context(make_env(config, backend, num_envs, frequency, method.wrap, trained_for))
     _check_evaluation(config, env)
+    for warning in idle_flag_warnings(config, env.base_env, device) if leads else ():
+        print(warning, file=sys.stderr)
     if resumed_from is not None and start is not None:
         resuming.check_same_backend(resumed_from, start.provenance, env.base_env)
 

@@ -101,6 +101,8 @@ def _check(options: Options) -> None:
     check_int("--steps", options.steps, 0)
     if check_float("--recipe_seconds", options.recipe_seconds, 0) and not options.learn:
         raise UsageError("--recipe_seconds needs --learn, which it is compared with.")
+    if not options.learn and (options.seeds, options.run_dir) != (Options.seeds, Options.run_dir):
+        raise UsageError("--seeds and --run_dir are for training, so they need --learn.")
     if options.learn and not options.seeds:
         raise UsageError("--learn needs at least one of --seeds.")
     if options.learn and not TASKS[options.env_id].has_dense_reward():

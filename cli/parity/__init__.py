@@ -51,6 +51,10 @@ class Options:
 
 def main(argv: Sequence[str], prog: str) -> None:
     options = tyro.cli(Options, args=argv, prog=prog, use_underscores=True)
+    if options.train and options.checkpoint is not None:
+        raise UsageError("--train makes a policy in place of --checkpoint. Give one of them.")
+    if options.run_dir != Options.run_dir and not options.train:
+        raise UsageError("--run_dir needs --train.")
     tasks = sorted(TASKS) if options.task is None else [check_task_id(options.task)]
     if options.import_module is not None:
         import_tasks(options.import_module)
@@ -65,7 +69,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     results, robots_seen = {}, set()
     for task in tasks if policy is None else [policy.env_kwargs["env_id"]]:
-        if options.train and options.checkpoint is None:
+        if options.train:
             flags = {"sim_backend": "mujoco_cpu", "capture_video": False, "run_dir": options.run_dir}
             policy = train(configure(env_id=task, **flags)).policy if TASKS[task].has_dense_reward() else None
         suite = Suite(task, QUICK if options.quick else FULL, policy)

@@ -61,6 +61,10 @@ def main(argv: Sequence[str], prog: str) -> None:
         import_tasks(options.import_module)
     if options.output is not None:
         check_new_trajectory(options.output)
+    elif options.successes_only or options.reward_mode:
+        raise UsageError("--successes_only and --reward_mode change what is written, so they need --output.")
+    elif options.video is None and (options.obs_mode or options.image_size):
+        raise UsageError("--obs_mode and --image_size change what is written, so they need --output or --video.")
     for path in (options.output, options.video and options.video / "episode.mp4"):
         if path is not None:
             check_writable(path)

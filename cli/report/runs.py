@@ -3,7 +3,6 @@
 import contextlib
 import math
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ from manibench.baselines.runs import run_files
 from manibench.baselines.runs.config import FileSettings, MachineSettings, TrackingSettings
 from manibench.baselines.runs.description import describe_score
 from manibench.baselines.settings import field_types
+from manibench.cli.report.scores import Score, checked_score
 from manibench.envs import UsageError
+from manibench.envs.utils.files import write_json
 
 COLUMNS = ("step", "wall_time", "eval/success_once", "eval/success_at_end", "eval/return")
 
@@ -42,26 +43,27 @@ class FinishedRun:
     given_flags: list[str]
     record: MethodRecord
     curve: Curve
+    start: Curve
+    """The brief measurement at step 0 of a run that has no evaluation there; or else no point."""
+    env_kwargs: dict[str, Any]
 
 
-def read_runs(folders: Sequence[Path]) -> list[FinishedRun]:
+def read_runs(root: Path) -> list[FinishedRun]:
     runs = []
-    for folder in sorted({path.parent.resolve() for each in folders for path in each.rglob("metrics.jsonl")}):
+    for folder in sorted(path.parent.resolve() for path in root.rglob("metrics.jsonl")):
         if folder.name.startswith(f"{run_files.ABANDONED}-"):
             continue
         if run_files.is_finished(folder):
             runs.append(_read_run(folder))
         else:
             print(f"{folder} has not finished, and is left out.", file=sys.stderr)
-    if not runs:
-        raise UsageError(f"There is no finished run in {', '.join(map(str, folders))}.")
     return runs
 
 
-def protocol_score(run: FinishedRun) -> dict[str, Any] | None:
+def protocol_score(run: FinishedRun) -> Score | None:
     """The run's protocol.json. Without one, its final checkpoint is scored now, if that can be done."""
     if (score := run_files.read_score(run.folder, int(run.curve["step"][-1]))) is not None:
-        return score
+        return checked_score(score, run.folder / "protocol.json")
     path = run.folder / "final_ckpt.pt"
     try:
         policy = load_policy(path)
@@ -71,7 +73,7 @@ def protocol_score(run: FinishedRun) -> dict[str, Any] | None:
         print(f"{run.folder} has no score by the protocol. {error}", file=sys.stderr)
         return None
     with contextlib.suppress(OSError):  # It only saves time in the next report.
-        run_files.write_json(run.folder / "protocol.json", score)
+        write_json(run.folder / "protocol.json", score)
     return score
 
 
@@ -88,7 +90,13 @@ def _read_run(folder: Path) -> FinishedRun:
     settings |= {name: getattr(record, name) for name in ("algorithm", "method_class", "network", "loss", "wrappers")}
     settings |= {"from_demos": bool(description["demos"] or flags["demos"]), "code": _code(description["code"])}
     settings |= {"make_agent": record.make_agent, "agent": record.network and record.agent}
-    rows = [row for row in run_files.read_metrics(folder) if "eval/episodes" in row]
-    curve = {name: [math.nan if row.get(name) is None else row[name] for row in rows] for name in COLUMNS}
+    rows = run_files.read_metrics(folder)
     given = [*description["given_flags"], *record.flags]
-    return FinishedRun(folder, flags["seed"], settings, given, record, curve)
+    curve, start = _curve(rows, "eval/"), _curve(rows, "start/")
+    return FinishedRun(folder, flags["seed"], settings, given, record, curve, start, description["env_kwargs"])
+
+
+def _curve(rows: list[dict[str, Any]], prefix: str) -> Curve:
+    own = [row for row in rows if f"{prefix}episodes" in row]
+    tags = {name: name.replace("eval/", prefix) for name in COLUMNS}
+    return {name: [math.nan if row.get(tag) is None else row[tag] for row in own] for name, tag in tags.items()}

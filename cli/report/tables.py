@@ -1,4 +1,4 @@
-"""The report's two tables: each method on each task, and each method over its tasks."""
+"""The report's tables: each method on each task, over its tasks, and under each condition of the robustness suite."""
 
 import math
 import statistics
@@ -6,74 +6,104 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import scipy.stats
 
+from manibench.baselines.evaluation.scores import RATES
 from manibench.baselines.runs.schedule import SOLVED
-from manibench.cli.report.groups import Group
+from manibench.cli.report.groups import Group, departures_of, estimate
 from manibench.cli.report.runs import Curve
 
-_RATES = ("success_once", "success_at_end")
-_DRAWS = 40_000
+SPEED_COLUMNS = ("seconds_to_90%", "steps_to_90%", "seconds_in_all")
 
 
 def by_task(groups: Sequence[Group]) -> list[dict[str, Any]]:
     rows = []
     for group in groups:
-        curves = group.curves.values()
+        rates: dict[str, Any]
         if group.scores:
-            rates = {name: _estimate([group], name, trimmed=0) for name in _RATES}
+            rates = {rate: estimate([group], rate) for rate in RATES}
+            scored_by = "the protocol, with departures" if group.departures else "the protocol"
         else:
-            rates = {name: _spread([curve[f"eval/{name}"][-1] for curve in curves], ".0%") for name in _RATES}
+            rates = {rate: _spread(list(group.rates(rate).values()), ".0%") for rate in RATES}
+            scored_by = "the last evaluation (median and range)"
         rows.append(
             {
                 "task": group.task,
                 "run": group.label,
-                "seeds": len(curves),
-                "seconds_to_90%": _spread([_first_solved(curve, "wall_time") for curve in curves], ",.0f"),
-                "steps_to_90%": _spread([_first_solved(curve, "step") for curve in curves], ",.0f"),
-                "seconds_in_all": _spread([curve["wall_time"][-1] for curve in curves], ",.0f"),
+                "seeds": len(group.scores or group.curves),
+                **_speed(list(group.curves.values())),
                 **rates,
-                "scored_by": "the protocol" if group.scores else "the last evaluation (median and range)",
+                "each_seed": _each_seed(group),
+                "control_mode": group.settings["control_mode"],
+                "scored_by": scored_by,
+                "notes": _notes([group]),
             }
         )
     return rows
 
 
 def over_tasks(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """The interquartile mean of all a method's scored runs, as Agarwal and others (2021) advise."""
+    """With the interquartile mean of all a method's scored runs, as Agarwal and others (2021) advise."""
     methods = defaultdict(list)
     for group in groups:
         if group.scores:
             methods[group.label].append(group)
-    num_tasks = len({group.task for group in groups})
+    num_tasks, rows = len({group.task for group in groups}), []
+    for label, own in sorted(methods.items()):
+        successes = [rate for group in own for rate in group.rates("success_once").values()]
+        rows.append(
+            {
+                "run": label,
+                "tasks": f"{len(own)} of {num_tasks}",
+                "runs": len(successes),
+                **{rate: estimate(own, rate) for rate in RATES},
+                "interquartile_mean": f"{scipy.stats.trim_mean(successes, 0.25):.0%}",
+                "notes": _notes(own),
+            }
+        )
+    return rows
+
+
+def by_condition(groups: Sequence[Group]) -> list[dict[str, Any]]:
     return [
         {
-            "run": label,
-            "tasks": f"{len(own)} of {num_tasks}",
-            "runs": sum(len(group.scores) for group in own),
-            **{name: _estimate(own, name, trimmed=0.25) for name in _RATES},
+            "task": group.task,
+            "run": group.label,
+            "condition": condition,
+            **{rate: estimate([changed], rate) for rate in RATES},
+            "each_seed": _each_seed(changed),
+            "notes": f"Suite {group.settings['suite']}. {_notes([group])}".strip(),
         }
-        for label, own in sorted(methods.items())
+        for group in groups
+        for condition, changed in group.by_condition().items()
     ]
 
 
-def _estimate(groups: Sequence[Group], name: str, trimmed: float) -> str:
-    """The runs' mean rate without the `trimmed` share at each end, and its 95 % interval from a stratified bootstrap.
+def _each_seed(group: Group) -> str:
+    return ", ".join(f"{seed}: {rate:.0%}" for seed, rate in group.rates("success_once").items())
 
-    Each draw resamples the seeds within each task, and then gives each run a rate that its episodes allow (Jeffreys'
-    posterior), so one seed, or seeds that agree, still have an interval.
-    """
-    generator, rates, draws = np.random.default_rng(0), [], []
-    for group in groups:
-        episodes = np.array([len(score["episodes"]) for score in group.scores.values()])
-        means = np.array([score[name]["mean"] for score in group.scores.values()])
-        seeds = generator.integers(len(means), size=(_DRAWS, len(means)))
-        draws.append(generator.beta((episodes * means)[seeds] + 0.5, (episodes * (1 - means))[seeds] + 0.5))
-        rates += means.tolist()
-    value = scipy.stats.trim_mean(rates, trimmed)
-    low, high = np.quantile(scipy.stats.trim_mean(np.hstack(draws), trimmed, axis=1), [0.025, 0.975])
-    return f"{value:.0%} ({min(low, value):.0%} to {max(high, value):.0%})"
+
+def _notes(groups: Sequence[Group]) -> str:
+    """What the scores of one method on these tasks depend on."""
+    notes = [f"Departures: {departures}."] if (departures := departures_of(groups)) else []
+    notes += [
+        f"{each.task} fails parity with ManiSkill: {each.failed_parity}." for each in groups if each.failed_parity
+    ]
+    if any(len(group.scores) == 1 for group in groups):
+        notes.append("With one seed, the interval leaves out the spread between seeds.")
+    if not all(group.scores for group in groups):
+        notes.append("Not the protocol's score, but the last evaluation in training.")
+    return " ".join(notes)
+
+
+def _speed(curves: Sequence[Curve]) -> dict[str, str]:
+    """Empty for a policy that was trained elsewhere."""
+    columns = (
+        [_first_solved(curve, "wall_time") for curve in curves],
+        [_first_solved(curve, "step") for curve in curves],
+        [curve["wall_time"][-1] for curve in curves],
+    )
+    return {name: _spread(each, ",.0f") if each else "" for name, each in zip(SPEED_COLUMNS, columns, strict=True)}
 
 
 def _spread(values: list[float], form: str) -> str:

@@ -6,6 +6,7 @@ from typing import TypeVar
 from manibench.envs.core.gym_ids import register_with_gymnasium
 from manibench.envs.tasks.fields import check_no_maniskill_names, honour_overrides, is_built_in
 from manibench.envs.tasks.task import Task
+from manibench.envs.tasks.unused_names import check_unused_names
 from manibench.envs.utils.errors import UsageError, check_choice
 
 TASKS: dict[str, type[Task]] = {}
@@ -21,6 +22,7 @@ def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
         if env_id in TASKS and is_built_in(TASKS[env_id]):
             raise UsageError(f"{env_id} is one of manibench's own tasks. Give {task.__name__} another id.")
         check_no_maniskill_names(task, vars(task))
+        check_unused_names(task)
         honour_overrides(task)
         register_with_gymnasium(env_id)
         TASKS[env_id] = task

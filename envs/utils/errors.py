@@ -28,7 +28,7 @@ class SimulationError(RuntimeError):
 
 @functools.cache
 def say_once(message: str) -> None:
-    """For a warning about a task's description, which is built many times in one run."""
+    """For a warning about a task or its arguments, which are read many times in one run."""
     print(message, file=sys.stderr)
 
 
@@ -74,6 +74,13 @@ def check_float(
     if not math.isfinite(number) or not (low < number < high if open_ else low <= number <= high):
         raise UsageError(f"{what} must be a number {_describe_range(low, high, open_)}, got {value!r}.")
     return number
+
+
+def check_name(what: str, value: object) -> str:
+    """Return `value` if it is some printable text on one line."""
+    if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        raise UsageError(f"{what} must be a name on one line, got {value!r}.")
+    return value
 
 
 def check_mapping(what: str, value: object) -> dict[str, Any]:

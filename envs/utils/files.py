@@ -1,13 +1,15 @@
 """Writes that are all or nothing."""
 
 import contextlib
+import json
 import os
 import signal
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from manibench.envs.utils.errors import UsageError
 
@@ -30,6 +32,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
 
 
 def check_writable(path: Path) -> None:

@@ -1,0 +1,68 @@
+"""A table as CSV and as LaTeX. In both, a user's text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from manibench.baselines.evaluation.intervals import Estimate
+from manibench.cli.table import cell_text
+
+Rows = Sequence[Mapping[str, Any]]
+
+_LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}", '"': r"\texttt{\char34}",
+    "[": "{[}", "*": "{*}",  # At the start of a row, they would belong to the line break before it.
+}  # fmt: skip
+_LIGATURE = re.compile(r"([-',])(?=\1)")
+_WRAPPED_COLUMNS = {"run": 0.26, "each_seed": 0.14}
+"""Shares of the line's width."""
+
+
+def as_csv(rows: Rows) -> str:
+    """An estimate takes three columns of numbers."""
+    flat = [dict(pair for name, value in row.items() for pair in _csv_cells(name, value)) for row in rows]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(max(flat, key=len)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(flat)
+    return text.getvalue()
+
+
+def _csv_cells(name: str, value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Estimate):
+        return list(zip((name, f"{name}_low", f"{name}_high"), value, strict=True))
+    if isinstance(value, str):  # A spreadsheet would run what starts as a formula does.
+        return [(name, f"'{text}" if (text := cell_text(value)).lstrip().startswith(tuple("=+-@")) else text)]
+    return [(name, value)]
+
+
+def as_latex(rows: Rows) -> str:
+    """A `tabular` for the package booktabs. The column `notes` becomes numbered notes beneath it."""
+    names = [name for name in rows[0] if name != "notes"]
+    notes = list(dict.fromkeys(row["notes"] for row in rows if row.get("notes")))
+    columns = "".join(
+        f"p{{{_WRAPPED_COLUMNS[name]}\\linewidth}}" if name in _WRAPPED_COLUMNS else "l" for name in names
+    )
+    lines = [r"\begingroup\scriptsize\setlength{\tabcolsep}{3pt}", rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}"]
+    lines += [r"\toprule", _latex_row([_escaped(name.replace("_", " ")) for name in names]), r"\midrule"]
+    for row in rows:
+        cells = {name: _escaped(row[name]) for name in names}
+        if row.get("notes"):
+            cells["run"] += rf"\textsuperscript{{{notes.index(row['notes']) + 1}}}"
+        lines.append(
+            _latex_row([rf"\raggedright {cell}" if n in _WRAPPED_COLUMNS else cell for n, cell in cells.items()])
+        )
+    lines += [r"\bottomrule", r"\end{tabular}"]
+    lines += [rf"\par\textsuperscript{{{number}}}{_escaped(note)}" for number, note in enumerate(notes, 1)]
+    return "\n".join([*lines, r"\par\endgroup", ""])
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \tabularnewline"
+
+
+def _escaped(value: Any) -> str:
+    return _LIGATURE.sub(r"\1{}", cell_text(value).translate(str.maketrans(_LATEX)))
