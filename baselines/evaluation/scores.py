@@ -52,7 +52,7 @@ class Evaluation:
     @property
     def title(self) -> str:
         """The task, the backend, the modes and the number of episodes."""
-        modes = ", ".join(self.env_kwargs[name] for name in MODES)
+        modes = ", ".join(str(self.env_kwargs[name]) for name in MODES)
         where = f"{self.env_kwargs['env_id']} on {self.sim_backend} ({modes})"
         return f"{where}: {len(self.episodes)} episodes, with 95 % intervals"
 

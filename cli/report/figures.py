@@ -145,7 +145,7 @@ def _draw_conditions(panel: Axes, styled: list[tuple[Group, Style]]) -> Rows:
 def _draw_estimate(panel: Axes, y: float, group: Group, style: Style) -> Rows:
     """The mean on its 95 % interval, and a tick for each seed."""
     mean, rates = estimate([group], "success_once"), group.rates("success_once")
-    panel.plot([mean.low, mean.high], [y, y], **style | {"marker": ""})
+    panel.plot([mean.low, mean.high], [y, y], color=style["color"])
     panel.plot(list(rates.values()), [y] * len(rates), "|", color=style["color"], markersize=5, markeredgewidth=0.6)
     panel.plot(mean.mean, y, **style)
     panel.set(xlim=(-0.04, 1.04), xticks=[0, 0.5, 1])

@@ -17,8 +17,7 @@ _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
     "[": "{[}", "*": "{*}",  # At the start of a row, they would belong to the line break before it.
 }  # fmt: skip
 _LIGATURE = re.compile(r"([-',])(?=\1)")
-_WRAPPED_COLUMNS = {"run": 0.26, "each_seed": 0.14}
-"""Shares of the line's width."""
+_WRAPPED_COLUMNS = {"run": r">{\raggedright}X", "each_seed": r">{\raggedright}p{5em}"}
 
 
 def as_csv(rows: Rows) -> str:
@@ -40,24 +39,27 @@ def _csv_cells(name: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def as_latex(rows: Rows) -> str:
-    """A `tabular` for the package booktabs. The column `notes` becomes numbered notes beneath it."""
+    """As wide as the line, for the packages booktabs and tabularx. The column `notes` becomes numbered notes."""
     names = [name for name in rows[0] if name != "notes"]
-    notes = list(dict.fromkeys(row["notes"] for row in rows if row.get("notes")))
-    columns = "".join(
-        f"p{{{_WRAPPED_COLUMNS[name]}\\linewidth}}" if name in _WRAPPED_COLUMNS else "l" for name in names
-    )
-    lines = [r"\begingroup\scriptsize\setlength{\tabcolsep}{3pt}", rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}"]
-    lines += [r"\toprule", _latex_row([_escaped(name.replace("_", " ")) for name in names]), r"\midrule"]
+    notes = list(dict.fromkeys(row["notes"] for row in rows if row["notes"]))
+    columns = "".join(_WRAPPED_COLUMNS.get(name, "l") for name in names)
+    headings = [r"\shortstack[l]{" + _escaped(name.replace("_", " ")).replace(" ", r"\\", 1) + "}" for name in names]
+    lines = [r"\begingroup\scriptsize\setlength{\tabcolsep}{3pt}\setlength{\parindent}{0pt}"]
+    lines += [r"\begin{tabularx}{\linewidth}{@{}" + columns + "@{}}", r"\toprule", _latex_row(headings), r"\midrule"]
     for row in rows:
-        cells = {name: _escaped(row[name]) for name in names}
-        if row.get("notes"):
+        cells = {name: _latex_cell(row[name]) for name in names}
+        if row["notes"]:
             cells["run"] += rf"\textsuperscript{{{notes.index(row['notes']) + 1}}}"
-        lines.append(
-            _latex_row([rf"\raggedright {cell}" if n in _WRAPPED_COLUMNS else cell for n, cell in cells.items()])
-        )
-    lines += [r"\bottomrule", r"\end{tabular}"]
+        lines.append(_latex_row(list(cells.values())))
+    lines += [r"\bottomrule", r"\end{tabularx}"]
     lines += [rf"\par\textsuperscript{{{number}}}{_escaped(note)}" for number, note in enumerate(notes, 1)]
     return "\n".join([*lines, r"\par\endgroup", ""])
+
+
+def _latex_cell(value: Any) -> str:
+    if isinstance(value, Estimate):
+        return rf"{100 * value.mean:.0f}\% ({100 * value.low:.0f}--{100 * value.high:.0f})"
+    return _escaped(value)
 
 
 def _latex_row(cells: list[str]) -> str:

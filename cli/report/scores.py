@@ -11,6 +11,7 @@ from manibench.baselines.evaluation.scores import RATES, RESULTS_FORMAT_VERSION
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.parity import failed_parity_checks
 from manibench.envs.utils.errors import DamagedFileError, UsageError, check_float, check_int, check_mapping
+from manibench.envs.utils.tensors import leaves
 
 Score = dict[str, Any]
 """As docs/formats.md describes it."""
@@ -43,7 +44,7 @@ def checked_score(content: Any, path: Path) -> Score:
     try:
         _check(content)
         score = _upgraded_from_1(content) if version == 1 else content
-        _check_texts(score["name"] or "", score["failed_parity"] or "")
+        _check_texts(score["name"] or "", score["failed_parity"] or "", *(score["env_kwargs"][mode] for mode in MODES))
         for condition in check_mapping("conditions", score.get("conditions", {})).values():
             _check(condition)
     except (KeyError, TypeError, UsageError) as error:
@@ -65,9 +66,7 @@ def _check(score: Any) -> None:
     check_int("the number of its episodes", len(score["episodes"]))
     for rate in RATES:
         check_float(rate, score[rate]["mean"], 0, 1)
-    _check_texts(
-        score["sim_backend"], *(score["env_kwargs"][name] for name in ("env_id", *MODES)), *score["departures"]
-    )
+    _check_texts(score["sim_backend"], score["env_kwargs"]["env_id"], *score["departures"])
 
 
 def _check_texts(*values: Any) -> None:
@@ -78,7 +77,9 @@ def _check_texts(*values: Any) -> None:
 
 def _upgraded_from_1(score: Score) -> Score:
     """Version 1 has all the arguments, but its departures leave out the cameras, the robot and the episodes."""
-    arguments = score["env_kwargs"]
+    # For several robots, the control mode was a dict of one mode for each.
+    arguments = score["env_kwargs"] | {"control_mode": next(leaves(score["env_kwargs"]["control_mode"]), None)}
+    score = score | {"env_kwargs": arguments}
     if arguments["env_id"] not in TASKS:  # Without its defaults, all its fields would seem to be changed.
         arguments = {name: arguments[name] for name in ("env_id", "sensor_configs") if name in arguments}
     found = [*score["departures"], *task_departures(arguments)]

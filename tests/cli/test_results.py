@@ -1,15 +1,16 @@
 """`manibench sweep` and `manibench report`."""
 
+import csv
 import json
 import shutil
 
 import pytest
 import torch
-from matplotlib import colormaps
-from PIL import Image
+from PIL import Image, ImageColor
 
 from helpers import ROOT, TINY
 from manibench import cli
+from manibench.cli.report.figures import COLORS
 
 pytestmark = pytest.mark.slow
 
@@ -103,10 +104,13 @@ def test_methods_are_compared_by_the_protocols_score_and_its_interquartile_mean(
     write_scored_run(tmp_path / "alone", 1, 50, env_id="PullCube-v1", gamma=0.5)
     cli.main(["report", str(tmp_path), f"--output={tmp_path / 'out'}"])
     rows = {(row["task"], row["run"].split(", ")[-1]): row for row in read_table(tmp_path / "out/table.md")}
-    assert rows["PushCube-v1", "tuned"]["success once"].startswith("85% (")
+    assert rows["PushCube-v1", "tuned"]["success once"] == "85% (64% to 100%)"  # 85 ± 3.18 * 6.45
+    assert rows["PushCube-v1", "tuned"]["each seed"] == "1: 100%, 2: 90%, 3: 80%, 4: 70%"
+    assert "100 episodes, not 256" in rows["PushCube-v1", "tuned"]["notes"]
     assert rows["PullCube-v1", "gamma=0.5"]["success once"] == "50% (40% to 60%)"  # 50 ± 1.96 * 5
     default, changed = read_table(tmp_path / "out/overall.md")
-    assert default["success once"].startswith("55% (")  # The mean of 20, 50, 70 and 80.
+    assert default["interquartile mean"] == "55%"  # The mean of 20, 50, 70 and 80.
+    assert default["success once"] == "51% (34% to 69%)"  # Welch: 51.25 ± 2.66 * 6.73, with 4.6 degrees of freedom.
     assert (default["tasks"], default["runs"], changed["tasks"]) == ("2 of 3", "8", "1 of 3")
 
 
@@ -116,9 +120,15 @@ def test_ten_methods_get_ten_styles_and_room_for_their_legend(tmp_path):
     cli.main(["report", str(tmp_path), f"--output={tmp_path / 'ten'}"])
     cli.main(["report", str(tmp_path / "0"), f"--output={tmp_path / 'one'}"])
     with Image.open(tmp_path / "ten/by_steps.png") as ten, Image.open(tmp_path / "one/by_steps.png") as one:
-        assert ten.height - one.height > 9 * 14
+        assert ten.height - one.height > 9 * 40
         drawn = {colour for _, colour in ten.convert("RGB").getcolors(10**6)}
-    assert {tuple(round(255 * part) for part in colour) for colour in colormaps["tab10"].colors} <= drawn
+    assert set(map(ImageColor.getrgb, COLORS)) <= drawn
+    assert ten.width == 990  # A column of 3.3 inches.
+    with (tmp_path / "one/by_steps.csv").open() as file:
+        assert [(row["step"], row["median"]) for row in csv.DictReader(file)][1:] == [
+            ("100.0", "0.025"),
+            ("200.0", "0.05"),
+        ]
 
 
 def test_a_released_run_is_scored_once_and_its_own_network_is_not_pooled_with_ours(tmp_path, capsys):
@@ -132,7 +142,7 @@ def test_a_released_run_is_scored_once_and_its_own_network_is_not_pooled_with_ou
         cli.main(["report", str(tmp_path), f"--output={tmp_path / 'out'}"])
     assert capsys.readouterr().err.count("Scoring") == 1
     ours, theirs = read_table(tmp_path / "out/table.md")
-    assert "NOT the protocol's task: a time limit of 2 steps" in ours["run"]
+    assert "Departures: a time limit of 2 steps" in ours["notes"]
     assert (ours["scored by"], theirs["run"][:6], theirs["scored by"][:19]) == (
-        "the protocol", "Theirs", "the last evaluation",
+        "the protocol, with departures", "Theirs", "the last evaluation",
     )  # fmt: skip

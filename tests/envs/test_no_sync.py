@@ -86,6 +86,11 @@ def test_tasks_stay_on_the_device(meta_env, mode, env_id):
 
 
 @in_both_modes
+def test_the_robustness_suites_changes_stay_on_the_device(meta_env, mode):
+    step_and_reset(meta_env(PushCube, randomization="robustness-v1", control_mode="pd_ee_target_delta_pose"), mode)
+
+
+@in_both_modes
 @pytest.mark.parametrize("control_mode", PushCube().robot().control_modes)
 def test_controllers_stay_on_the_device(meta_env, mode, control_mode):
     step_and_reset(meta_env(PushCube, control_mode=control_mode), mode)

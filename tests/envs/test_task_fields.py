@@ -7,13 +7,17 @@ import torch
 
 from helpers import EVERY_TASK, assert_identical, register_scene
 from manibench.baselines import configure, ppo_preset
-from manibench.baselines.evaluation.protocol import departures
+from manibench.baselines.evaluation.departures import task_departures
 from manibench.envs import UsageError, import_tasks, make
 from manibench.envs.tasks import TASKS, Actor, Camera, Sphere, look_at, register_task
 from manibench.envs.tasks.fields import built_in_parameters
 from manibench.envs.utils.plain import plain
 
 MARKER = Actor("marker", (Sphere(0.01, collides=False),), "kinematic")
+
+
+def departures(env):
+    return task_departures(env.env_kwargs)
 
 
 def test_a_field_changes_the_task_and_labels_it(make_env):

@@ -6,8 +6,10 @@ import json
 import pytest
 import torch
 
-from helpers import WARP_DEVICES, assert_identical, edit_state, rows, run_ppo
-from manibench.envs.world.randomization import DEFAULT_AMOUNTS
+from helpers import WARP_DEVICES, assert_identical, edit_state, random_actions, rows, run_ppo
+from manibench.envs.rendering.distractors import with_distractors
+from manibench.envs.rendering.rig import CameraRig
+from manibench.envs.world.randomization import ALL_DEFAULTS, DEFAULT_AMOUNTS
 
 PEG = "PegInsertionSide-v1"
 on_each_backend = pytest.mark.parametrize(
@@ -99,6 +101,103 @@ def test_each_kind_changes_only_its_own_part_and_follows_the_seed(make_env, kind
     assert (varied.get_state_dict()["randomization"][kind] != first).all(dim=1).tolist() == [False, True, False]
     alone = make_env("StackCube-v1", randomization={kind: True}, **view | {"num_envs": 1})
     assert_identical(alone.reset(seed=3 + 2 * 2**32)[0], rows(got, [2]))
+
+
+def images(env, seed=3):
+    return env.reset(seed=seed)[0]["sensor_data"]["base_camera"]
+
+
+@pytest.mark.parametrize("kind", ["color", "lighting", "camera_position", "object_color", "table_texture"])
+def test_a_tiny_amount_gives_the_plain_picture(make_env, kind):
+    plain, varied = (images(make_env(obs_mode="rgb", randomization=each))["rgb"] for each in (False, {kind: 1e-6}))
+    assert (plain.int() - varied).abs().float().mean() < 0.05
+
+
+@pytest.mark.parametrize("env_id", ["PushT-v1", PEG])
+@pytest.mark.parametrize("kind", ["object_color", "table_texture", "distractors"])
+def test_a_new_look_changes_only_the_pixels_of_its_own_bodies(make_env, env_id, kind):
+    view = {"num_envs": 8, "obs_mode": "rgb+segmentation"}
+    env = make_env(env_id, randomization={kind: True}, **view)
+    expected, got = images(make_env(env_id, **view)), images(env)
+    changed = (got["rgb"].int() - expected["rgb"]).abs().amax(dim=3) > 20
+    ids, counts = got["segmentation"][changed].unique(return_counts=True)
+    names = {env.segmentation_id_map[int(each)].name for each in ids[counts > 3]}
+    objects = {"PushT-v1": {"Tee", "goal_Tee", "goal_ee"}, PEG: {"peg", "box_with_hole"}}[env_id]
+    own = {"object_color": objects, "table_texture": {"table-workspace"}}
+    assert {"Tee", "peg", "table-workspace", "distractor-0"} & names
+    assert names <= own.get(kind, {"distractor-0", "distractor-1", "distractor-2"})
+
+
+def test_the_tables_pattern_stays_in_place_as_the_camera_moves(make_env):
+    """Seen from 0.5 m above with a focal length of 64 pixels, a move of 1/16 m is one of 8 pixels."""
+    pictures = []
+    for y in (0.5, 0.5625):
+        down = {"pose": [0.1, y, 0.5, 0.5**0.5, 0, 0.5**0.5, 0], "width": 64, "height": 64, "fov": 0.9272952}
+        env = make_env("PushT-v1", num_envs=4, obs_mode="rgb", sensor_configs=down, randomization={"table_texture": 1})
+        pictures.append(images(env)["rgb"].int())
+    assert (pictures[0][:, :, :-8] - pictures[1][:, :, 8:]).abs().float().mean() < 0.5
+    assert (pictures[0] - pictures[1]).abs().float().mean() > 5
+
+
+def test_distractors_stand_on_the_table_clear_of_the_objects(make_env):
+    state = make_env(num_envs=256, randomization={"distractors": 3}).get_state_dict()
+    drawn = state["randomization"]["distractors"].view(256, 3, 13)
+    torch.testing.assert_close(drawn[..., 2], drawn[..., 9], rtol=0, atol=1e-3)
+    for name, radius in (("cube", 0.03), ("goal_region", 0.1)):
+        gaps = (drawn[..., :2] - state["actors"][name][:, None, :2]).norm(dim=2) - drawn[..., 7:9].norm(dim=2)
+        assert (gaps > radius).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("control_mode", ["pd_joint_pos", "pd_ee_target_delta_pose"])
+def test_a_delayed_env_is_a_plain_one_that_waits_and_then_gets_the_same_actions(make_env, control_mode):
+    env = make_env(num_envs=12, control_mode=control_mode, randomization={"action_delay": 2})
+    actions, plain = random_actions(env, 5), make_env(num_envs=12, control_mode=control_mode)
+    env.step(actions[0])  # A reset must forget it.
+    env.reset(seed=1)
+    delays = env.get_state_dict()["randomization"]["action_delay"][:, 0]
+    got = [env.step(action)[0] for action in actions][-1]
+    assert delays.unique().tolist() == [0, 1, 2]
+    for delay in range(3):
+        plain.reset(seed=1)
+        expected = [plain.step(action)[0] for action in [*[None] * delay, *actions][:5]][-1]
+        assert_identical(got[delays == delay], expected[delays == delay])
+
+
+def test_all_changes_together_follow_the_seed_and_a_snapshot(make_env):
+    view = {"obs_mode": "state+rgb", "sensor_configs": {"width": 32, "height": 32}}
+    view["randomization"] = dict.fromkeys(ALL_DEFAULTS, True)
+    many, one, restored = (make_env("StackCube-v1", num_envs=count, **view) for count in (19, 1, 19))
+    actions = random_actions(many, 3)
+    many.reset(seed=3)
+    one.reset(seed=3 + 17 * 2**32)
+    for action in actions:
+        restored.restore(many.snapshot())
+        got = many.step(action)[0]
+        assert_identical(one.step(action[[17]])[0], rows(got, [17]))
+        assert_identical(restored.step(action)[0], got)
+
+
+def test_true_draws_what_it_always_has(make_env):
+    drawn = make_env(randomization=True).get_state_dict()["randomization"]
+    assert {name: round(rows[0, -1].item(), 5) for name, rows in drawn.items()} == {
+        "mass": 0.79763,
+        "friction": 0.92855,
+        "color": -0.14348,
+        "lighting": 0.17016,
+        "camera_position": 0.00345,
+        "camera_angle": 0.01107,
+    }
+
+
+@pytest.mark.parametrize("device", WARP_DEVICES)
+def test_the_gpus_rasterizer_draws_patterns_and_distractors_as_the_cpus(make_env, device):
+    env = make_env(PEG, num_envs=3, obs_mode="rgb", randomization="robustness-v1", sensor_configs={"width": 64})
+    scene = with_distractors(env.world.scene, 3)
+    rig = CameraRig(scene, env._sensors.cameras.values(), torch.device(device), antialias=False, num_threads=None)
+    looks = {name: each.to(device) for name, each in env.simulation.looks.items()}
+    got = rig.draw(env.world.physics.body_poses.to(device), looks, ["rgb"])
+    for camera, expected in env.get_obs()["sensor_data"].items():
+        assert ((got[camera]["rgb"].cpu().int() - expected["rgb"]).abs().amax(dim=3) <= 2).float().mean() >= 0.995
 
 
 def test_the_scripts_randomise_and_record_it(tmp_path):
