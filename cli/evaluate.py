@@ -71,7 +71,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     env_id, robots = policy.env_kwargs["env_id"], (policy.env_kwargs | changes).get("robot_uids")
     backend = choose_backend(env_id, policy.backend(options.sim_backend), options.device, robots)
     policy.to(backend.device)
-    arguments = changes | options.machine() | {"sim_backend": backend.name, "device": backend.device}
+    arguments = changes | options.machine()
+    arguments |= {"sim_backend": backend.name, "device": backend.device}
     arguments |= {name: getattr(options, name) for name in ("episodes", "num_envs", "seed", "name")}
 
     result: Evaluation | Robustness

@@ -202,7 +202,7 @@ def _play(
 
 
 def _film(numbered: list[tuple[int, Outcome]], arguments: dict[str, Any], folder: Path) -> None:
-    with make(**arguments | {"render_mode": "all"}) as env:
+    with make(**merged(arguments, {"render_mode": "all"})) as env:
         for number, outcome in numbered:
             env.reset(seed=outcome.seed)  # On PhysX, this is what brings back the episode's geometry.
             write_states(path := folder / f"episode_{number}.mp4", env, outcome.states)

@@ -16,7 +16,7 @@ from manibench.baselines.evaluation.episodes import Act
 from manibench.baselines.evaluation.intervals import Estimate
 from manibench.baselines.evaluation.protocol import episode_seeds, planned, score
 from manibench.baselines.evaluation.scores import RATES, Evaluation
-from manibench.envs import BatchedEnv, UsageError, make
+from manibench.envs import UsageError, make
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.utils.files import atomic_path, check_writable, write_json
 from manibench.envs.world.randomization import NAMED_AMOUNTS, keys_without_effect
@@ -103,7 +103,8 @@ def evaluate_robustness(
         if keys and not amounts:
             print(f"The condition {condition} is left out, as it needs {lacking[keys[0]]}.", file=sys.stderr)
             continue
-        with contextlib.closing(make(**arguments | {"randomization": amounts or None}, num_envs=num_envs)) as env:
+        arguments["randomization"] = amounts or None
+        with contextlib.closing(make(**arguments, num_envs=num_envs)) as env:
             assert isinstance(env, TaskEnv)
             lacking = keys_without_effect(env.world)
             scores[condition] = score(env, policy, episodes, seed, name=name, chunk_steps=chunk_steps)
@@ -112,7 +113,7 @@ def evaluate_robustness(
     return Robustness(scores)
 
 
-def _save_picture(env: BatchedEnv, seed: int, path: Path) -> None:
+def _save_picture(env: TaskEnv, seed: int, path: Path) -> None:
     """A row for each camera, enlarged with its pixels left sharp."""
     env.reset(seed=episode_seeds(seed, 0, env.num_envs))
     shown = range(min(_PICTURED_EPISODES, env.num_envs))

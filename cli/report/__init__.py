@@ -11,8 +11,8 @@ import tyro
 from manibench.cli.report.figures import figure_files
 from manibench.cli.report.formats import Rows, as_csv, as_latex
 from manibench.cli.report.groups import Group, group_runs, group_scores
-from manibench.cli.report.runs import read_runs
-from manibench.cli.report.scores import score_files
+from manibench.cli.report.runs import FinishedRun, read_runs
+from manibench.cli.report.scores import Score, score_files
 from manibench.cli.report.tables import SPEED_COLUMNS, by_condition, by_task, over_tasks
 from manibench.cli.table import format_table, print_table
 from manibench.envs import UsageError, import_tasks
@@ -56,7 +56,8 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 def _read_groups(options: Options) -> list[Group]:
-    runs, scores = {}, {}
+    runs: dict[Path, FinishedRun] = {}
+    scores: dict[Path, Score] = {}
     for path in options.runs:
         if not path.exists():
             raise UsageError(f"There is no finished run in {path}, which does not exist.")

@@ -17,14 +17,16 @@ _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
     "[": "{[}", "*": "{*}",  # At the start of a row, they would belong to the line break before it.
 }  # fmt: skip
 _LIGATURE = re.compile(r"([-',])(?=\1)")
-_WRAPPED_COLUMNS = {"run": r">{\raggedright}X", "each_seed": r">{\raggedright}p{5em}"}
+_LABELS = ("task", "run", "condition")
+"""The columns that say what a row is of."""
 
 
 def as_csv(rows: Rows) -> str:
     """An estimate takes three columns of numbers."""
     flat = [dict(pair for name, value in row.items() for pair in _csv_cells(name, value)) for row in rows]
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(max(flat, key=len)), lineterminator="\n")
+    widest = max(flat, key=len)
+    writer = csv.DictWriter(text, list(widest), lineterminator="\n")
     writer.writeheader()
     writer.writerows(flat)
     return text.getvalue()
@@ -39,18 +41,32 @@ def _csv_cells(name: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def as_latex(rows: Rows) -> str:
-    """As wide as the line, for the packages booktabs and tabularx. The column `notes` becomes numbered notes."""
-    names = [name for name in rows[0] if name != "notes"]
+    """As wide as the line, for the packages booktabs and tabularx.
+
+    To fit a column, the rows' labels but the last become headings, and the column `notes` becomes numbered notes.
+    """
+    *headings, label = (name for name in rows[0] if name in _LABELS)
+    values = [name for name in rows[0] if name not in (*_LABELS, "notes")]
     notes = list(dict.fromkeys(row["notes"] for row in rows if row["notes"]))
-    columns = "".join(_WRAPPED_COLUMNS.get(name, "l") for name in names)
-    headings = [r"\shortstack[l]{" + _escaped(name.replace("_", " ")).replace(" ", r"\\", 1) + "}" for name in names]
-    lines = [r"\begingroup\scriptsize\setlength{\tabcolsep}{3pt}\setlength{\parindent}{0pt}"]
-    lines += [r"\begin{tabularx}{\linewidth}{@{}" + columns + "@{}}", r"\toprule", _latex_row(headings), r"\midrule"]
+    columns = "".join(r">{\raggedright}p{6em}" if name == "each_seed" else "l" for name in values)
+    titles = [_escaped(name.replace("_", " ")).replace(" ", r"\strut\\", 1) for name in (label, *values)]
+    lines = [
+        r"\begingroup\scriptsize\raggedright\setlength{\tabcolsep}{3pt}",
+        r"\begin{tabularx}{\linewidth}{@{}>{\raggedright}X" + columns + "@{}}",
+        r"\toprule",
+        _latex_row([rf"\shortstack[l]{{{title}\strut}}" for title in titles]),
+    ]
+    last_heading = None
     for row in rows:
-        cells = {name: _latex_cell(row[name]) for name in names}
+        cells = {name: _latex_cell(value) for name, value in row.items()}
         if row["notes"]:
             cells["run"] += rf"\textsuperscript{{{notes.index(row['notes']) + 1}}}"
-        lines.append(_latex_row(list(cells.values())))
+        if (heading := ": ".join(cells[name] for name in headings)) != last_heading:
+            lines.append(r"\midrule")
+            if heading:
+                lines.append(_latex_row([rf"\multicolumn{{{len(titles)}}}{{@{{}}p{{\linewidth}}@{{}}}}{{{heading}}}"]))
+        last_heading = heading
+        lines.append(_latex_row([cells[name] for name in (label, *values)]))
     lines += [r"\bottomrule", r"\end{tabularx}"]
     lines += [rf"\par\textsuperscript{{{number}}}{_escaped(note)}" for number, note in enumerate(notes, 1)]
     return "\n".join([*lines, r"\par\endgroup", ""])
