@@ -80,7 +80,7 @@ def by_condition(groups: Sequence[Group]) -> list[dict[str, Any]]:
 
 
 def _each_seed(group: Group) -> str:
-    return ", ".join(f"{seed}: {rate:.0%}" for seed, rate in group.rates("success_once").items())
+    return ", ".join(f"{rate:.0%}" for _, rate in sorted(group.rates("success_once").items()))
 
 
 def _notes(groups: Sequence[Group]) -> str:

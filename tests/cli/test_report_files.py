@@ -37,7 +37,7 @@ def test_scores_of_one_name_are_a_methods_seeds_and_its_name_stays_text(tmp_path
     (row,) = report(tmp_path / "out", tmp_path / "in")
     assert (row["run"], row["seeds"]) == (f"'{name}, state, mujoco_cpu", "2")
     assert (row["each_seed"], row["notes"]) == (
-        "seed1: 0%, seed2: 0%", "Departures: a time limit of 2 steps, not 50; 2 episodes, not 256.",
+        "0%, 0%", "Departures: a time limit of 2 steps, not 50; 2 episodes, not 256.",
     )  # fmt: skip
     assert float(row["success_once_high"]) == pytest.approx(1.959964**2 / (2 + 1.959964**2))
     assert r"=\_a\$\textasciicircum{}\{\textbackslash{}b\}\$ \& 5\%, é" in (tmp_path / "out/table.tex").read_text(

@@ -105,7 +105,7 @@ def test_methods_are_compared_by_the_protocols_score_and_its_interquartile_mean(
     cli.main(["report", str(tmp_path), f"--output={tmp_path / 'out'}"])
     rows = {(row["task"], row["run"].split(", ")[-1]): row for row in read_table(tmp_path / "out/table.md")}
     assert rows["PushCube-v1", "tuned"]["success once"] == "85% (64% to 100%)"  # 85 ± 3.18 * 6.45
-    assert rows["PushCube-v1", "tuned"]["each seed"] == "1: 100%, 2: 90%, 3: 80%, 4: 70%"
+    assert rows["PushCube-v1", "tuned"]["each seed"] == "100%, 90%, 80%, 70%"
     assert "100 episodes, not 256" in rows["PushCube-v1", "tuned"]["notes"]
     assert rows["PullCube-v1", "gamma=0.5"]["success once"] == "50% (40% to 60%)"  # 50 ± 1.96 * 5
     default, changed = read_table(tmp_path / "out/overall.md")
