@@ -1,5 +1,6 @@
 """`manibench demos`"""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +71,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             "A checkpoint has its own observations and control mode. Convert them with `manibench replay`."
         )
     if options.image_size is not None and options.obs_mode in (None, "state", "state_dict", "none"):
-        raise UsageError("--image_size needs an --obs_mode that has images, such as rgb.")
+        print("Warning: --image_size has no effect without an --obs_mode that has images.", file=sys.stderr)
     arguments = merged(actor.env_kwargs, options.task_changes())
     arguments = observation_arguments(arguments, options.obs_mode, options.control_mode, options.image_size)
     arguments |= {"sim_backend": actor.backend(options.sim_backend)} | options.machine()

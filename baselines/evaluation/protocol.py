@@ -83,7 +83,7 @@ def evaluate(
         result = evaluate(lambda observation: torch.zeros(len(observation), 8), env_id="PickCube-v1")
         result.success_once, result.intervals["success_once"]
     """
-    arguments, num_envs = planned(policy, env_id, episodes, num_envs, seed, name, chunk_steps, arguments_of_make)
+    arguments, num_envs = planned(policy, arguments_of_make, episodes, env_id, num_envs, seed, name, chunk_steps)
     if max_videos is not None and videos is None and failure_videos is None:
         raise UsageError("max_videos needs a folder for them: videos or failure_videos.")
     most = _USUAL_VIDEOS if max_videos is None else check_int("max_videos", max_videos, 0)
@@ -106,13 +106,13 @@ def evaluate(
 
 def planned(
     policy: Act,
-    env_id: str | None,
-    episodes: int,
-    num_envs: int | None,
-    seed: int,
-    name: str | None,
-    chunk_steps: int | None,
     arguments_of_make: dict[str, Any],
+    episodes: int,
+    env_id: str | None = None,
+    num_envs: int | None = None,
+    seed: int = 0,
+    name: str | None = None,
+    chunk_steps: int | None = None,
 ) -> tuple[dict[str, Any], int]:
     """Check these arguments of `evaluate`. Returns those of `make`, and the number of envs."""
     if not callable(policy):

@@ -91,7 +91,7 @@ def evaluate_robustness(
     """
     if arguments_of_make.get("randomization"):
         raise UsageError("The robustness suite chooses the randomization, so give none.")
-    arguments, num_envs = planned(policy, env_id, episodes, num_envs, seed, name, chunk_steps, arguments_of_make)
+    arguments, num_envs = planned(policy, arguments_of_make, episodes, env_id, num_envs, seed, name, chunk_steps)
     if not arguments["sim_backend"].startswith("mujoco"):
         raise UsageError(f"The robustness suite needs a MuJoCo backend, not {arguments['sim_backend']}.")
     if pictures is not None:

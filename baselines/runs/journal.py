@@ -10,7 +10,8 @@ from typing import Any
 from tqdm import tqdm
 
 from manibench.baselines.evaluation.during_training import Evaluator
-from manibench.baselines.evaluation.protocol import evaluate, protocol_arguments, score
+from manibench.baselines.evaluation.protocol import planned, score
+from manibench.baselines.evaluation.scores import Evaluation
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.runs import description, devices, ending, run_files
 from manibench.baselines.runs.description import summary
@@ -95,11 +96,10 @@ class Journal(contextlib.ExitStack):
 
     def measure_start(self) -> None:
         """Where step 0 has no evaluation, a few unfilmed episodes give the learning curve its first point."""
-        config, policy = self._config, self._setup.policy
+        config = self._config
         episodes = min(_EPISODES_AT_THE_START, config.num_eval_envs, config.protocol_episodes)
         if episodes and not self._has_start and "eval_untrained" not in config.given_flags:
-            with make(**protocol_arguments(policy, None, self._machine()), num_envs=episodes) as env:
-                self._log(0, tagged("start", score(env, policy, episodes).means | {"episodes": episodes}))
+            self._log(0, tagged("start", self._score(episodes).means | {"episodes": episodes}))
 
     def log_iteration(self, iteration: int, metrics: dict[str, float]) -> None:
         samples = self._config.batch_size
@@ -116,18 +116,26 @@ class Journal(contextlib.ExitStack):
         path = self._folder / "final_ckpt.pt"
         scores: dict[str, Any] = {}
         if config.protocol_episodes:
-            result = evaluate(self._setup.policy, episodes=config.protocol_episodes, **self._machine())
+            result = self._score(config.protocol_episodes)
             write_json(self._folder / "protocol.json", description.describe_score(result, final, path))
             scores = result.means | {"caveats": " ".join(result.caveats)}
-            heading = "Score, with those departures" if result.departures else "By the protocol"
-            print(f"{heading}: {summary(result.means | {'episodes': len(result.episodes)})}")
+            heading = "Score, with departures" if result.departures else "By the protocol"
+            print(f"{heading}: {summary(result.means | {'episodes': len(result.episodes)})}", *result.caveats, sep="\n")
         self._tracker.log_results(tagged("protocol", scores), path if config.save_model else None)
         ending.draw_learning_curve(config, self._folder, self._setup.eval_env.base_env)
         print(ending.final_summary(config, self._folder), flush=True)
 
-    def _machine(self) -> dict[str, Any]:
-        backend = self._setup.backend
-        return {"sim_backend": backend.name, "device": backend.device, "num_threads": devices.cpu_threads(self._config)}
+    def _score(self, episodes: int) -> Evaluation:
+        """Of the present policy, on the protocol's first episodes."""
+        policy, backend = self._setup.policy, self._setup.backend
+        where = {
+            "sim_backend": backend.name,
+            "device": backend.device,
+            "num_threads": devices.cpu_threads(self._config),
+        }
+        arguments, num_envs = planned(policy, where, episodes=episodes)
+        with make(**arguments, num_envs=num_envs) as env:
+            return score(env, policy, episodes)
 
     def _was_evaluated(self, done: int) -> bool:
         """Before the run was resumed."""

@@ -63,7 +63,6 @@ def test_flags_that_a_run_will_not_read_get_a_warning(capsys, flags, idle):
         (["evaluate", PICK_CUBE, "--pictures=p"], "--pictures needs --robustness"),
         (["evaluate", PICK_CUBE, "--robustness", "--videos=v"], "makes no videos"),
         (["evaluate", PICK_CUBE, "--randomize", "--env_kwargs=randomization=robustness-v1"], "would have no effect"),
-        (["demos", "PushCube-v1", "--image_size=32"], "--image_size needs"),
         (["replay", TRAJECTORY, "--successes_only"], "need --output"),
         (["replay", TRAJECTORY, "--obs_mode=rgb"], "need --output or --video"),
         (["bench", "--seeds=1"], "need --learn"),
@@ -76,6 +75,11 @@ def test_a_command_refuses_a_flag_that_it_would_not_use(capsys, words, message):
     with pytest.raises(SystemExit):
         cli.main(list(map(str, words)))
     assert message in capsys.readouterr().err
+
+
+def test_demos_warns_of_an_image_size_without_images(tmp_path, capsys):
+    cli.main(["demos", "PushCube-v1", "--count=1", "--image_size=32", f"--output={tmp_path / 'd.h5'}"])
+    assert "--image_size has no effect" in capsys.readouterr().err
 
 
 def test_a_calibrated_camera_keeps_its_view_at_another_size(make_env):
