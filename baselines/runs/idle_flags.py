@@ -4,8 +4,6 @@ import torch
 
 from manibench.baselines.runs.config import MachineSettings, RunConfig, TaskSettings, TrackingSettings
 from manibench.baselines.settings import field_types
-from manibench.envs import BatchedEnv
-from manibench.envs.native.env import TaskEnv
 
 _VIDEO_FLAGS = ("render_mode", "num_video_envs")
 _READ_BY_EVALUATE = {
@@ -14,12 +12,11 @@ _READ_BY_EVALUATE = {
 }  # fmt: skip
 
 
-def idle_flag_warnings(config: RunConfig, task: BatchedEnv, device: torch.device) -> list[str]:
+def idle_flag_warnings(config: RunConfig, device: torch.device) -> list[str]:
     """They are no errors, as ManiSkill's commands and sweeps give one set of flags to different runs."""
     given = [name for name in config.given_flags if getattr(config, name, None) is not None]
     cameras = config.env_kwargs.get("sensor_configs") or {}
     has_own_size = any(cameras.get(side, config.image_size) != config.image_size for side in ("width", "height"))
-    has_one_geometry = isinstance(task, TaskEnv) and not task.task.reconfigures()
     rules = [
         (config.evaluate, set(given) - _READ_BY_EVALUATE, "with --evaluate"),
         (config.obs_mode == "state", {"image_size", "include_state"}, "on a policy that sees the state"),
@@ -28,7 +25,6 @@ def idle_flag_warnings(config: RunConfig, task: BatchedEnv, device: torch.device
         (not config.track, field_types(TrackingSettings).keys() - {"track"}, "without --track"),
         (not config.save_model, {"checkpoint_minutes", "keep_checkpoints"}, "with --no_save_model"),
         (not getattr(config, "partial_reset", True), {"partial_reset_until"}, "with --no_partial_reset"),
-        (has_one_geometry, {"reconfiguration_freq", "eval_reconfiguration_freq"}, "on a task whose objects never vary"),
         (device.type != "cuda", {"tf32", "torch_deterministic"}, "with the networks on a CPU"),
     ]
     reasons = {name: why for applies, names, why in reversed(rules) if applies for name in given if name in names}

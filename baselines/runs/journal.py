@@ -134,7 +134,7 @@ class Journal(contextlib.ExitStack):
             "num_threads": devices.cpu_threads(self._config),
         }
         arguments, num_envs = planned(policy, where, episodes=episodes)
-        with make(**arguments, num_envs=num_envs) as env:
+        with contextlib.closing(make(**arguments, num_envs=num_envs)) as env:
             return score(env, policy, episodes)
 
     def _was_evaluated(self, done: int) -> bool:

@@ -107,7 +107,7 @@ def set_up(config: RunConfig, given: Method, script: Namespace, stack: contextli
     trained_for = start.spec if start else None
     env = stack.enter_context(make_env(config, backend, num_envs, frequency, method.wrap, trained_for))
     _check_evaluation(config, env)
-    for warning in idle_flag_warnings(config, env.base_env, device) if leads else ():
+    for warning in idle_flag_warnings(config, device) if leads else ():
         print(warning, file=sys.stderr)
     if resumed_from is not None and start is not None:
         resuming.check_same_backend(resumed_from, start.provenance, env.base_env)

@@ -45,8 +45,8 @@ def test_arguments_of_make_that_change_nothing_get_a_warning(make_env, capsys):
         ({"num_video_envs": 2, "keep_checkpoints": 3, "gamma": 0.5}, []),
         ({"image_size": 32, "wandb_group": "g"}, ["image_size", "wandb_group"]),
         (
-            {"capture_video": False, "num_video_envs": 2, "reconfiguration_freq": 1},
-            ["num_video_envs", "reconfiguration_freq"],
+            {"capture_video": False, "num_video_envs": 2, "tf32": True},
+            ["num_video_envs", "tf32"],
         ),
         ({"evaluate": True, "checkpoint": PICK_CUBE, "gamma": 0.5, "seed": 2}, ["gamma"]),
     ],
