@@ -59,7 +59,7 @@ class Config(RunConfig):
 
     @classmethod
     def with_preset(cls, flags: dict[str, Any], sim_backend: str, device: torch.device) -> dict[str, Any]:
-        return PRESET | ({"image_size": 128} if flags.get("obs_mode") == "rgb" else {}) | flags
+        return PRESET | ({"image_size": 128, "encoder": "keypoints"} if flags.get("obs_mode") == "rgb" else {}) | flags
 
     @property
     def batch_size(self) -> int:

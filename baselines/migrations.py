@@ -36,6 +36,7 @@ _DESCRIPTION_WHERE_ABSENT: Content = {
 }
 _FLAGS_WHERE_ABSENT = {
     "include_depth": False,
+    "encoder": None,
     "relative_poses": False,
     "randomize": False,
     "demos": None,

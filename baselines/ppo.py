@@ -116,7 +116,7 @@ class Config(EpisodeSettings, RunConfig):
     """Replay acting, and each minibatch's step, as CUDA graphs. On a GPU it is on, but for your own network or loss."""
 
     algorithm = "ppo"
-    preset_versions: ClassVar = {"tuned": 6, "maniskill": 1}
+    preset_versions: ClassVar = {"tuned": 7, "maniskill": 1}
     takes_ranks = True
     method_parts = ("estimate_advantages", "minibatch_loss", "extra_loss", "metrics")
     derived = (*RunConfig.derived, "minibatch_size")
@@ -327,7 +327,7 @@ def set_up(config: Config, run: Run) -> tuple[Collector, Learner]:
         run.generator,
         update_normalizers=config.update_normalizers,
         bootstrap_failures=config.bootstrap_failures,
-        # Keypoints learn without the images. Make this True if your loss reads batch.inputs["rgb"].
+        # Two of our encoders learn without the images. Make this True if your loss reads batch.inputs["rgb"].
         keep_images=agent.learns_from_images or any(map(run.method.replacement, config.method_parts)),
         graphs=graphs,
     )

@@ -3,8 +3,8 @@
 The algorithm is ppo.py's. Pixels change what the agent reads, and so its network:
 
 - `inputs["rgb"]` is uint8 [n, height, width, 3 x cameras], and `inputs["state"]` shrinks to what a real robot knows.
-- An encoder turns the images into features. `default_agent` chooses ManiSkill's NatureCNN under `--preset maniskill`,
-  one that estimates the simulator's state under `--privileged`, and otherwise keypoints.
+- An encoder turns the images into features: that of `--encoder`, or ManiSkill's under `--preset maniskill`. No part of
+  the run reads the simulator's state, unless you give `--privileged`.
 
 To try your own, copy this file and pass `method=SmallCnn` to both calls in `main`:
 

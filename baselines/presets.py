@@ -31,15 +31,8 @@ _TUNED: dict[str, Any] = {
     # The networks are too small to gain from a second thread, and torch's idle threads spin on the physics' cores.
     "torch_threads": 1,
 }
-_TUNED_RGB: dict[str, Any] = {
-    "image_size": 64,
-    "privileged": True,
-    "torch_threads": None,
-    "optimizer": "adam",
-    "learning_rate": 1e-3,
-    "anneal_lr": False,
-}
-_FROM_PIXELS_ALONE: dict[str, Any] = {**_MUON, "privileged": False, "torch_threads": 1}
+_TUNED_RGB: dict[str, Any] = {"image_size": 64, "encoder": "keypoints"}
+_PRIVILEGED: dict[str, Any] = {"encoder": None, "optimizer": "adam", "learning_rate": 1e-3, "anneal_lr": False}
 _PUSHING: dict[str, Any] = {
     "learning_rate": 2.6e-3,
     "update_epochs": 3,
@@ -52,6 +45,19 @@ _PUSHING: dict[str, Any] = {
 }
 # Left alone, some seeds grasp the object and go on pressing it against the table.
 _GRASPING: dict[str, Any] = {"partial_reset": False, "action_coef": 0.003, "final_action_coef": 0.05}
+_GRASPING_FROM_PIXELS: dict[str, Any] = {
+    **_GRASPING,
+    "control_mode": "pd_ee_delta_pos",
+    "image_size": 128,
+    "gamma": 0.8,
+    "ent_coef": 0.02,  # With less, the actions' deviation falls to 0.03, and success swings.
+    "action_coef": 0.025,
+    "learning_rate": 2e-3,
+    "rollout_samples": 1024,
+    "eval_untrained": False,
+    "eval_at_train_success": 0.15,  # Success needs an arm at rest, which sampled actions seldom give.
+    "evaluations": 2,
+}
 _HANDS: dict[str, Any] = {
     "partial_reset": False,
     "gamma": 0.95,
@@ -69,7 +75,6 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("PushCube-v1", "rgb"): {
         **_PUSHING,
-        **_FROM_PIXELS_ALONE,
         "total_timesteps": 370_000,
         "final_action_coef": 0.03,
         "partial_reset_until": 120_000,
@@ -89,10 +94,10 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "evaluations": 2,
         "eval_untrained": False,
     },
-    ("PickCube-v1", "rgb"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
+    ("PickCube-v1", "rgb"): _GRASPING_FROM_PIXELS | {"total_timesteps": 1_000_000},
+    ("PickCube-v1", "privileged"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
     ("PullCube-v1", "rgb"): {
-        **_FROM_PIXELS_ALONE,
         "total_timesteps": 600_000,
         "num_envs": 1024,
         "partial_reset": False,
@@ -129,7 +134,6 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("RotateValveLevel1-v1", "state"): _VALVES | {"total_timesteps": 2_000_000},
     ("TriFingerRotateCubeLevel0-v1", "state"): _HANDS | {"total_timesteps": 3_000_000},
     ("SO100GraspCube-v1", "state"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
-    ("SO100GraspCube-v1", "rgb"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
 }
 _TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
     # A camera that shifts leaves the cube's place uncertain. Then episodes that go on past success cost success_once.
@@ -191,9 +195,9 @@ _ABSOLUTE_MODES = ("pd_joint_pos", "pd_joint_pos_vel", "pd_ee_pose")
 """Those in which an action of zero does not mean keeping still."""
 
 
-def task_with_preset(env_id: str, obs_mode: str) -> str:
+def task_with_preset(env_id: str) -> str:
     """The task whose tuned values apply: this one, or else the nearest that it is a subclass of and that has some."""
-    return next((name for name in (env_id, *ancestors(env_id)) if (name, obs_mode) in _TUNED_TASKS), env_id)
+    return next((name for name in (env_id, *ancestors(env_id)) if (name, "state") in _TUNED_TASKS), env_id)
 
 
 def ppo_preset(flags: dict[str, Any], sim_backend: str, device: torch.device) -> dict[str, Any]:
@@ -207,7 +211,10 @@ def ppo_preset(flags: dict[str, Any], sim_backend: str, device: torch.device) ->
         flags = flags | {"env_kwargs": {"reward_mode": "sparse"} | flags["env_kwargs"]}
     for_gpu = (flags.get("sized_for") or (device.type if sim_backend in _GPU_BACKENDS else "cpu")) == "cuda"
     for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if sim_backend == "physx_cpu" else {}
-    values = _TUNED | (_TUNED_RGB if visual else {}) | _for_task(flags) | for_backend | on_this_machine | flags
+    for_pixels = (_TUNED_RGB | _PRIVILEGED if flags.get("privileged") else _TUNED_RGB) if visual else {}
+    values = _TUNED | for_pixels | _for_task(flags) | for_backend | on_this_machine | flags
+    if values.get("privileged") or values.get("encoder") == "nature":  # Only these gain from several threads.
+        values["torch_threads"] = flags.get("torch_threads")
     if "partial_reset" in flags and "partial_reset_until" not in flags:
         values["partial_reset_until"] = None
     if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
@@ -222,10 +229,11 @@ def ppo_preset(flags: dict[str, Any], sim_backend: str, device: torch.device) ->
 def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     """The task's row: for learning from scratch, from demonstrations, or from a checkpoint."""
     env_id, obs_mode = flags["env_id"], flags.get("obs_mode", "state")
-    task = task_with_preset(env_id, obs_mode), obs_mode
-    from_scratch = _TUNED_TASKS.get(task, {})
+    task = task_with_preset(env_id)
+    kinds = ("state",) if obs_mode == "state" else ("privileged", "rgb", "state")[not flags.get("privileged") :]
+    from_scratch = next((_TUNED_TASKS[task, kind] for kind in kinds if (task, kind) in _TUNED_TASKS), {})
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
-        from_scratch = from_scratch | _TUNED_RANDOMISED.get(task, {})
+        from_scratch = from_scratch | _TUNED_RANDOMISED.get((task, obs_mode), {})
     rows = (_FROM_DEMOS_TASKS[name] for name in (env_id, *ancestors(env_id)) if name in _FROM_DEMOS_TASKS)
     from_demos = _FROM_DEMOS | next(rows, {})
     if flags.get("demos") is not None:

@@ -2,7 +2,13 @@
 
 from manibench.baselines.networks.agent import Agent, AgentSpec
 from manibench.baselines.networks.maniskill import ManiSkillRgbAgent, ManiSkillStateAgent
-from manibench.baselines.networks.tuned import EstimatingRgbAgent, KeypointAgent, TunedRgbAgent, TunedStateAgent
+from manibench.baselines.networks.tuned import (
+    EncoderAgent,
+    EstimatingRgbAgent,
+    KeypointAgent,
+    TunedRgbAgent,
+    TunedStateAgent,
+)
 
 
 def default_agent(spec: AgentSpec) -> Agent:
@@ -13,4 +19,6 @@ def default_agent(spec: AgentSpec) -> Agent:
         return TunedStateAgent(spec)
     if spec.privileged_size > spec.state_size:
         return EstimatingRgbAgent(spec)
+    if spec.encoder in ("cnn", "nature"):
+        return EncoderAgent(spec)
     return KeypointAgent(spec) if spec.encoder == "keypoints" else TunedRgbAgent(spec)

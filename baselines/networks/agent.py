@@ -36,7 +36,8 @@ class AgentSpec:
     """Added to each column's variance by the tuned networks' normalisers. With less, a cube that is lifted for the
     first time looks like nothing that the critic has seen."""
     encoder: str = "keypoints"
-    """How the tuned network reads images when it has no privileged state: `keypoints` or `patches`."""
+    """How the tuned network reads images when it has no privileged state: `keypoints`, `cnn` or `nature`; or in
+    checkpoints before format 3, `patches`."""
     depth_channels: int = 0
     """How many of the image's channels, the last ones, are depth."""
     faintest_contrast: int = 260

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs
+from manibench.baselines.networks.features import features_of
 from manibench.baselines.networks.layers import GatedNetwork, hidden_of, mlp
-from manibench.baselines.networks.tuned import EncodedFeatures, Features
 from manibench.envs.utils.errors import UsageError
 
 
@@ -16,8 +16,8 @@ class ChunkAgent(Agent):
         super().__init__(spec)
         self.chunk_size, self._play = chunk_size, play
         self.memory_size = 1 + play * spec.action_size
-        self.features = Features(spec) if encoder is None else EncodedFeatures(spec, encoder)
-        self.learns_from_images = encoder is not None
+        self.features = features_of(spec, encoder)
+        self.learns_from_images = self.features.learns_from_images
         inputs, outputs = self.features.size, chunk_size * spec.action_size
         # The plain network is for checkpoints of the preset's first version.
         self.head = GatedNetwork(inputs, outputs) if spec.gated_actor else mlp([inputs, 256, 256, 256, outputs], nn.ELU)

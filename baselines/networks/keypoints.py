@@ -60,7 +60,7 @@ class Keypoints(nn.Module):
         """From uint8 [n, H, W, channels], laid out as `Inputs["rgb"]`, to the points and their slopes.
 
         The points are [n, cameras, coordinates, FILTERS]. The slopes [n, cameras, coordinates, 4, FILTERS] are each
-        coordinate's derivatives by its filter's four weights. Neither has a gradient: see `with_gradient`.
+        coordinate's derivatives by its filter's four weights. Neither has a gradient: see `along`.
         """
         filters = self.filters.detach() / _TEMPERATURE
         if torch.compiler.is_compiling():  # Neither `torch.compile` nor an export can trace Warp's kernels.
@@ -76,13 +76,12 @@ class Keypoints(nn.Module):
         covariances = means[:, :, 1:, 1:] - points[:, :, :, None] * means[:, :, :1, 1:]
         return points, covariances / _TEMPERATURE
 
-    def with_gradient(self, points: Tensor, slopes: Tensor) -> Tensor:
-        """The same points, flattened to [n, size], with a gradient that reaches the filters through the slopes.
+    def along(self, slopes: Tensor) -> Tensor:
+        """[n, size]: the slopes times the filters. To first order, it changes with the filters as the points do.
 
         So a rollout's every sample trains the filters, and no image is looked at twice.
         """
-        zeros = (self.filters - self.filters.detach())[:, None]
-        return points.flatten(1) + (slopes * zeros).sum(dim=3).flatten(1)
+        return (slopes * self.filters[:, None]).sum(dim=3).flatten(1)
 
 
 def weighted_sums(images: Tensor, filters: Tensor, faintest: int) -> Tensor:

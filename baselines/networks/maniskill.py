@@ -22,18 +22,23 @@ class ManiSkillStateAgent(SeparateCriticAgent):
         return self.critic(inputs["state"])[:, 0]
 
 
+def nature_cnn(spec: AgentSpec) -> nn.Sequential:
+    """The network of Mnih and others (2015) as ManiSkill has it, from floats [n, channels, H, W] to [n, 256]."""
+    height, width, channels = checked_image_shape(spec, 36)
+    layers: list[nn.Module] = []
+    for fan_out, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+        layers += [nn.Conv2d(channels, fan_out, kernel, stride), nn.ReLU()]
+        height, width, channels = (height - kernel) // stride + 1, (width - kernel) // stride + 1, fan_out
+    dense = nn.Sequential(nn.Linear(height * width * channels, 256), nn.ReLU())
+    return nn.Sequential(nn.Sequential(*layers, nn.Flatten()), dense)
+
+
 class ManiSkillRgbAgent(SharedFeaturesAgent):
     """ManiSkill's `ppo_rgb.py` network, with its parameter names: the actor and the critic share a NatureCNN."""
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        height, width, channels = checked_image_shape(spec, 36)
-        layers: list[nn.Module] = []
-        for fan_out, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            layers += [nn.Conv2d(channels, fan_out, kernel, stride), nn.ReLU()]
-            height, width, channels = (height - kernel) // stride + 1, (width - kernel) // stride + 1, fan_out
-        dense = nn.Sequential(nn.Linear(height * width * channels, 256), nn.ReLU())
-        extractors: dict[str, nn.Module] = {"rgb": nn.Sequential(nn.Sequential(*layers, nn.Flatten()), dense)}
+        extractors: dict[str, nn.Module] = {"rgb": nature_cnn(spec)}
         if spec.include_state:
             extractors["state"] = nn.Linear(spec.state_size, 256)
         self.feature_net = nn.ModuleDict({"extractors": nn.ModuleDict(extractors)})

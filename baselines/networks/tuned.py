@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from manibench.baselines.networks.agent import AgentSpec, Inputs, Prediction
-from manibench.baselines.networks.keypoints import Keypoints
+from manibench.baselines.networks.features import Features, features_of, robot_state, state_normalizer
 from manibench.baselines.networks.layers import (
     ActorCriticAgent,
     GatedNetwork,
@@ -18,29 +18,15 @@ from manibench.baselines.networks.layers import (
     hidden_of,
     mlp,
 )
-from manibench.baselines.networks.relative_poses import RelativePoses
-from manibench.envs.utils.errors import UsageError
 
 _CACHED_VALUES = 128 * 64 * 64 * 3
 """A CPU encodes images in chunks of about this size, which stay in its cache."""
 
 
-class RelativePoseNormalizer(Normalizer):
-    """Standardises the state and, after its columns, its relative poses."""
-
-    def __init__(self, spec: AgentSpec) -> None:
-        relative_poses = RelativePoses(spec.pose_columns, spec.point_columns)
-        super().__init__(spec.state_size + relative_poses.size, spec.gripper_velocities, spec.variance_floor)
-        self.relative_poses = relative_poses
-
-    def forward(self, values: Tensor, update: bool = False) -> Tensor:
-        return super().forward(torch.cat([values, self.relative_poses(values)], dim=1), update)
-
-
 class TunedStateAgent(SeparateCriticAgent):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = _state_normalizer(spec)
+        self.normalizer = state_normalizer(spec)
         self.actor_mean, self.critic = _heads(self.normalizer.size, spec)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
@@ -51,41 +37,6 @@ class TunedStateAgent(SeparateCriticAgent):
 
     def value(self, inputs: Inputs) -> Tensor:
         return self.critic(inputs["state"])[:, 0]
-
-
-class Features(nn.Module):
-    """The state and the images' keypoints, whichever the policy has, standardised and side by side."""
-
-    def __init__(self, spec: AgentSpec) -> None:
-        super().__init__()
-        self.normalizer = _state_normalizer(spec) if spec.include_state else None
-        self.size = 0 if self.normalizer is None else self.normalizer.size
-        self.keypoints = None
-        if spec.image_shape is not None:
-            _, _, channels = checked_image_shape(spec, 8)
-            self.keypoints = Keypoints(
-                (channels - spec.depth_channels) // 3, spec.depth_channels > 0, spec.faintest_contrast
-            )
-            self.point_normalizer = Normalizer(self.keypoints.size)
-            self.size += self.keypoints.size
-
-    def prepare(self, inputs: Inputs, update_statistics: bool) -> Inputs:
-        prepared = {"state": _robot_state(self.normalizer, inputs, update_statistics)}
-        if self.keypoints is not None:
-            points, slopes = self.keypoints(inputs["rgb"])
-            prepared["rgb"] = inputs["rgb"]
-            prepared["points"] = self.point_normalizer(points.flatten(1), update_statistics)
-            prepared["slopes"] = slopes * self.point_normalizer.scale().view(points.shape[1:])[:, :, None]
-        return prepared
-
-    def forward(self, prepared: Inputs, train_filters: bool = True) -> Tensor:
-        """[n, size]"""
-        if self.keypoints is None:
-            return prepared["state"]
-        points = prepared["points"]
-        if train_filters and torch.is_grad_enabled():
-            points = self.keypoints.with_gradient(points, prepared["slopes"])
-        return torch.cat([prepared["state"], points], dim=1)
 
 
 class KeypointAgent(SeparateCriticAgent):
@@ -105,43 +56,19 @@ class KeypointAgent(SeparateCriticAgent):
         return self.actor_mean(self.features(inputs))
 
     def value(self, inputs: Inputs) -> Tensor:
-        return self.critic(self.features(inputs, train_filters=False))[:, 0]
-
-
-class EncodedFeatures(nn.Module):
-    """As `Features`, with a user's encoder: of the images, beside the robot's state, or else of the state."""
-
-    def __init__(self, spec: AgentSpec, encoder: nn.Module) -> None:
-        super().__init__()
-        self.normalizer = _state_normalizer(spec) if spec.include_state else None
-        self.encoder = encoder
-        self._reads_images = spec.image_shape is not None
-        example = {"state": torch.zeros(2, spec.state_size)}
-        if spec.image_shape is not None:
-            example["rgb"] = torch.zeros(2, *spec.image_shape, dtype=torch.uint8)
-        with torch.no_grad():
-            self.size = self.eval()(self.prepare(example, update_statistics=False)).shape[1]
-        self.train()
-
-    def prepare(self, inputs: Inputs, update_statistics: bool) -> Inputs:
-        state = {"state": _robot_state(self.normalizer, inputs, update_statistics)}
-        return state | {"rgb": inputs["rgb"]} if self._reads_images else state
-
-    def forward(self, prepared: Inputs) -> Tensor:
-        """[n, size]"""
-        given = prepared["rgb"].permute(0, 3, 1, 2).float().div_(255) if self._reads_images else prepared["state"]
-        encoded = self.encoder(given)
-        if encoded.ndim != 2:
-            raise UsageError(f"An encoder must give [n, features], got {list(encoded.shape)}. End it in nn.Flatten().")
-        return torch.cat([prepared["state"], encoded], dim=1) if self._reads_images else encoded
+        return self.critic(self.features(inputs, follow_filters=False))[:, 0]
 
 
 class EncoderAgent(ActorCriticAgent):
-    """The tuned actor and critic on a user's encoder. Where there is privileged state, the critic reads that alone."""
+    """The tuned actor and critic on one encoder, which both train: a user's, or else that of `spec.encoder`.
 
-    def __init__(self, spec: AgentSpec, encoder: nn.Module) -> None:
+    Where there is privileged state, the critic reads that alone.
+    """
+
+    def __init__(self, spec: AgentSpec, encoder: nn.Module | None = None) -> None:
         super().__init__(spec)
-        self.features = EncodedFeatures(spec, encoder)
+        self.features = features_of(spec, encoder)
+        self.learns_from_images = self.features.learns_from_images
         self.actor_mean, self.critic = _heads(self.features.size, spec)
         if spec.privileged_size:
             self.privileged_normalizer = Normalizer(spec.privileged_size, spec.gripper_velocities, spec.variance_floor)
@@ -174,7 +101,7 @@ class GruAgent(SharedFeaturesAgent):
     def __init__(self, spec: AgentSpec, memory_size: int = 64) -> None:
         super().__init__(spec)
         self.memory_size = memory_size
-        self.features = Features(spec)
+        self.features = features_of(spec)
         self.cell = nn.GRUCell(self.features.size, memory_size)
         self.actor_mean, self.critic = _heads(self.features.size + memory_size, spec)
 
@@ -218,7 +145,7 @@ class TunedRgbAgent(SharedFeaturesAgent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = _state_normalizer(spec) if spec.include_state else None
+        self.normalizer = state_normalizer(spec) if spec.include_state else None
         self.encoder = PatchEncoder(spec, 64)
         size = 64 + spec.state_size * spec.include_state
         self.actor_mean, self.critic = _heads(size, spec)
@@ -227,7 +154,7 @@ class TunedRgbAgent(SharedFeaturesAgent):
         return hidden_of(self.encoder.head, self.actor_mean, self.critic)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
-        return {"rgb": inputs["rgb"], "state": _robot_state(self.normalizer, inputs, update_statistics)}
+        return {"rgb": inputs["rgb"], "state": robot_state(self.normalizer, inputs, update_statistics)}
 
     def _features(self, inputs: Inputs) -> Tensor:
         return torch.cat([inputs["state"], self.encoder(inputs["rgb"], inputs["state"])], dim=1)
@@ -242,7 +169,7 @@ class EstimatingRgbAgent(ActorCriticAgent):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.normalizer = _state_normalizer(spec) if spec.include_state else None
+        self.normalizer = state_normalizer(spec) if spec.include_state else None
         self.privileged_normalizer = Normalizer(spec.privileged_size, spec.gripper_velocities, spec.variance_floor)
         self._known = spec.state_size * spec.include_state
         self.encoder = PatchEncoder(spec, spec.privileged_size - self._known)
@@ -252,7 +179,7 @@ class EstimatingRgbAgent(ActorCriticAgent):
         return hidden_of(self.encoder.head, self.actor_mean, self.critic)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
-        state = _robot_state(self.normalizer, inputs, update_statistics)
+        state = robot_state(self.normalizer, inputs, update_statistics)
         prepared = {"rgb": inputs["rgb"], "state": state, "estimate": self.encoder(inputs["rgb"], state).detach()}
         if "privileged" in inputs:
             prepared["privileged"] = self.privileged_normalizer(inputs["privileged"], update_statistics)
@@ -271,19 +198,6 @@ class EstimatingRgbAgent(ActorCriticAgent):
             estimate, truth = self.encoder(inputs["rgb"][some], inputs["state"][some]), inputs["privileged"][some]
             losses["state_estimate"] = nn.functional.smooth_l1_loss(estimate, truth[:, self._known :], beta=0.1)
         return Prediction(self.action_mean(inputs), self.value(inputs), losses)
-
-
-def _state_normalizer(spec: AgentSpec) -> Normalizer:
-    if spec.pose_columns:
-        return RelativePoseNormalizer(spec)
-    return Normalizer(spec.state_size, spec.gripper_velocities, spec.variance_floor)
-
-
-def _robot_state(normalizer: Normalizer | None, inputs: Inputs, update_statistics: bool) -> Tensor:
-    """Standardised; or with no columns, for a policy that may not read it."""
-    if normalizer is None:
-        return inputs["rgb"].new_zeros(len(inputs["rgb"]), 0, dtype=torch.float32)
-    return normalizer(inputs["state"], update_statistics)
 
 
 def _heads(inputs: int, spec: AgentSpec) -> tuple[nn.Module, nn.Module]:

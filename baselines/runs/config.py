@@ -42,6 +42,8 @@ class TaskSettings:
     """Give an RGB policy the robot's joints and tool pose too."""
     include_depth: bool = False
     """Give an RGB policy each camera's depth too."""
+    encoder: Literal["keypoints", "cnn", "nature"] | None = None
+    """Tuned RGB only: colour filters that start as hues, a small network with random weights, or ManiSkill's."""
     privileged: bool = False
     """Tuned RGB only: the simulator's state trains the encoder, by regression, and the critic reads it. The
     actor never does."""
@@ -208,6 +210,10 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--include_depth applies only to ppo_rgb.py.")
         if self.privileged and (self.preset, self.obs_mode) != ("tuned", "rgb"):
             raise UsageError("--privileged applies only to RGB policies under --preset tuned.")
+        if self.encoder is not None and (self.preset, self.obs_mode) != ("tuned", "rgb"):
+            raise UsageError("--encoder applies only to RGB policies under --preset tuned.")
+        if self.encoder is not None and self.privileged:
+            raise UsageError("--privileged has an encoder of its own, so leave out one of it and --encoder.")
         if self.relative_poses and (self.preset, self.obs_mode) != ("tuned", "state"):
             raise UsageError("--relative_poses applies only to state policies under --preset tuned.")
         for name in self.env_kwargs.keys() & _SET_BY_FLAGS:

@@ -127,6 +127,8 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
         fixed["include_depth"] = False
     if fixed["obs_mode"] == "rgb":
         fixed |= {"include_state": checkpoint.spec.include_state, "privileged": checkpoint.spec.privileged_size > 0}
+        is_chosen = fixed["preset"] == "tuned" and not fixed["privileged"] and checkpoint.spec.encoder != "patches"
+        fixed["encoder"] = checkpoint.spec.encoder if is_chosen else None
     if checkpoint.spec.image_shape is not None and flags.get("image_size") is not None:
         fixed["image_size"] = checkpoint.spec.image_shape[0]
     for name, value in fixed.items():

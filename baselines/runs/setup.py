@@ -14,6 +14,7 @@ import torch
 
 from manibench.baselines import ranks
 from manibench.baselines.networks.agent import AgentSpec
+from manibench.baselines.networks.features import encoder_name
 from manibench.baselines.networks.keypoints import Keypoints
 from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
 from manibench.baselines.policies.conversion import with_critic
@@ -112,9 +113,11 @@ def set_up(config: RunConfig, given: Method, script: Namespace, stack: contextli
     if resumed_from is not None and start is not None:
         resuming.check_same_backend(resumed_from, start.provenance, env.base_env)
 
-    spec = _new_spec(config, env)
+    spec = new_spec(config, env)
     _check_network_fits(config, spec, device)
     policy = _initial_policy(config, env, method, device, spec if start is None else as_trained(spec, start))
+    if "encoder" in config.given_flags and config.encoder not in (None, encoder_name(policy.agent)):
+        raise UsageError("The method has its own network or encoder, so leave out --encoder.")
     record = record_of(config.algorithm, config.method, script_name(script), method, policy.agent, env.env)
     resuming.check_same_method(config, record)
     if start is not None:
@@ -150,8 +153,9 @@ def _check_evaluation(config: RunConfig, env: AgentInputs) -> None:
         )
 
 
-def _new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
+def new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
     spec = replace(env.agent_spec(config.preset, config.include_state), gated_actor=config.demos is not None)
+    spec = replace(spec, encoder=config.encoder or spec.encoder)
     if not config.relative_poses:
         return spec
     spec = env.with_relative_poses(spec)
@@ -164,7 +168,7 @@ def _new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
 
 
 def _check_network_fits(config: RunConfig, spec: AgentSpec, device: torch.device) -> None:
-    if spec.image_shape is not None and (config.preset != "tuned" or config.privileged):
+    if spec.image_shape is not None and (config.preset != "tuned" or config.privileged or config.encoder == "nature"):
         # The first dense layer has up to 256 weights for each pixel. Training adds gradients, two moments and a copy.
         height, width, _ = spec.image_shape
         needed = 4 * 256 * height * width * (2 if config.evaluate else 7)

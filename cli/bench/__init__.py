@@ -14,6 +14,7 @@ import torch
 import tyro
 
 from manibench.baselines.runs.description import package_versions
+from manibench.cli.bench.encoders import measure_encoders
 from manibench.cli.bench.experts import measure_experts
 from manibench.cli.bench.launches import measure_launches
 from manibench.cli.bench.learning import measure_learning, measure_recipe
@@ -52,11 +53,13 @@ class Options:
     maniskill: bool = True
     """Also time ManiSkill on physx_cpu, on all cores. It needs Vulkan."""
     all: bool = False
-    """Turn on --scaling, --tasks and --experts."""
+    """Turn on --scaling, --tasks, --encoders and --experts."""
     scaling: bool = False
     """Also vary the number of envs, the threads and the camera's size."""
     tasks: bool = False
     """Also time every task for 50 steps, and a wrist camera against a fixed one. It takes minutes."""
+    encoders: bool = False
+    """Also time PPO's update with each encoder, beside ManiSkill's network."""
     experts: bool = False
     """Also measure each scripted expert's success on 256 seeds. It takes minutes."""
     learn: tuple[Literal["state", "rgb"], ...] = ()
@@ -127,6 +130,8 @@ def _tables(options: Options, backend: Backend, num_envs: int) -> Iterator[tuple
     if options.tasks or options.all:
         yield "tasks", "Each task from state, random actions", measure_tasks(backend, num_envs, _TASK_STEPS, peer)
         yield "cameras", "Drawing 128x128 images of StackCube-v1", measure_cameras(backend, num_envs, _CAMERA_STEPS)
+    if options.encoders or options.all:
+        yield "encoders", f"{task}, the update from 128x128 images", measure_encoders(task, backend, min(num_envs, 256))
     if options.experts or options.all:
         yield "experts", "Scripted experts", measure_experts(backend, min(num_envs, _EXPERT_EPISODES))
     if options.learn:

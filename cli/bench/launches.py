@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # The import that to
 from manibench.baselines import Collector, Config, Method, TrainingEnv, configure, default_agent
 from manibench.baselines.ppo import Learner
 from manibench.baselines.runs.environments import make_env
+from manibench.baselines.runs.setup import new_spec
 from manibench.cli.bench.timing import random_actions
 from manibench.envs import make
 from manibench.envs.core.backend import Backend
@@ -62,7 +63,7 @@ def collector_and_learner(config: Config, backend: Backend) -> Iterator[tuple[Co
         make_env(config, backend, config.num_envs, None) as env,
         torch.random.fork_rng(devices=[]),
     ):
-        agent = default_agent(env.agent_spec(config.preset, config.include_state)).to(backend.device)
+        agent = default_agent(new_spec(config, env)).to(backend.device)
         generator, graphs = torch.Generator(backend.device).manual_seed(0), config.cudagraphs
         envs = TrainingEnv(env, config, config.seed)
         collector = Collector(envs, agent, generator, keep_images=agent.learns_from_images, graphs=graphs)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from manibench.baselines import Config
 from manibench.baselines.evaluation.departures import MODES
 from manibench.baselines.evaluation.intervals import Estimate, over_seeds
 from manibench.baselines.runs.description import own_departures
@@ -190,6 +191,10 @@ def _differences(own: dict[str, Any], others: list[dict[str, Any]]) -> list[str]
 def _name(run: FinishedRun) -> str:
     words = [run.settings[name] for name in _ALWAYS_NAMED]
     words[0] += _aids(run.settings["privileged"], run.settings["from_demos"])
+    if run.settings.get("encoder") and run.record.network is None:
+        words.insert(1, run.settings["encoder"])
+    if run.settings["control_mode"] != Config.control_mode and "control_mode" not in run.given_flags:
+        words.append(str(run.settings["control_mode"]))
     if run.settings["checkpoint"]:
         words[0] += ", from a checkpoint"
     return ", ".join([run.settings["method"] or run.record.summary() or run.record.algorithm.upper(), *words])

@@ -42,6 +42,7 @@ PRESETS = {
     "state": {"final_action_coef": 1.0, "relative_poses": True},
     "stopped by the KL limit": {"target_kl": 1e-3, "learning_rate": 0.02},
     "keypoints": {"obs_mode": "rgb", "image_size": 24, "include_depth": True},
+    "cnn": {"obs_mode": "rgb", "image_size": 32, "encoder": "cnn"},
     "privileged": {"obs_mode": "rgb", "image_size": 16, "privileged": True},
     "maniskill": {"preset": "maniskill", "clip_vloss": True, "anneal_lr": True},
     "maniskill rgb": {"preset": "maniskill", "obs_mode": "rgb", "image_size": 36},

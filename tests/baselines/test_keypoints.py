@@ -125,8 +125,9 @@ def test_the_stored_slopes_give_autograds_gradient(with_depth):
     direction = torch.randn(3, encoder.size, generator=torch.Generator().manual_seed(2))
     sums = keypoints.weighted_sums(images, encoder.filters / 32, 160)[:, :, :, 0]
     through_every_pixel = (sums[:, :, 1 : 1 + encoder.coordinates] / (1 + sums[:, :, :1])).flatten(1)
-    through_slopes = encoder.with_gradient(*encoder(images))
-    torch.testing.assert_close(through_slopes, through_every_pixel, rtol=0, atol=1e-5)
+    points, slopes = encoder(images)
+    torch.testing.assert_close(points.flatten(1), through_every_pixel, rtol=0, atol=1e-5)
+    through_slopes = encoder.along(slopes)
     ours, expected = (
         torch.autograd.grad(y, encoder.filters, direction)[0] for y in (through_slopes, through_every_pixel)
     )

@@ -42,6 +42,11 @@ def test_rates_and_ratios_follow_from_a_pretended_clock(monkeypatch):
     assert [(row["frames_per_second"], row["cost"]) for row in rows] == [(8, 1), (2, 4)]
 
 
+def test_each_encoder_is_timed_beside_maniskills_network(tmp_path):
+    rows = bench(tmp_path, "--encoders")["encoders"]
+    assert [row["network"] for row in rows] == ["ManiSkill's network", "nature", "cnn", "keypoints"]
+
+
 def test_sizes_are_varied_and_drawn(tmp_path):
     rows = bench(tmp_path, "--scaling", f"--plot={tmp_path / 'plots/b.png'}")["scaling"]
     assert [row["value"] for row in rows if row["varied"] == "num_envs"] == [1, 2, 8]

@@ -137,9 +137,10 @@ def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
         AgentSpec("tuned", 8, 25, (16, 16, 3), privileged_size=35),
         AgentSpec("tuned", 8, 25, (16, 16, 3), encoder="patches"),
         AgentSpec("tuned", 8, 25, (16, 16, 8), encoder="keypoints", depth_channels=2),
+        AgentSpec("tuned", 8, 25, (16, 16, 8), encoder="cnn", depth_channels=2),
         AgentSpec("maniskill", 8, 25, (36, 36, 3)),
     ],
-    ids=["state", "estimating", "patches", "keypoints", "maniskill"],
+    ids=["state", "estimating", "patches", "keypoints", "cnn", "maniskill"],
 )
 def test_an_update_stays_on_the_device(mode, spec):
     agent, config = default_agent(spec).to(META), configure(num_envs=4, num_steps=2, num_minibatches=2, update_epochs=1)

@@ -148,7 +148,7 @@ def test_rgb_ppo_on_an_unported_task_with_two_cameras_video_and_wandb(vulkan, tm
         "--render_mode=sensors",
         "--num_threads=1",
     ]
-    flags += ["--num_envs=2", "--num_steps=2", "--total_timesteps=4", "--num_eval_envs=1"]
+    flags += ["--num_envs=2", "--num_steps=2", "--total_timesteps=4", "--num_eval_envs=1", "--privileged"]
     process = run_python(SCRIPTS["rgb"], *TINY, *flags, "--env_kwargs", "max_episode_steps=3", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert "simulated by physx_cpu" in process.stdout
