@@ -1,6 +1,6 @@
 """PushCube with a cube that cannot be found by one colour.
 
-python baselines/ppo_rgb.py --import_module examples/cube_colours.py --env_id PushWoodenCube-v1 --encoder cnn
+manibench ppo-rgb --import_module examples/cube_colours.py --env_id PushWoodenCube-v1 --encoder cnn --partial_reset
 """
 
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from manibench.baselines import ranks
 
-PATCH, KEPT = 4, 48
+PATCH, KEPT = 4, 80
 """The side of a patch in pixels, and how many of an image's are read."""
 WIDTH, POINTS = 32, 24
 """The channels of the first convolution and of the second."""
@@ -20,7 +20,7 @@ _GAIN, _COLOUR_GAIN, _AMOUNT_GAIN = 0.3, 16.0, 5.0
 """They set how sharp the first scores are, and how fast Adam moves them."""
 _NOISE = 8
 """Of 255. A change of this size counts for as much as is usual, in a patch that never changes."""
-_IMAGES_FOR_STATISTICS, _FIRST_PACE = 16, 48.0
+_IMAGES_FOR_STATISTICS, _FIRST_PACE, _LAST_PACE = 16, 48.0, 0.001
 _CACHED_BYTES = 400_000
 """A CPU compares images in chunks of this size, which stay in its cache."""
 
@@ -29,11 +29,12 @@ class SparseCnn(nn.Module):
     """One camera's images to `POINTS` points. Call `select`, and give what it returns to `forward`."""
 
     background: Tensor
-    """[height, width, channels]: a running median of the images."""
+    """[height, width, channels]: the median of the first images."""
     usual_change: Tensor
     """[patches]: a running mean of how far each patch is from the background."""
     pace: Tensor
-    """How far the background moves in an update. It falls to 1, so that the first few updates find the median."""
+    """How far the background moves in an update. It falls to almost nothing, or an arm that learned to wait in one
+    place would become background, and change what the policy sees."""
 
     def __init__(self, height: int, width: int, channels: int) -> None:
         """Pixels beyond the last whole patch are left out."""
@@ -64,7 +65,7 @@ class SparseCnn(nn.Module):
         chunks = images.split(max(1, _CACHED_BYTES // background.numel())) if in_chunks else [images]
         changes = torch.cat([self._largest_changes(chunk, background) for chunk in chunks]).float()
         if update_statistics:
-            self.usual_change.lerp_(ranks.average(changes.mean(dim=0)), self.pace / 100)
+            self.usual_change.lerp_(ranks.average(changes.mean(dim=0)), self.pace.clamp(min=1.0) / 100)
         order = (
             torch.arange(changes.shape[1], device=images.device) / changes.shape[1]
         )  # Devices break ties differently.
@@ -89,7 +90,7 @@ class SparseCnn(nn.Module):
         offsets = images - self.background
         to_mean, to_median = ranks.average(torch.stack([offsets.mean(dim=0), self.pace * offsets.sign_().mean(dim=0)]))
         self.background += torch.where(self.pace == _FIRST_PACE, to_mean, to_median)
-        self.pace.mul_(0.9).clamp_(min=1.0)
+        self.pace.mul_(0.9).clamp_(min=_LAST_PACE)
 
     def _largest_changes(self, images: Tensor, background: Tensor) -> Tensor:
         """[n, patches]"""

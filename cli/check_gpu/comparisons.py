@@ -14,13 +14,10 @@ from manibench.envs.utils.tensors import tree_map
 
 _ENVS, _STEPS, _DRAWN_ENVS = 5, 20, [0, 1]
 _LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 20.0, 1.0, 0.002
-KNOWN_DRIFT = {
-    "PullCube-v1": "the CPU parts from itself by up to 3.2 mm when its joints start 1e-5 rad off",
-    **dict.fromkeys(
-        (f"TriFingerRotateCubeLevel{level}-v1" for level in range(5)),
-        "the two libraries find different numbers of contacts between the rounded fingertips and the cube",
-    ),
-}
+KNOWN_DRIFT = dict.fromkeys(
+    (f"TriFingerRotateCubeLevel{level}-v1" for level in range(5)),
+    "the two libraries find different numbers of contacts between the rounded fingertips and the cube",
+)
 """The tasks that may drift by more than the limit, and why."""
 _SMALL_VIEWS = {"human_render_camera_configs": {"width": 256, "height": 256}}
 

@@ -4,6 +4,7 @@ from manibench.envs.tasks.registry import ancestors
 
 FAILED_CHECKS = {
     "PickCubeSO100-v1": "drift and finger touches",
+    "PlaceSphere-v1": "the planner's episodes",
     "PushT-v1": "drift and the expert's success",
     **{f"TriFingerRotateCubeLevel{level}-v1": "joint error" for level in range(5)},
 }

@@ -11,17 +11,16 @@ from manibench import cli
 from manibench.cli.parity import definition, dynamics, planner
 from manibench.cli.parity.check import Check
 from manibench.cli.parity.episodes import play, play_expert
-from manibench.cli.parity.suite import Suite
+from manibench.cli.parity.suite import FULL, Suite
 from manibench.envs import make
 from manibench.envs.robots.control_modes import JointControl
 from manibench.envs.robots.panda import ARM
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.tabletop.push_cube import PushCube
 
-LIGHT_ARM = "PhysX does not converge on this light arm's grip."
 KNOWN_FAILURES = {
     "PickCubeSO100-v1": (
-        LIGHT_ARM,
+        "PhysX does not converge on this light arm's grip.",
         "after a step: fingers that touch in both, of either (%)",
         "after a step: median ratio of their forces",
         "expert's actions: median drift (mm)",
@@ -31,13 +30,6 @@ KNOWN_FAILURES = {
         "expert's actions: median drift (mm)",
         "expert: points lost over 2 episodes",
     ),
-    **{
-        f"TriFingerRotateCubeLevel{level}-v1": (
-            "Joints that start at their limits leave them differently.",
-            "random actions: largest joint error (rad)",
-        )
-        for level in range(5)
-    },
 }
 """For each task, the reason and the checks that it explains. docs/parity.md has more."""
 DELICATE_TASKS = ("LiftPegUpright-v1", "PegInsertionSide-v1", "PlugCharger-v1")
@@ -74,11 +66,21 @@ def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, request, t
     if with_modes and robot.uid == "panda":
         assert len(compared) == 11
 
+    if env_id.startswith("TriFinger"):  # The next test judges it, on the episodes that it takes to show.
+        failed.pop("random actions: largest joint error (rad)", None)
     reason, *known = KNOWN_FAILURES.get(env_id, [None])
     assert {name: measured for name, measured in failed.items() if name not in known} == {}
     if reason:  # Only from here on, so that it excuses no other check.
         request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
     assert failed == {}
+
+
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="Joints that start at their limits leave them differently."
+)
+def test_the_trifingers_joints_follow_maniskills(vulkan):
+    with Suite("TriFingerRotateCubeLevel0-v1", FULL)._pair(FULL.envs) as pair:
+        assert [check for check in dynamics.free_space(*pair, FULL.random_rounds) if not check.passed] == []
 
 
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="A ball that is let go rolls on too fast to be at rest.")
