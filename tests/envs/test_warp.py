@@ -40,6 +40,7 @@ from manibench.wrappers import ManiSkillVectorEnv
 
 pytestmark = pytest.mark.slow
 CLOSE_UP_TASK = next(name for name, task in TASKS.items() if any(camera.close_up for camera in task().cameras()))
+LOOSELY = {"rtol": 1e-3, "atol": 1e-3, "check_dtype": False, "check_device": False}
 on_each_device = pytest.mark.parametrize("device", WARP_DEVICES)
 
 
@@ -71,6 +72,36 @@ def test_each_task_moves_and_looks_as_on_the_cpu(request, device, env_id):
     if env_id in KNOWN_DRIFT:  # Only from here on, so that it excuses nothing above.
         request.applymarker(pytest.mark.xfail(strict=True, reason=KNOWN_DRIFT[env_id]))
     assert found["median_drift_mm"] < 1
+
+
+@on_each_device
+def test_guards_and_force_limits_hold_an_arm_that_flails(pair):
+    """The CPU measures each state's depth, and sets its own limits and gaps from it."""
+    warp, cpu = pair(env_id="PickCube-v1", num_envs=16, control_mode="pd_joint_pos")
+    ours, theirs = warp.world.physics, cpu.world.physics
+    low, high = map(torch.tensor, (cpu.single_action_space.low, cpu.single_action_space.high))
+    depths = []
+    for action in torch.where(random_actions(cpu, 3) < 0, low, high).repeat_interleave(10, dim=0):
+        for name in ("qpos", "qvel", "ctrl", "warmstart"):
+            getattr(theirs, name).copy_(getattr(ours, name))
+        depths += [depth for i in range(16) for pair, depth in theirs.overlaps(i) if "table-workspace" in pair]
+        for env in (warp, cpu):
+            env.step(action.to(env.device))
+        model = ours._stages._model
+        torch.testing.assert_close(model.actuator_forcerange.numpy(), theirs._force_ranges, **LOOSELY)
+        torch.testing.assert_close(model.geom_gap.numpy().max(axis=1), theirs._gaps.max(axis=1), **LOOSELY)
+    warp.check_faults()
+    assert 0.003 < max(depths) < 0.015
+
+
+@on_each_device
+def test_a_tumble_is_slowed_as_on_the_cpu(pair):
+    envs = pair(env_id="PlugCharger-v1")
+    for env in envs:
+        edit_state(env, "charger", [2, 10, 11, 12], [5.0, 12.0, 12.0, 12.0])
+        for _ in range(10):
+            env.step(None)
+    torch.testing.assert_close(*(env.world.actor("charger").angular_velocity for env in envs), **LOOSELY)
 
 
 @on_each_device
