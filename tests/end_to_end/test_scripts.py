@@ -134,8 +134,7 @@ def test_the_reported_command_runs_without_a_warning(tmp_path, preset):
 
 
 def test_a_run_that_reads_simulator_state_says_so_wherever_it_is_shown(tmp_path, capsys):
-    assert not configure(env_id="PushCube-v1", obs_mode="rgb").privileged
-    folder = run_ppo("rgb", tmp_path, "--env_id=PickCube-v1", "--no_capture_video", "--env_kwargs=max_episode_steps=2")
+    folder = run_ppo("rgb", tmp_path, "--privileged", "--no_capture_video", "--env_kwargs=max_episode_steps=2")
     assert "NOT from pixels alone" in capsys.readouterr().out
     cli.main(["report", str(folder), f"--output={tmp_path / 'report'}"])
     assert "rgb with simulator state in training" in capsys.readouterr().out

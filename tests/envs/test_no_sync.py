@@ -58,7 +58,7 @@ class EmptyPhysics:
     def step(self, mask=None):
         pass
 
-    clear = remember = undo_failures = update_constants = update_poses = close = step
+    limit_drives = clear = remember = undo_failures = update_constants = update_poses = close = step
 
 
 @pytest.fixture
@@ -146,6 +146,8 @@ def test_an_update_stays_on_the_device(mode, spec):
     agent, config = default_agent(spec).to(META), configure(num_envs=4, num_steps=2, num_minibatches=2, update_epochs=1)
     with mode():
         inputs = {"state": torch.empty(8, spec.state_size, device=META), "privileged": torch.empty(8, 35, device=META)}
+        if not spec.privileged_size:
+            del inputs["privileged"]
         inputs["rgb"] = torch.empty(8, *(spec.image_shape or ()), dtype=torch.uint8, device=META)
         inputs = {key: value.unflatten(0, (2, 4)) for key, value in agent.prepare(inputs).items()}
         numbers, dones = torch.empty(2, 4, device=META), torch.empty(2, 4, dtype=torch.bool, device=META)
