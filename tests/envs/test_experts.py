@@ -114,12 +114,13 @@ def test_nothing_is_driven_through_the_table(make_env):
 def test_the_peg_is_not_driven_through_the_holes_wall(make_env):
     env = make_env("PegInsertionSide-v1", num_envs=16, control_mode="pd_ee_delta_pose")
     inserted = play_expert(env, env, seed=0).infos[-1]["success"]
-    radius, worst = env.world.variable("peg_half_sizes")[:, 1], []
+    (length, radius, _), worst = env.world.variable("peg_half_sizes").unbind(1), []
     for axis, sign in ((0, 1), (2, -1), (0, -1), (2, 1)):
         action = torch.zeros(16, 7)
         action[:, axis], action[:, 6] = sign, -1
         for _ in range(12):
             head = env.step(action)[4]["peg_head_pos_at_hole"]
-            inside = inserted & (head[:, 0] > -0.05)
-            worst.append((head[:, 1:].abs().amax(dim=1) / radius)[inside].max())
+            inserted &= head[:, 0] > -length  # One that is drawn out of the mouth may then pass beside the box.
+            worst += (head[:, 1:].abs().amax(dim=1) / radius)[inserted].tolist()
+    assert len(worst) > 16 * 12
     assert max(worst) < 1
