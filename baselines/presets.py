@@ -211,8 +211,9 @@ def ppo_preset(flags: dict[str, Any], sim_backend: str, device: torch.device) ->
         flags = flags | {"env_kwargs": {"reward_mode": "sparse"} | flags["env_kwargs"]}
     for_gpu = (flags.get("sized_for") or (device.type if sim_backend in _GPU_BACKENDS else "cpu")) == "cuda"
     for_backend = _TUNED_GPU if for_gpu else _TUNED_PHYSX_CPU if sim_backend == "physx_cpu" else {}
-    for_pixels = (_TUNED_RGB | _PRIVILEGED if flags.get("privileged") else _TUNED_RGB) if visual else {}
-    values = _TUNED | for_pixels | _for_task(flags) | for_backend | on_this_machine | flags
+    for_pixels = _TUNED_RGB if visual else {}
+    for_privileged = _PRIVILEGED if flags.get("privileged") else {}
+    values = _TUNED | for_pixels | for_privileged | _for_task(flags) | for_backend | on_this_machine | flags
     if values.get("privileged") or values.get("encoder") == "nature":  # Only these gain from several threads.
         values["torch_threads"] = flags.get("torch_threads")
     if "partial_reset" in flags and "partial_reset_until" not in flags:
@@ -230,7 +231,7 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     """The task's row: for learning from scratch, from demonstrations, or from a checkpoint."""
     env_id, obs_mode = flags["env_id"], flags.get("obs_mode", "state")
     task = task_with_preset(env_id)
-    kinds = ("state",) if obs_mode == "state" else ("privileged", "rgb", "state")[not flags.get("privileged") :]
+    kinds = ("privileged", "rgb", "state") if flags.get("privileged") else (obs_mode, "state")
     from_scratch = next((_TUNED_TASKS[task, kind] for kind in kinds if (task, kind) in _TUNED_TASKS), {})
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         from_scratch = from_scratch | _TUNED_RANDOMISED.get((task, obs_mode), {})

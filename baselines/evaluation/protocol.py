@@ -1,7 +1,6 @@
 """The benchmark's protocol: whole episodes from fixed seeds. Every success rate that we publish comes from here."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,6 +20,7 @@ from manibench.baselines.evaluation.departures import (
 )
 from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.baselines.evaluation.scores import Evaluation, Outcome
+from manibench.baselines.policies.loading import FilePath
 from manibench.baselines.policies.policy import Policy
 from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError, make
@@ -35,8 +35,6 @@ from manibench.envs.utils.tensors import leaves, merged, tree_map
 from manibench.wrappers.divergence import flag_divergence
 from manibench.wrappers.metrics import EpisodeMetrics
 from manibench.wrappers.task_meter import TaskMeter
-
-FilePath = str | os.PathLike[str]
 
 FIRST_PROTOCOL_ENV = 2**30 + 2**29
 """Episode i has the seed that env number FIRST_PROTOCOL_ENV + i would get, which no run trains or selects on."""

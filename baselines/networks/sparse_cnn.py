@@ -66,9 +66,8 @@ class SparseCnn(nn.Module):
         changes = torch.cat([self._largest_changes(chunk, background) for chunk in chunks]).float()
         if update_statistics:
             self.usual_change.lerp_(ranks.average(changes.mean(dim=0)), self.pace.clamp(min=1.0) / 100)
-        order = (
-            torch.arange(changes.shape[1], device=images.device) / changes.shape[1]
-        )  # Devices break ties differently.
+        # Devices break ties differently, so there must be none.
+        order = torch.arange(changes.shape[1], device=images.device) / changes.shape[1]
         surprise = (changes + order / 100) / (self.usual_change + _NOISE)
         chosen = surprise.topk(min(KEPT, changes.shape[1]), dim=1, sorted=False).indices
         return self._describe(images, background, chosen // self._columns, chosen % self._columns)
@@ -111,10 +110,9 @@ class SparseCnn(nn.Module):
         weights = changes.float().square()
         total = weights.sum(dim=2) + 1
         weights = weights / total[..., None]
-        x = (columns * PATCH + (weights * steps.repeat(PATCH)).sum(dim=2) + 0.5) * (2 / width) - 1
-        y = (rows * PATCH + (weights * steps[:, None].expand(PATCH, PATCH).flatten()).sum(dim=2) + 0.5) * (
-            2 / height
-        ) - 1
+        across, down = steps.repeat(PATCH), steps[:, None].expand(PATCH, PATCH).flatten()
+        x = (columns * PATCH + (weights * across).sum(dim=2) + 0.5) * (2 / width) - 1
+        y = (rows * PATCH + (weights * down).sum(dim=2) + 0.5) * (2 / height) - 1
         mean_colour = self.background.mean(dim=(0, 1)).clamp(0, 255)
         colours = torch.stack([(weights * channel).sum(dim=2) for channel in pixels.unbind(dim=3)], dim=2)
         centred = (pixels.flatten(2) >> 1).to(torch.int8) - (mean_colour / 2).to(torch.int8).repeat(PATCH**2)

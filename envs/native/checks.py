@@ -119,7 +119,7 @@ def _check_actor(actor: Actor) -> None:
         raise UsageError(f"{actor.name} is dynamic, so it needs a shape that collides. A marker is kind='kinematic'.")
     if actor.clearance is not None:
         check_float(f"The clearance of {actor.name}", actor.clearance, 0.0)
-        if actor.kind == "dynamic" or not all(isinstance(shape, Box) for shape in actor.shapes if shape.collides):
+        if actor.kind == "dynamic" or not all(isinstance(shape, Box) for shape in solid):
             raise UsageError(f"{actor.name} has a clearance, so it must be fixed or kinematic, and made of boxes.")
     if actor.resizable and actor.kind == "fixed":
         raise UsageError(f"{actor.name} is resizable, so it must not be fixed.")

@@ -1,5 +1,6 @@
 """What the backends do to each free body's spin after a control step."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -38,14 +39,20 @@ class Spins:
         kept = math.exp(-ANGULAR_DAMPING * substeps * step)
         return cls(model.jnt_dofadr[is_free] + 3, inertias, kept, substeps * step**2 if is_euler else 0.0)
 
+    @functools.cached_property
+    def _inverses(self) -> list[np.ndarray | None]:
+        """Of the inertias. None for a body such as a cube or a ball, which gains nothing."""
+        is_even = [np.array_equal(inertia, inertia[0, 0] * np.eye(3)) for inertia in self.inertias]
+        return [None if even else np.linalg.inv(inertia) for even, inertia in zip(is_even, self.inertias, strict=True)]
+
     def slow(self, qvel: np.ndarray) -> None:
         """Change `qvel` [num_envs, nv] in place."""
-        for first, inertia in zip(self.dofs, self.inertias, strict=True):
+        for first, inertia, inverse in zip(self.dofs, self.inertias, self._inverses, strict=True):
             spin = qvel[:, first : first + 3]
-            if np.ptp(inertia.diagonal()) or inertia[[0, 0, 1], [1, 2, 2]].any():  # A cube or a ball gains nothing.
+            if inverse is not None:
                 momentum = np.einsum("ij,ej->ei", inertia, spin)
                 torque = np.cross(spin, momentum)
-                gained = self.squared_steps * np.einsum("ei,ij,ej->e", torque, np.linalg.inv(inertia), torque)
+                gained = self.squared_steps * np.einsum("ei,ij,ej->e", torque, inverse, torque)
                 energy = np.einsum("ei,ei->e", spin, momentum)
                 spin /= np.sqrt(1 + gained / (energy + mujoco.mjMINVAL))[:, None]
             speed = np.sqrt(np.einsum("ei,ei->e", spin, spin))
