@@ -21,6 +21,7 @@ _SPEC_WHERE_ABSENT = {
     "encoder": "patches",
     "depth_channels": 0,
     "faintest_contrast": 160,
+    "keypoints_by_colour": False,
     "gated_actor": False,
     "pose_columns": (),
     "point_columns": (),

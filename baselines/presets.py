@@ -107,6 +107,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
+    ("PlaceSphere-v1", "rgb"): _GRASPING | {"learning_rate": 1.6e-3, "gamma": 0.85, "evaluations": 3},
     ("StackCube-v1", "state"): {
         **_GRASPING,
         "total_timesteps": 4_500_000,

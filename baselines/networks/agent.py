@@ -42,6 +42,8 @@ class AgentSpec:
     """How many of the image's channels, the last ones, are depth."""
     faintest_contrast: int = 260
     """The keypoint encoder ignores pixels with less, as nearly all of the table's grain has."""
+    keypoints_by_colour: bool = True
+    """Whether that encoder's filters read the pixels' colours. In checkpoints before format 4 they read contrasts."""
     gated_actor: bool = False
     """Whether the tuned networks' actor is a `GatedNetwork`. It is in runs that learn from demonstrations."""
     pose_columns: tuple[int, ...] = ()

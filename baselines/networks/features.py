@@ -42,9 +42,8 @@ class Features(nn.Module):
         self.keypoints = None
         if spec.image_shape is not None:
             _, _, channels = checked_image_shape(spec, 8)
-            self.keypoints = Keypoints(
-                (channels - spec.depth_channels) // 3, spec.depth_channels > 0, spec.faintest_contrast
-            )
+            cameras, has_depth = (channels - spec.depth_channels) // 3, spec.depth_channels > 0
+            self.keypoints = Keypoints(cameras, has_depth, spec.faintest_contrast, spec.keypoints_by_colour)
             self.point_normalizer = Normalizer(self.keypoints.size)
             self.size += self.keypoints.size
 

@@ -12,7 +12,7 @@ wp.set_module_options({"enable_backward": False})
 PLACES = 4
 """1, x, y and depth."""
 VALUES = 5
-"""1, and the contrasts of red, green, blue and depth."""
+"""1, and what the filters read of red, green, blue and depth."""
 
 Values = wp.types.vector(VALUES, float)
 Totals = wp.types.matrix((PLACES, VALUES), float)
@@ -25,12 +25,21 @@ def contrast_at(image: wp.array3d[wp.uint8], y: int, x: int, channel: int, reach
     return float(4 * int(image[y, x, channel]) - beside - above_and_below)
 
 
+@wp.func
+def colour_at(image: wp.array3d[wp.uint8], y: int, x: int, first: int) -> wp.vec3:
+    """As `keypoints.colour_of`."""
+    rgb = wp.vec3(float(image[y, x, first]), float(image[y, x, first + 1]), float(image[y, x, first + 2]))
+    mean = (rgb[0] + rgb[1] + rgb[2]) / 3.0
+    return 640.0 * (rgb - wp.vec3(mean)) / (mean + 80.0) + wp.vec3(1.5 * (mean - 128.0))
+
+
 @wp.kernel
 def column_sums(
     images: wp.array4d[wp.uint8],
     filters: wp.array3d[float],
     reach: int,
     faintest: float,
+    by_colour: bool,
     largest_score: float,
     sums: wp.array4d[float],
 ):
@@ -61,6 +70,9 @@ def column_sums(
             depth = float(image[y, x, depth_channel]) / 255.0
             depth_contrast = contrast_at(image, y, x, depth_channel, reach)
         if wp.abs(red) + wp.abs(green) + wp.abs(blue) + wp.abs(depth_contrast) >= faintest:
+            if by_colour:
+                colour = colour_at(image, y, x, 3 * camera)
+                red, green, blue = colour[0], colour[1], colour[2]
             score = wp.dot(coefficients, wp.vec4(red, green, blue, depth_contrast))
             weight = wp.exp(wp.clamp(score, -largest_score, largest_score))
             places = wp.vec4(1.0, float(2 * x + 1) / float(width) - 1.0, float(2 * y + 1) / float(height) - 1.0, depth)

@@ -18,6 +18,7 @@ def add_up(
     filters: wp.array3d[float],
     reach: int,
     faintest: int,
+    by_colour: bool,
     largest_score: float,
     sums: wp.array[float],
     row: int,
@@ -32,8 +33,9 @@ def weighted_sums(
     filters: wp.array3d[float],
     reach: int,
     faintest: int,
+    by_colour: bool,
     largest_score: float,
     sums: wp.array[float],
 ):
     row, camera = wp.tid()
-    add_up(images, filters, reach, faintest, largest_score, sums, row, camera)
+    add_up(images, filters, reach, faintest, by_colour, largest_score, sums, row, camera)

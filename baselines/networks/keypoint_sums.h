@@ -54,11 +54,20 @@ auto add_up_image = [&](const bool has_depth) __attribute__((always_inline)) {
             }
             for (int entry = 0; entry < count; entry++) {
                 const int x = start + listed[entry], first_byte = listed[entry] * stride;
-                float contrast[CHANNELS];
+                float read[CHANNELS];
+                for (int channel = 0; channel < channels; channel++) {
+                    read[channel] = contrasts[first_byte + offsets[channel]];
+                }
+                if (by_colour) {  // As `keypoints.colour_of`.
+                    const unsigned char* rgb = bytes + first_byte + offsets[0];
+                    const float mean = (rgb[0] + rgb[1] + rgb[2]) * (1.0f / 3), gain = 640 / (mean + 80);
+                    for (int channel = 0; channel < 3; channel++) {
+                        read[channel] = gain * (rgb[channel] - mean) + 1.5f * (mean - 128);
+                    }
+                }
                 Floats score = {};
                 for (int channel = 0; channel < channels; channel++) {
-                    contrast[channel] = contrasts[first_byte + offsets[channel]];
-                    score += weights[channel] * contrast[channel];
+                    score += weights[channel] * read[channel];
                 }
                 const Floats weight = exponential(score > limit ? limit : score < -limit ? -limit : score);
                 const float nearness = has_depth ? bytes[first_byte + offsets[3]] / 255.0f : 0.0f;
@@ -67,7 +76,7 @@ auto add_up_image = [&](const bool has_depth) __attribute__((always_inline)) {
                     const Floats placed = weight * where[place];
                     totals[place][0] += placed;
                     for (int channel = 0; channel < channels; channel++) {
-                        totals[place][1 + channel] += placed * contrast[channel];
+                        totals[place][1 + channel] += placed * read[channel];
                     }
                 }
             }

@@ -1,7 +1,7 @@
 """Finds where things are in an image: a spatial soft arg-max (Levine and others, 2016) over learned colour filters.
 
-The filters read each pixel's contrast, its difference from four pixels around it. That needs no picture of the empty
-scene, so cameras may move, and it changes little with the light or with the colour of a large surface.
+Only pixels that stand out from four pixels around them are looked at. That needs no picture of the empty scene, so
+cameras may move. The filters read a pixel's colour, which is even over a face, so a point lies at the face's centre.
 """
 
 import functools
@@ -16,9 +16,10 @@ FILTERS = 8
 """For each camera. The CPU's kernel holds them in the lanes of one vector."""
 
 _TEMPERATURE = 32
-"""Scores are divided by this. Contrast is four times a difference of bytes, so a score of 1 is a difference of 8."""
+"""Scores are divided by this."""
 _LARGEST_SCORE = 60.0
 """Scores are cut off here, so that their exponentials can be added in float32."""
+_AMOUNT_SCALE = 0.1
 _MOST_CAMERAS = 256
 """A pixel of all of them must fit in the `RUN` of keypoint_sums.h."""
 _FEWEST_PIXELS_FOR_A_THREAD = 32 * 64 * 64
@@ -27,14 +28,17 @@ _FEWEST_PIXELS_FOR_A_THREAD = 32 * 64 * 64
 class Keypoints(nn.Module):
     """Each filter gives one point: the mean of the pixels' places, weighted by the exponential of its score there.
 
-    A point is x and y from -1 to 1, and with depth also the mean depth byte over 255. Where no pixel scores well, it
-    is near zero.
+    A point is x and y from -1 to 1; with depth, the mean depth byte over 255; and its amount, a tenth of the log of
+    all that weight, which falls as a thing is hidden. Where no pixel scores well, all are near zero.
     """
 
-    def __init__(self, cameras: int, with_depth: bool, faintest: int = 160) -> None:
-        """Pixels whose channels' contrasts add up to less than `faintest` are ignored."""
+    def __init__(self, cameras: int, with_depth: bool, faintest: int = 160, by_colour: bool = True) -> None:
+        """Pixels whose channels' contrasts add up to less than `faintest` are ignored.
+
+        Without `by_colour`, as in checkpoints before format 4, the filters read the contrasts, and there is no amount.
+        """
         super().__init__()
-        self._faintest = faintest
+        self._faintest, self._by_colour = faintest, by_colour
         if cameras > _MOST_CAMERAS:
             raise UsageError(f"The keypoint encoder takes at most {_MOST_CAMERAS} cameras, got {cameras}.")
         hues = torch.eye(3) - 1 / 3
@@ -42,8 +46,8 @@ class Keypoints(nn.Module):
         colours = nn.functional.normalize(torch.cat([hues, -hues, brightness, -brightness]), dim=1)
         self.filters = nn.Parameter(nn.functional.pad(colours, (0, 1)).T.repeat(cameras, 1, 1))
         """[cameras, 4, FILTERS], on red, green, blue and depth. They start as six hues, bright and dark."""
-        self.coordinates = 3 if with_depth else 2
-        self.size = cameras * self.coordinates * FILTERS
+        self._places = 3 if with_depth else 2
+        self.size = cameras * (self._places + by_colour) * FILTERS
         self.num_threads = 1
         """For a CPU. The result does not depend on it."""
 
@@ -62,19 +66,23 @@ class Keypoints(nn.Module):
         The points are [n, cameras, coordinates, FILTERS]. The slopes [n, cameras, coordinates, 4, FILTERS] are each
         coordinate's derivatives by its filter's four weights. Neither has a gradient: see `along`.
         """
-        filters = self.filters.detach() / _TEMPERATURE
+        arguments = images, self.filters.detach() / _TEMPERATURE, self._faintest, self._by_colour
         if torch.compiler.is_compiling():  # Neither `torch.compile` nor an export can trace Warp's kernels.
-            sums = weighted_sums(images, filters, self._faintest)
+            sums = weighted_sums(*arguments)
         elif images.is_cpu:
-            sums = _weighted_sums_on_cpu(images, filters, self._faintest, self.num_threads)
+            sums = _weighted_sums_on_cpu(*arguments, self.num_threads)
         elif has_gpu_kernel(images.device):
-            sums = _weighted_sums_on_gpu(images, filters, self._faintest)
+            sums = _weighted_sums_on_gpu(*arguments)
         else:
-            sums = weighted_sums(images, filters, self._faintest)
-        means = sums[:, :, : 1 + self.coordinates] / (1 + sums[:, :, :1, :1])  # As if one blank pixel lay at zero.
-        points = means[:, :, 1:, 0]
-        covariances = means[:, :, 1:, 1:] - points[:, :, :, None] * means[:, :, :1, 1:]
-        return points, covariances / _TEMPERATURE
+            sums = weighted_sums(*arguments)
+        total = 1 + sums[:, :, :1, :1]  # As if one blank pixel lay at zero.
+        means = sums[:, :, : 1 + self._places] / total
+        points, mean_values = means[:, :, 1:, 0], means[:, :, :1, 1:]
+        slopes = means[:, :, 1:, 1:] - points[:, :, :, None] * mean_values
+        if self._by_colour:
+            points = torch.cat([points, _AMOUNT_SCALE * total[:, :, 0].log()], dim=2)
+            slopes = torch.cat([slopes, _AMOUNT_SCALE * mean_values], dim=2)
+        return points, slopes / _TEMPERATURE
 
     def along(self, slopes: Tensor) -> Tensor:
         """[n, size]: the slopes times the filters. To first order, it changes with the filters as the points do.
@@ -84,11 +92,17 @@ class Keypoints(nn.Module):
         return (slopes * self.filters[:, None]).sum(dim=3).flatten(1)
 
 
-def weighted_sums(images: Tensor, filters: Tensor, faintest: int) -> Tensor:
+def colour_of(rgb: Tensor) -> Tensor:
+    """What the filters read of bytes [..., 3]: the hue, which shading changes little, and a part of the brightness."""
+    mean = rgb.mean(dim=-1, keepdim=True)
+    return 640 * (rgb - mean) / (mean + 80) + 1.5 * (mean - 128)
+
+
+def weighted_sums(images: Tensor, filters: Tensor, faintest: int, by_colour: bool) -> Tensor:
     """Sum exp(score) * place * value over the pixels, to [n, cameras, 4 places, 5 values, FILTERS].
 
-    The places are 1, x, y and depth. The values are 1 and the four contrasts. Pixels too near the edge to have all
-    their neighbours are left out.
+    The places are 1, x, y and depth. The values are 1, the colour and the depth's contrast; or 1 and the four
+    contrasts. Pixels too near the edge to have all their neighbours are left out.
     """
     count, height, width, channels = images.shape
     cameras, reach = len(filters), _reach(images)
@@ -101,16 +115,17 @@ def weighted_sums(images: Tensor, filters: Tensor, faintest: int) -> Tensor:
     around = pixels[:, :, inner, before] + pixels[:, :, inner, after]
     around = around + pixels[:, :, before, inner] + pixels[:, :, after, inner]
     contrast = 4 * centres - around
-    scores = (contrast @ filters[:, None]).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
+    read = torch.cat([colour_of(centres[..., :3]), contrast[..., 3:]], dim=4) if by_colour else contrast
+    scores = (read @ filters[:, None]).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
     weights = torch.where(contrast.abs().sum(dim=4, keepdim=True) >= faintest, scores.exp(), 0.0)
 
     x, y = ((2 * torch.arange(size, device=images.device)[inner] + 1) / size - 1 for size in (width, height))
-    values = nn.functional.pad(contrast, (1, 0), value=1.0).flatten(2, 3).transpose(2, 3)
+    values = nn.functional.pad(read, (1, 0), value=1.0).flatten(2, 3).transpose(2, 3)
     places = (1.0, x[:, None], y[:, None, None], centres[..., 3:] / 255)
     return torch.stack([values @ (weights * place).flatten(2, 3) for place in places], dim=2)
 
 
-def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, faintest: int, num_threads: int) -> Tensor:
+def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, faintest: int, by_colour: bool, num_threads: int) -> Tensor:
     import warp as wp  # It takes a second, which a run from state need not wait for.
 
     from manibench.baselines.networks import keypoint_kernel
@@ -118,7 +133,7 @@ def _weighted_sums_on_cpu(images: Tensor, filters: Tensor, faintest: int, num_th
 
     start_warp()
     sums = filters.new_empty(len(images), len(filters), 4, 5, FILTERS)
-    settings = [wp.from_torch(filters.contiguous()), _reach(images), faintest, _LARGEST_SCORE]
+    settings = [wp.from_torch(filters.contiguous()), _reach(images), faintest, by_colour, _LARGEST_SCORE]
 
     def add_up(some_images: Tensor, their_sums: Tensor) -> None:
         arguments = [wp.from_torch(some_images.contiguous()), *settings, wp.from_torch(their_sums.view(-1))]
@@ -145,7 +160,7 @@ def has_gpu_kernel(device: torch.device) -> bool:
     return describe_gpu(device) is not None
 
 
-def _weighted_sums_on_gpu(images: Tensor, filters: Tensor, faintest: int) -> Tensor:
+def _weighted_sums_on_gpu(images: Tensor, filters: Tensor, faintest: int, by_colour: bool) -> Tensor:
     """The kernel adds up each column, and torch adds the columns. This has never run on a GPU.
 
     It runs on torch's current stream and in torch's memory, and never waits. So a CUDA graph can capture it, once a
@@ -160,8 +175,8 @@ def _weighted_sums_on_gpu(images: Tensor, filters: Tensor, faintest: int) -> Ten
     reach = _reach(images)
     columns = (len(images), len(filters), images.shape[2] - 2 * reach)
     sums = filters.new_empty(*columns, PLACES * VALUES * FILTERS)
-    arguments = [wp.from_torch(images), wp.from_torch(filters), reach, faintest, _LARGEST_SCORE, wp.from_torch(sums)]
-    launch(column_sums, (*columns, FILTERS), images.device, *arguments)
+    arguments = [wp.from_torch(images), wp.from_torch(filters), reach, faintest, by_colour, _LARGEST_SCORE]
+    launch(column_sums, (*columns, FILTERS), images.device, *arguments, wp.from_torch(sums))
     return sums.sum(dim=2).unflatten(2, (PLACES, VALUES, FILTERS))
 
 

@@ -20,6 +20,10 @@ _GAIN, _COLOUR_GAIN, _AMOUNT_GAIN = 0.3, 16.0, 5.0
 """They set how sharp the first scores are, and how fast Adam moves them."""
 _NOISE = 8
 """Of 255. A change of this size counts for as much as is usual, in a patch that never changes."""
+_SMALLEST_CHANGE = 32
+"""Of 255. A pixel that has changed by less is background, so that another renderer's shading moves no point."""
+_UNCHANGED, _LARGEST_SCORE = -10.0, 60.0
+"""The amount of a patch in which nothing has changed, and where scores are cut off to add up in float32."""
 _IMAGES_FOR_STATISTICS, _FIRST_PACE, _LAST_PACE = 16, 48.0, 0.001
 _CACHED_BYTES = 400_000
 """A CPU compares images in chunks of this size, which stay in its cache."""
@@ -49,7 +53,7 @@ class SparseCnn(nn.Module):
         directions = nn.functional.normalize(torch.randn(channels, POINTS // 2), dim=0)
         self.colour_score = nn.Parameter(torch.cat([directions, -directions], dim=1))
         """A shortcut from a patch's colour. With it, some point starts on almost any small thing of its own colour."""
-        self.size = 2 * POINTS
+        self.size = 3 * POINTS
 
     def select(self, images: Tensor, update_statistics: bool) -> tuple[Tensor, Tensor]:
         """From uint8 [n, height, width, channels], the patches that have changed most, for what is usual in each.
@@ -73,16 +77,18 @@ class SparseCnn(nn.Module):
         return self._describe(images, background, chosen // self._columns, chosen % self._columns)
 
     def forward(self, patches: Tensor, summaries: Tensor) -> Tensor:
-        """[n, size]: each point's x, and then each one's y."""
+        """[n, size]: each point's x, then each one's y, then a tenth of the log of each one's weight."""
         rows, gain = summaries.flatten(0, 1), _GAIN
         hidden = nn.functional.linear(
             patches.flatten(0, 1).float(), gain / 64 * self.embed.weight, gain * self.embed.bias
         )
         hidden = hidden.addmm_(rows, self.embed_summary.weight.T, alpha=gain / 3).relu_()
         scores = (hidden @ self.score).addmm_(rows[:, 3:], self.colour_score, alpha=_COLOUR_GAIN)
-        x, y, amount = summaries[..., :3].split(1, dim=2)
-        weights = torch.add(scores.view(-1, summaries.shape[1], POINTS), amount, alpha=_AMOUNT_GAIN).softmax(dim=1)
-        return torch.cat([(weights * x).sum(dim=1), (weights * y).sum(dim=1)], dim=1)
+        scores = scores.add_(rows[:, 2:3], alpha=_AMOUNT_GAIN).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
+        places = nn.functional.pad(summaries[..., :2], (0, 1), value=1.0)
+        sums = places.mT @ scores.exp().view(-1, summaries.shape[1], POINTS)
+        total = sums[:, 2:] + 1e-4
+        return torch.cat([sums[:, :2] / total, total.log() / 10], dim=1).flatten(1)
 
     def _follow(self, images: Tensor) -> None:
         """The background starts as the first images' mean."""
@@ -107,8 +113,9 @@ class SparseCnn(nn.Module):
             for source, index in ((images, starts + lines), (background, lines))
         )
         changes = functools.reduce(torch.maximum, _difference(pixels, behind).unbind(dim=3))
+        changes = changes.clamp_(min=_SMALLEST_CHANGE).sub_(_SMALLEST_CHANGE)
         weights = changes.float().square()
-        total = weights.sum(dim=2) + 1
+        total = weights.sum(dim=2).clamp_(min=1)
         weights = weights / total[..., None]
         across, down = steps.repeat(PATCH), steps[:, None].expand(PATCH, PATCH).flatten()
         x = (columns * PATCH + (weights * across).sum(dim=2) + 0.5) * (2 / width) - 1
@@ -116,7 +123,8 @@ class SparseCnn(nn.Module):
         mean_colour = self.background.mean(dim=(0, 1)).clamp(0, 255)
         colours = torch.stack([(weights * channel).sum(dim=2) for channel in pixels.unbind(dim=3)], dim=2)
         centred = (pixels.flatten(2) >> 1).to(torch.int8) - (mean_colour / 2).to(torch.int8).repeat(PATCH**2)
-        summaries = torch.cat([torch.stack([x, y, total.log() / 10], dim=2), (colours - mean_colour) / 128], dim=2)
+        amounts = torch.where(total > 1, total.log() / 10, _UNCHANGED)
+        summaries = torch.cat([torch.stack([x, y, amounts], dim=2), (colours - mean_colour) / 128], dim=2)
         return torch.cat([centred, (changes >> 1).to(torch.int8)], dim=2), summaries
 
 

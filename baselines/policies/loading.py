@@ -129,8 +129,11 @@ def _changes_since(checkpoint: Checkpoint) -> list[str]:
 
 def as_trained(spec: AgentSpec, checkpoint: Checkpoint) -> AgentSpec:
     """`spec`, with the choices of the release that wrote the checkpoint."""
-    names = ("gripper_velocities", "variance_floor", "encoder", "depth_channels", "faintest_contrast", "gated_actor")
-    return replace(spec, **{name: getattr(checkpoint.spec, name) for name in (*names, "pose_columns", "point_columns")})
+    names = (
+        "gripper_velocities", "variance_floor", "encoder", "depth_channels", "faintest_contrast", "keypoints_by_colour",
+        "gated_actor", "pose_columns", "point_columns",
+    )  # fmt: skip
+    return replace(spec, **{name: getattr(checkpoint.spec, name) for name in names})
 
 
 def _wrap_as_recorded(wrap: Wrap, record: MethodRecord, path: FilePath, env: gymnasium.Env) -> gymnasium.Env:
