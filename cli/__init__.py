@@ -22,6 +22,7 @@ _COMMANDS = {
     "evaluate": ("manibench.cli.evaluate", "measure a checkpoint by the benchmark's protocol"),
     "demos": ("manibench.cli.demos", "record successful episodes of a scripted expert or a checkpoint"),
     "replay": ("manibench.cli.replay", "replay trajectories, to other observations or actions, or to video"),
+    "join": ("manibench.cli.join", "make a trajectory file of the episodes that a stopped recording left"),
     "export": ("manibench.cli.export", "convert a checkpoint or a trajectory file for another program"),
     "sweep": ("manibench.cli.sweep", "train tasks by seeds, and skip what is finished"),
     "report": ("manibench.cli.report", "draw learning curves and a table from runs"),

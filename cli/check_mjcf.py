@@ -21,6 +21,7 @@ from manibench.envs.native.settings import resolve
 from manibench.envs.rendering.parts import GAMMA
 from manibench.envs.rendering.rig import CameraRig
 from manibench.envs.utils.errors import SimulationError, UsageError
+from manibench.envs.utils.files import atomic_path
 
 _MENAGERIE = """agilex_piper aloha arx_l5 dynamixel_2r flexiv_rizon4 franka_emika_panda franka_fr3 franka_fr3_v2
 i2rt_yam kinova_gen3 kuka_iiwa_14 leap_hand low_cost_robot_arm rethink_robotics_sawyer robotiq_2f85 robotiq_2f85_v4
@@ -177,7 +178,8 @@ def _share_in_the_files_colours(env: TaskEnv, model: mujoco.MjModel, picture: Pa
     rgb, albedo, bodies = (images[kind][0].numpy() for kind in ("rgb", "albedo", "segmentation"))
     if picture:
         picture.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.where(bodies > 0, rgb, _BACKGROUND)).save(picture)
+        with atomic_path(picture) as scratch:
+            Image.fromarray(np.where(bodies > 0, rgb, _BACKGROUND)).save(scratch, "png")
     names, right = [link.name for link in env.world.scene.bodies], np.zeros(bodies.shape[:2], bool)
     for geom in (geom for geom in scene.geoms[: scene.ngeom] if geom.objtype == mujoco.mjtObj.mjOBJ_GEOM):
         body = model.body(model.geom_bodyid[geom.objid])

@@ -1,5 +1,6 @@
 """`manibench demos`"""
 
+import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,22 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 import tyro
 from tqdm import tqdm
 
 from manibench.baselines.evaluation.episodes import Player
+from manibench.baselines.policies.checkpoints import read_checkpoint
 from manibench.baselines.policies.inputs import action_bounds
 from manibench.cli.actors import choose_actor
 from manibench.cli.options import NewEpisodeOptions, TaskId
-from manibench.cli.recording import envs_that_fit, observation_arguments
-from manibench.data.trajectories.writer import check_new_trajectory
-from manibench.envs import UsageError, import_tasks, make
+from manibench.cli.recording import envs_that_fit, observation_arguments, say_how_maniskill_replays
+from manibench.data.trajectories.writer import TrajectoryWriter, describe_recording
+from manibench.envs import BatchedEnv, UsageError, import_tasks, make
 from manibench.envs.core.seeding import SEED_STRIDE, EpisodeRandom
 from manibench.envs.utils.errors import check_float, check_int
 from manibench.envs.utils.tensors import merged
-from manibench.wrappers import RecordEpisode
 from manibench.wrappers.base import BatchedWrapper
+from manibench.wrappers.episode_buffer import EpisodeBuffer
 from manibench.wrappers.replaying import ActionLabels
 
 _MOST_TRIES_PER_SUCCESS, _FEWEST_TRIES = 50, 200
@@ -31,7 +34,10 @@ _NOISE_STREAM = 100
 
 @dataclass(frozen=True)
 class Options(NewEpisodeOptions):
-    """Record successful episodes of the scripted expert, or of a checkpoint, in ManiSkill's trajectory format."""
+    """Record successful episodes of the scripted expert, or of a checkpoint, in ManiSkill's trajectory format.
+
+    If it is stopped, the same command carries on.
+    """
 
     task: TaskId = None
     """By default, the checkpoint's."""
@@ -77,16 +83,25 @@ def main(argv: Sequence[str], prog: str) -> None:
     arguments |= {"sim_backend": actor.backend(options.sim_backend)} | options.machine()
     with make(**arguments, num_envs=envs_that_fit(arguments, options.num_envs, options.count)) as env:
         act, name = actor.build(env), f"trajectory.{env.obs_mode}.{env.control_mode}.h5"
-        check_new_trajectory(output := options.output or Path("demos", arguments["env_id"], name))
-        source: dict[str, Any] = {"source_type": "motionplanning", "source_desc": "manibench's scripted expert"}
-        if options.checkpoint is not None:
-            source = {"source_type": "rl", "source_desc": f"The policy {options.checkpoint}"}
-        saving: dict[str, Any] = {"save_trajectory": True, "save_video": False, "save_on_reset": False}
-        labels = ActionLabels(env) if options.noise else None
-        with RecordEpisode(labels or env, output.parent, trajectory_name=output.stem, **saving, **source) as recorder:
-            outcomes = _FirstOutcomes(recorder if labels is None else _Noise(recorder, options.noise, labels))
-            failures = _collect(recorder, outcomes, Player(actor.wrap(outcomes), act), options.count, options.seed)
-    print(f"Wrote {options.count:,} episodes to {output}. {failures:,} more failed, and were left out.")
+        output = options.output or Path("demos", arguments["env_id"], name)
+        with TrajectoryWriter(output, _header(env, options)) as writer:
+            labels = ActionLabels(env) if options.noise else None
+            buffer = EpisodeBuffer(labels or env, writer)
+            outcomes = _FirstOutcomes(buffer if labels is None else _Noise(buffer, options.noise, labels))
+            failures = _collect(buffer, outcomes, Player(actor.wrap(outcomes), act), options.count, options.seed)
+        print(f"Wrote {options.count:,} episodes to {output}. {failures:,} more failed, and were left out.")
+        say_how_maniskill_replays(env)
+
+
+def _header(env: BatchedEnv, options: Options) -> dict[str, Any]:
+    command: dict[str, Any] = {"name": "demos", "--seed": options.seed, "--noise": options.noise}
+    if options.checkpoint is None:
+        return describe_recording(env, command, source_type="motionplanning", source_desc="manibench's scripted expert")
+    digest = hashlib.sha256()
+    for weights in read_checkpoint(options.checkpoint).weights.values():
+        digest.update(weights.numpy().tobytes())
+    command["weights"] = digest.hexdigest()[:16]
+    return describe_recording(env, command, source_type="rl", source_desc=f"The policy {options.checkpoint}")
 
 
 class _Noise(BatchedWrapper):
@@ -126,21 +141,24 @@ class _FirstOutcomes(BatchedWrapper):
         return result
 
 
-def _collect(recorder: RecordEpisode, outcomes: _FirstOutcomes, player: Player, count: int, seed: int) -> int:
+def _collect(buffer: EpisodeBuffer, outcomes: _FirstOutcomes, player: Player, count: int, seed: int) -> int:
     """Write the first `count` seeds that succeed, in their order, however long each takes. Returns how many failed."""
-    saved = tried = 0
-    with tqdm(total=count, unit=" episodes") as progress:
+    saved, last = buffer.writer.count, buffer.writer.last_entry()
+    tried = 0 if last is None else last["manibench"]["seed"] // SEED_STRIDE + 1
+    if saved > count:
+        raise UsageError(f"--count is {count:,}, and the unfinished {buffer.writer.path} has {saved:,} already.")
+    with tqdm(total=count, initial=saved, unit=" episodes") as progress:
         while saved < count:
             if tried - saved >= _FEWEST_TRIES + _MOST_TRIES_PER_SUCCESS * saved:
-                raise UsageError(f"Only {saved} of {tried} episodes succeeded. They are in {recorder.trajectory_path}.")
-            player.reset(seed=[seed + (tried + i) * SEED_STRIDE for i in range(recorder.num_envs)])
+                raise UsageError(f"Only {saved} of {tried} episodes succeeded.")
+            player.reset(seed=[seed + (tried + i) * SEED_STRIDE for i in range(buffer.num_envs)])
             for _ in player.steps():
                 solved_before = outcomes.solved.cumsum(0) - outcomes.solved.long()
                 needed = solved_before < count - saved
                 if not (outcomes.running & needed).any():
                     break
             kept = outcomes.solved & needed
-            recorder.flush_trajectory(lengths=outcomes.lengths * kept)
+            buffer.finish(np.arange(buffer.num_envs), lengths=(outcomes.lengths * kept).numpy())
             saved += int(kept.sum())
             tried += int(needed.sum())
             progress.update(saved - progress.n)

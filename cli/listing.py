@@ -22,6 +22,7 @@ from manibench.envs.tasks.fields import field_defaults
 from manibench.envs.tasks.registry import TASKS, check_task_id
 from manibench.envs.tasks.task import all_sensors
 from manibench.envs.utils.assets import NO_MANISKILL
+from manibench.envs.utils.files import atomic_path, write_text
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,9 @@ def main(argv: Sequence[str], prog: str) -> None:
         folder = options.gallery.with_suffix("")
         folder.mkdir(parents=True, exist_ok=True)
         for env_id in TASKS:
-            Image.fromarray(picture(env_id)).save(folder / _picture_name(env_id), quality=85)
-        options.gallery.write_text(gallery_page(folder.name), encoding="utf-8")
+            with atomic_path(folder / _picture_name(env_id)) as scratch:
+                Image.fromarray(picture(env_id)).save(scratch, "jpeg", quality=85)
+        write_text(options.gallery, gallery_page(folder.name))
         print(f"Wrote {options.gallery}")
     elif options.task is not None:
         print(describe(env_id := check_task_id(options.task)))

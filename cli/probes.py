@@ -117,7 +117,7 @@ def _backend(name: str) -> str:
         tempfile.TemporaryDirectory() as folder,
         make("PushCube-v1", num_envs=2, obs_mode="rgb", render_mode="sensors", sim_backend=name, num_threads=1) as env,
     ):
-        recorder, before = RecordEpisode(env, folder), env.render()
+        recorder, before = RecordEpisode(env, folder, save_trajectory=False), env.render()
         for _ in range(3):
             recorder.step(torch.ones(2, 8))
         video = recorder.flush_video()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from manibench.envs import make
+from manibench.envs import BatchedEnv, make
 from manibench.envs.utils.errors import check_int
 from manibench.envs.utils.memory import available_memory, check_fits
 from manibench.envs.utils.tensors import leaves, merged
@@ -20,6 +20,11 @@ def observation_arguments(
     size = dict.fromkeys(("width", "height"), check_int("--image_size", image_size))
     named = {name: size for name, value in arguments.get("sensor_configs", {}).items() if isinstance(value, dict)}
     return merged(arguments | modes, {"sensor_configs": size | named})
+
+
+def say_how_maniskill_replays(env: BatchedEnv) -> None:
+    if env.sim_backend.startswith("mujoco"):
+        print("For ManiSkill's replay_trajectory, add --use_first_env_state: its seeds start other episodes than ours.")
 
 
 def envs_that_fit(arguments: dict[str, Any], wanted: int | None, episodes: int, steps: int | None = None) -> int:

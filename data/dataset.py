@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from manibench.data.packed import PackedArrays
+from manibench.data.trajectories.conditions import control_freq, differences
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError
 from manibench.envs.utils.errors import check_int
@@ -34,7 +35,7 @@ class TrajectoryDataset(Dataset):
     temporary file in the cache folder. It works in a `DataLoader`'s workers.
 
     Args:
-        paths: one .h5 file, or several with the same task, observations and control mode.
+        paths: one .h5 file, or several with the same task, observations, cameras, control mode and control rate.
         success_only: leave out the episodes whose last step was not a success.
         obs_horizon: `obs` becomes this many observations, ending with the present one. Before an episode's start the
             first is repeated, and `obs_is_pad` is true.
@@ -65,9 +66,8 @@ class TrajectoryDataset(Dataset):
             self.env_kwargs = files[0].env_kwargs
             """`make(**env_kwargs)` builds the task."""
             for number, file in enumerate(files):
-                for name in ("env_id", "obs_mode", "control_mode"):
-                    if (value := file.env_kwargs.get(name)) != self.env_kwargs.get(name):
-                        raise UsageError(f"{file.path} has {name} {value!r}, unlike {self._paths[0]}.")
+                if changed := list(differences(_meaning(file.env_kwargs), _meaning(self.env_kwargs))):
+                    raise UsageError(f"{file.path} cannot join {self._paths[0]}: it has {'; '.join(changed)}.")
                 episodes += [
                     (number, index, episode["elapsed_steps"])
                     for index, episode in enumerate(file.episodes)
@@ -136,6 +136,14 @@ class TrajectoryDataset(Dataset):
                 if sample is None or any(np.size(array) >= _IMAGE_VALUES for array in leaves(sample)):
                     del keys[name]
         return keys
+
+
+def _meaning(env_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What decides the meaning of an item's observation and action."""
+    meaning = {name: env_kwargs.get(name) for name in ("env_id", "obs_mode", "control_mode")}
+    if meaning["obs_mode"] not in (None, "state", "state_dict", "none"):
+        meaning["sensor_configs"] = env_kwargs.get("sensor_configs", {})
+    return meaning | {"control_freq": control_freq(env_kwargs)}
 
 
 def _take(arrays: Any, rows: Any) -> Any:

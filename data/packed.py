@@ -1,18 +1,15 @@
 """Episodes' small arrays, end to end in files that are mapped into memory. HDF5 is too slow to ask for each sample."""
 
 import contextlib
-import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from manibench.envs import UsageError
 from manibench.envs.utils.cache import cache_dir, writable
+from manibench.envs.utils.files import Scratch
 from manibench.envs.utils.tensors import leaves, tree_map
 
 
@@ -20,8 +17,10 @@ class PackedArrays:
     """`arrays` is shaped like each episode's nested dict. A pickled copy reads the same files, while they last."""
 
     def __init__(self, episodes: Iterable[dict[str, Any]]) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="dataset-", dir=writable(cache_dir())))
-        weakref.finalize(self, _remove, self._folder, os.getpid())
+        scratch = Scratch(writable(cache_dir()) / "dataset")
+        weakref.finalize(self, scratch.remove)
+        self._folder = scratch.path
+        self._folder.mkdir(mode=0o700)
         self._layout: dict[str, Any] = {}
         """For each array, its dtype and the shape of a row."""
         with contextlib.ExitStack() as stack:
@@ -56,8 +55,3 @@ class PackedArrays:
         return tree_map(
             lambda form: np.asarray(np.memmap(next(paths), form[0], "r")).reshape(-1, *form[1]), self._layout
         )
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # And not a fork.
-        shutil.rmtree(folder, ignore_errors=True)

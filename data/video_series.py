@@ -1,6 +1,6 @@
 """One stream of frames, cut into numbered video files."""
 
-import uuid
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from manibench.data.video import VideoWriter
 from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.files import Scratch
 
 
 class VideoSeries:
@@ -24,7 +25,10 @@ class VideoSeries:
     def add_frame(self) -> None:
         frame = np.asarray(self._draw())
         if self._writer is None:
-            self._writer = VideoWriter(self._folder / f".{uuid.uuid4().hex}.tmp", len(frame), frame.shape[1], self._fps)
+            with contextlib.ExitStack() as stack:
+                path = stack.enter_context(Scratch(self._folder / "video"))
+                self._writer = VideoWriter(path, len(frame), frame.shape[1], self._fps)
+                self._scratch = stack.pop_all()
         self._writer.write(frame)
         self.frames += 1
 
@@ -34,11 +38,9 @@ class VideoSeries:
         writer, self._writer, self.frames = self._writer, None, 0
         if writer is None:
             return None
-        try:
+        with self._scratch:
             writer.close()
             return writer.path.replace(self._claim_path(name, suffix)) if save else None
-        finally:
-            writer.path.unlink(missing_ok=True)
 
     def _claim_path(self, name: str | None, suffix: str) -> Path:
         def path_of(*parts: str) -> Path:

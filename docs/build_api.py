@@ -14,7 +14,13 @@ from manibench.envs.utils.docstrings import attribute_docstrings
 from manibench.envs.world.bodies import ActorView, ArticulationView
 from manibench.envs.world.robot import RobotView
 
-PACKAGES = ("manibench.envs", "manibench.wrappers", "manibench.baselines", "manibench.envs.tasks")
+PACKAGES = (
+    "manibench.envs",
+    "manibench.wrappers",
+    "manibench.wrappers.sb3",
+    "manibench.baselines",
+    "manibench.envs.tasks",
+)
 REACHED = (TaskEnv, RobotView, ActorView, ArticulationView)
 """Classes whose instances users are handed, and never import."""
 

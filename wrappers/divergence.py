@@ -25,7 +25,7 @@ def flag_divergence(env: BatchedEnv, observation: Any, reward: Tensor) -> Tensor
 
 def save_dumps(env: BatchedEnv, action: Any, folder: Path) -> None:
     """For each of `env.diverged`, a trajectory of one step: the action, from the state that the env was left in."""
-    from manibench.data.trajectories.writer import TrajectoryWriter
+    from manibench.data.trajectories.writer import TrajectoryWriter, describe_recording, is_taken
 
     state, seeds = env.get_state_dict(), env.episode_seeds().tolist()
     parts = [action[name] for name in env.single_action_space] if isinstance(action, Mapping) else [action]  # type: ignore[attr-defined]
@@ -34,7 +34,7 @@ def save_dumps(env: BatchedEnv, action: Any, folder: Path) -> None:
     for index in env.diverged.tolist()[: max(0, MOST_DUMPS - len(list(folder.glob("*.h5"))))]:
         seed, episode, short_seed = seeds[index]
         path = folder / f"seed{seed}_episode{episode}_step{int(env.elapsed_steps[index])}.h5"
-        if path.exists():  # A resumed run has come by here before.
+        if is_taken(path):  # A resumed run has come by here before.
             continue
         arrays = {
             "actions": actions[[index]].float().numpy(),
@@ -42,7 +42,7 @@ def save_dumps(env: BatchedEnv, action: Any, folder: Path) -> None:
             "terminated": np.array([False]),
             "truncated": np.array([True]),
         }
-        writer = TrajectoryWriter(path, env, source_type="divergence")
+        writer = TrajectoryWriter(path, describe_recording(env, source_type="divergence"))
         entry = {"episode_seed": short_seed, "control_mode": env.control_mode, "elapsed_steps": 1, "reset_kwargs": {}}
         writer.add(arrays, entry)
-        writer.close()
+        writer.finish()

@@ -1,7 +1,8 @@
 """Cuts a batch's steps into each env's episodes."""
 
+import sys
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import gymnasium
@@ -10,6 +11,7 @@ import torch
 
 from manibench.data.trajectories.writer import TrajectoryWriter
 from manibench.envs import UsageError
+from manibench.envs.utils.memory import available_memory
 from manibench.envs.utils.tensors import leaves, tree_map
 from manibench.wrappers.base import BatchedWrapper, find_wrapper
 from manibench.wrappers.single import CPUGymWrapper
@@ -19,7 +21,7 @@ class EpisodeBuffer(BatchedWrapper):
     """Holds the steps of the episodes that are under way, and nothing older."""
 
     def __init__(
-        self, env: gymnasium.Env, writer: TrajectoryWriter, successes_only: bool, left_out: Collection[str]
+        self, env: gymnasium.Env, writer: TrajectoryWriter, successes_only: bool = False, left_out: Collection[str] = ()
     ) -> None:
         super().__init__(env)
         self._base, self.writer = self.base_env, writer
@@ -29,6 +31,18 @@ class EpisodeBuffer(BatchedWrapper):
         self._lengths = np.zeros(self._base.num_envs, np.int64)
         self._first: dict[str, Any] = {}
         self._at_reset: dict[str, Any] | None = None
+        self.notes: Sequence[Mapping[str, Any]] = ()
+        """For each env, anything more that its episode's entry is to have under "manibench"."""
+
+    def warn_if_too_large(self) -> None:
+        base = self._base
+        size = base.max_episode_steps * sum(leaf.nbytes for leaf in leaves(base._init_raw_obs))
+        if size > (free := available_memory()):
+            print(
+                f"Warning: RecordEpisode holds up to {size / 1e9:,.1f} GB of observations until the episodes end, and "
+                f"{free / 1e9:,.1f} GB is free. For videos alone, pass save_trajectory=False.",
+                file=sys.stderr,
+            )
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = super().reset(seed, options)
@@ -38,7 +52,7 @@ class EpisodeBuffer(BatchedWrapper):
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step the env, and keep what happened."""
         if action is None:
-            raise UsageError("A trajectory needs an action at every step, got None.")
+            raise UsageError("A trajectory needs an action at every step, got None. Or pass save_trajectory=False.")
         if not self._lengths.all():
             self._begin()
         observation, reward, terminated, truncated, info = result = super().step(action)
@@ -75,6 +89,7 @@ class EpisodeBuffer(BatchedWrapper):
         if start is None or not all(leaves(tree_map(np.array_equal, start["env_states"], state))):
             start = self._moment(self.get_obs())
         start["seeds"] = _copy(self._base.episode_seeds())
+        start["first_step"] = _copy(self._base.elapsed_steps)
         self._first = self._first or start
         tree_map(lambda kept, new: kept.__setitem__(fresh, new[fresh]), self._first, start)
 
@@ -88,13 +103,16 @@ class EpisodeBuffer(BatchedWrapper):
             rows = [source[key] for source in (self._first, *steps) if key in source]
             arrays[key] = tree_map(lambda *batches: np.array([batch[env] for batch in batches]), *rows)
         seed, episode, short_seed = self._first["seeds"][env].tolist()
+        ours = {"seed": seed, "episode": episode, **(self.notes[env] if self.notes else {})}
+        if first_step := int(self._first["first_step"][env]):
+            ours["first_step"] = first_step
         entry: dict[str, Any] = {
             "episode_seed": short_seed,
             "control_mode": self._base.control_mode,
             "elapsed_steps": len(steps),
             "reset_kwargs": {},
             **{key: bool(arrays[key][-1]) for key in ("success", "fail") if key in arrays},
-            "manibench": {"seed": seed, "episode": episode},
+            "manibench": ours,
         }
         self.writer.add(arrays, entry)
 

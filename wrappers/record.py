@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -21,6 +22,7 @@ from manibench.wrappers.render import RenderGrid
 from manibench.wrappers.temporal import ActionRepeatWrapper
 
 if TYPE_CHECKING:
+    from manibench.data.trajectories.writer import TrajectoryWriter
     from manibench.wrappers.episode_buffer import EpisodeBuffer
 
 
@@ -28,8 +30,8 @@ class RecordEpisode(BatchedWrapper):
     """Writes videos `0.mp4`, `1.mp4`, ... and a trajectory `NAME.h5` with `NAME.json`, in `output_dir`.
 
     A video has the frame before the first step, then one after each step. A trajectory's episode has T actions, and
-    T + 1 observations and states; it goes to disk as it ends. The arguments are ManiSkill's, but `save_trajectory` is
-    off by default and `render_substeps` is refused.
+    T + 1 observations and states; it goes to disk as it ends, in the folder `NAME.unfinished`, and `close` makes the
+    two files from those. The arguments are ManiSkill's, but `render_substeps` is refused.
 
     Args:
         trajectory_name: by default, the date and time. If the name is taken, NAME_1 is used, and so on.
@@ -49,7 +51,7 @@ class RecordEpisode(BatchedWrapper):
         self,
         env: gymnasium.Env,
         output_dir: str | os.PathLike[str],
-        save_trajectory: bool = False,
+        save_trajectory: bool = True,
         trajectory_name: str | None = None,
         save_video: bool = True,
         info_on_video: bool = False,
@@ -91,7 +93,10 @@ class RecordEpisode(BatchedWrapper):
         self._successes_only, self._steps = successes_only, 0
         self._succeeded = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
         self._videos = self._make_videos(video_per, avoid_overwriting_video) if save_video else []
-        self._episodes = self._insert_buffer(trajectory_name, source_type, source_desc) if save_trajectory else None
+        self._episodes: EpisodeBuffer | None = None
+        if save_trajectory:
+            self._episodes = self._insert_buffer(trajectory_name, source_type, source_desc)
+            self._if_never_closed = weakref.finalize(self._episodes, _finish_early, self._episodes.writer, os.getpid())
         if save_video:
             self.output_dir.mkdir(parents=True, exist_ok=True)
 
@@ -171,7 +176,8 @@ class RecordEpisode(BatchedWrapper):
             stack.callback(self.flush_video)
             episodes, self._episodes = self._episodes, None
             if episodes is not None:
-                stack.callback(episodes.writer.close)
+                self._if_never_closed.detach()
+                stack.callback(episodes.writer.finish, cut_short=sys.exception() is not None)
                 episodes.finish(np.arange(self.num_envs), self.save_on_reset)
 
     def _cut(
@@ -200,17 +206,25 @@ class RecordEpisode(BatchedWrapper):
             for label, draw, i in streams
         ]
 
-    def _insert_buffer(self, name: str | None, source_type: str | None, source_desc: str | None) -> "EpisodeBuffer":
+    def _insert_buffer(self, name: str | None, kind: str | None, description: str | None) -> "EpisodeBuffer":
         """It goes beneath any `ActionRepeatWrapper`, as only a record of the task's own steps can be replayed."""
-        from manibench.data.trajectories.writer import TrajectoryWriter, free_trajectory_path
+        from manibench.data.trajectories.writer import TrajectoryWriter, describe_recording, free_trajectory_path
         from manibench.wrappers.episode_buffer import EpisodeBuffer
 
         folder = self.output_dir
         path = free_trajectory_path(folder, name or time.strftime("%Y%m%d_%H%M%S"))
         if name and path.stem != name:
-            print(f"{folder / name}.h5 or its .json exists, so this trajectory goes to {path}.", file=sys.stderr)
-        writer = TrajectoryWriter(path, self.base_env, source_type=source_type, source_desc=source_desc)
+            print(f"{folder / name}.h5 is taken, so this trajectory goes to {path}.", file=sys.stderr)
+        writer = TrajectoryWriter(path, describe_recording(self.base_env, source_type=kind, source_desc=description))
         left_out = ["rewards"] * (not self.record_reward) + ["env_states"] * (not self.record_env_state)
         *_, above = self, *(wrapper for wrapper in wrappers_of(self.env) if isinstance(wrapper, ActionRepeatWrapper))
         above.env = buffer = EpisodeBuffer(above.env, writer, self._successes_only, left_out)
+        buffer.warn_if_too_large()
         return buffer
+
+
+def _finish_early(writer: "TrajectoryWriter", process: int) -> None:
+    """For a recorder that is dropped, or whose process exits, before `close`."""
+    if os.getpid() == process:  # And not a fork.
+        with contextlib.suppress(FileNotFoundError):  # Its folder may have been a temporary one.
+            writer.finish(cut_short=True)

@@ -68,11 +68,13 @@ class ActionRepeatWrapper(BatchedWrapper):
     """Takes each action `repeat` times and adds up the rewards.
 
     An env whose episode ends on the way reports that step, though it is simulated for as long as the others are.
+    `metadata["render_fps"]` is the rate of this wrapper's steps.
     """
 
     def __init__(self, env: gymnasium.Env, repeat: int) -> None:
         super().__init__(env)
         self.repeat = check_int("repeat", repeat)
+        self.metadata = {**env.metadata, "render_fps": env.metadata["render_fps"] / self.repeat}
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         kept = self._step(action)

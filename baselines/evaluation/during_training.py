@@ -108,4 +108,5 @@ class Evaluator:
 def record_videos(env: gymnasium.Env, settings: VideoSettings, folder: Path, **options: Any) -> RecordEpisode:
     task: Any = env.unwrapped
     grid = VideoGrid(env, range(min(task.num_envs, settings.num_video_envs)))
-    return RecordEpisode(grid, folder, video_fps=task.control_freq, avoid_overwriting_video=True, **options)
+    fps = env.metadata["render_fps"]
+    return RecordEpisode(grid, folder, save_trajectory=False, video_fps=fps, avoid_overwriting_video=True, **options)

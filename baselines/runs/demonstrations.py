@@ -15,12 +15,16 @@ from manibench.baselines.networks.agent import Agent, Inputs
 from manibench.baselines.policies.inputs import AgentInputs, action_bounds
 from manibench.baselines.runs.config import DemoSettings
 from manibench.data.trajectories.batch import Batch, load_batch
+from manibench.data.trajectories.conditions import amounts_of_randomization, check_conditions
 from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.data.trajectories.starts import first_state
 from manibench.envs import UsageError
 from manibench.envs.core.seeding import EpisodeRandom
 from manibench.envs.native.env import TaskEnv
+from manibench.envs.utils.errors import check_mapping
 from manibench.envs.utils.memory import check_fits
-from manibench.envs.utils.tensors import leaves, tree_map
+from manibench.envs.utils.tensors import leaves, merged, tree_map
+from manibench.envs.world.euler_actions import ContinuousAngles
 from manibench.wrappers.base import BatchedWrapper
 
 _ROWS_AT_ONCE, _EPISODES_AT_ONCE = 1024, 128
@@ -70,6 +74,33 @@ class Demonstrations:
         return hashlib.sha256(self.actions.cpu().numpy().tobytes()).hexdigest()[:16]
 
 
+def with_recorded_conditions(flags: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:
+    """A run's flags, with the rates, the randomisation and the cameras of a file whose `env_kwargs` are `recorded`.
+
+    Flags may change the cameras and add randomisation. A checkpoint keeps its own rate and cameras.
+    """
+    given, taken = flags["env_kwargs"], {}
+    if amounts := amounts_of_randomization(recorded):
+        is_added_to = "randomization" in given or flags.get("randomize")
+        taken["randomization"] = amounts if is_added_to else recorded["randomization"]
+    if flags.get("checkpoint") is None:
+        config = check_mapping("sim_config", recorded.get("sim_config", {}))
+        taken["sim_config"] = {name: config[name] for name in ("sim_freq", "control_freq") if name in config}
+        if flags.get("obs_mode") == "rgb":
+            cameras = check_mapping("sensor_configs", recorded.get("sensor_configs", {}))
+            taken["sensor_configs"] = cameras if flags.get("image_size") is None else _without_sizes(cameras)
+    env_kwargs = merged({name: value for name, value in taken.items() if value}, given)
+    check_conditions(recorded, env_kwargs)
+    if {"width", "height"} <= taken.get("sensor_configs", {}).keys():
+        flags = flags | {"image_size": None}  # In place of the preset's, which would have no effect.
+    return flags | {"env_kwargs": env_kwargs}
+
+
+def _without_sizes(cameras: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in cameras.items() if name not in ("width", "height")}
+    return {name: _without_sizes(value) if isinstance(value, dict) else value for name, value in kept.items()}
+
+
 def load_demonstrations(
     settings: DemoSettings, make_env: Callable[[int], AgentInputs], device: torch.device
 ) -> Demonstrations:
@@ -92,7 +123,7 @@ def load_demonstrations(
                 load_batch(file, chosen[first : first + task.num_envs], task.num_envs)
                 for first in range(0, len(chosen), task.num_envs)
             )
-            parts = [_observe(batch, env, task, file.by_maniskill) for batch in batches]
+            parts = [_observe(file, batch, env, task) for batch in batches]
         except UsageError as error:
             raise UsageError(f"Cannot learn from {file.path}: {error}") from error
     rows = tree_map(lambda *each: torch.cat(each).to(device), *parts)
@@ -144,24 +175,25 @@ def _chosen_episodes(file: TrajectoryFile, count: int | None) -> list[int]:
     return good[:count]
 
 
-def _observe(batch: Batch, env: AgentInputs, task: TaskEnv, by_maniskill: bool) -> dict[str, Any]:
+def _observe(file: TrajectoryFile, batch: Batch, env: AgentInputs, task: TaskEnv) -> dict[str, Any]:
     """The `inputs`, `actions` and `states` of the batch's steps, one episode after another."""
     if batch.labels.shape[2] != action_bounds(env).shape[1] or not batch.labels.isfinite().all():
         raise UsageError(f"its actions must be {action_bounds(env).shape[1]} finite numbers.")
     task.reset(seed=batch.seeds)  # It draws any randomisation that the file does not have.
     known, steps = task.get_state_dict(), []
+    continuous = ContinuousAngles(task.simulation.controllers.values())  # Other programs' angles may jump.
     for step, labels in enumerate(batch.labels):
-        state = {key: value for key, value in batch.state(step).items() if key in known}
-        if "randomization" in state and state["randomization"].keys() != known["randomization"].keys():
-            del state["randomization"]
-        if by_maniskill and task.task.variables and step == 0:
-            state["task"] = task.task.variables_in_maniskill(state, batch.seeds)
+        recorded = batch.state(step) if step else first_state(file, batch, task)
+        state = {key: value for key, value in recorded.items() if key in known}
+        if "randomization" in state and not state["randomization"].keys() <= known["randomization"].keys():
+            del state["randomization"]  # A resumed run may have begun without the file's.
         if "contacts" in known and "contacts" not in state and step > 0:
             # ManiSkill records no contact forces, and `is_grasped` needs them. They come from taking the step here.
             task.simulation.step(batch.actions[step - 1].to(task.device), undo_failures=True)
             task.faults.zero_()
             state["contacts"] = task.get_state_dict()["contacts"]
         task.set_state_dict(state)
-        steps.append({"inputs": env.get_obs(), "actions": labels, "states": task.get_state_dict()})
+        actions = continuous(labels, is_first=step == 0)
+        steps.append({"inputs": env.get_obs(), "actions": actions, "states": task.get_state_dict()})
     is_real = torch.arange(len(steps)) < batch.lengths[:, None]
     return tree_map(lambda *each: torch.stack(each, dim=1).cpu()[is_real], *steps)

@@ -21,7 +21,7 @@ from manibench.envs import BatchedEnv
 from manibench.envs.rendering.rig import LIGHTING_VERSION
 from manibench.envs.tasks.parity import failed_parity_checks
 from manibench.envs.utils.assets import MANISKILL_VERSION, installed_maniskill
-from manibench.envs.utils.files import write_json
+from manibench.envs.utils.files import write_json, write_text
 
 _version = functools.cache(importlib.metadata.version)  # Each call parses a package's whole README.
 
@@ -86,7 +86,7 @@ def _describe_code(setup: Setup, folder: Path, earlier: dict[str, Any] | None) -
         return before
     described, patch = setup.code.describe()
     if patch:
-        (folder / f"code_{setup.code.digest}.diff").write_text(patch, encoding="utf-8")
+        write_text(folder / f"code_{setup.code.digest}.diff", patch)
     if not earlier:
         return described | {"earlier": []}
     if not before:

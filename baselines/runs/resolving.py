@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from manibench.baselines.policies.checkpoints import read_checkpoint
 from manibench.baselines.policies.method import Method
 from manibench.baselines.runs.config import RunConfig
+from manibench.baselines.runs.demonstrations import with_recorded_conditions
 from manibench.baselines.runs.devices import choose_devices
 from manibench.baselines.runs.flags import parse_flags
 from manibench.baselines.runs.resuming import resumed_flags
@@ -92,7 +93,7 @@ def _is_variant(env_id: str | None, original: str | None) -> bool:
 
 
 def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
-    """The file's actions fit only its own task, fields and control mode. Its time limit is not taken."""
+    """The file's actions fit only its own task, fields, control mode and conditions. Its time limit is not taken."""
     with TrajectoryFile(flags["demos"]) as file:
         recorded, path = file.env_kwargs, file.path
     fixed = {name: recorded[name] for name in ("env_id", "control_mode") if name in recorded}
@@ -104,7 +105,11 @@ def _with_demos(flags: dict[str, Any]) -> dict[str, Any]:
     task = TASKS.get(recorded.get("env_id", ""))
     names = ("robot_uids", *(field_defaults(task) if task else ()))
     fields = {name: recorded[name] for name in names if name in recorded and name != "robot_init_qpos_noise"}
-    return flags | fixed | {"demos": str(path.absolute()), "env_kwargs": fields | flags.get("env_kwargs", {})}
+    flags = flags | fixed | {"demos": str(path.absolute()), "env_kwargs": fields | flags.get("env_kwargs", {})}
+    try:
+        return with_recorded_conditions(flags, recorded)
+    except UsageError as error:
+        raise UsageError(f"Cannot learn from {path}: {error}") from error
 
 
 def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:

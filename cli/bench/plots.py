@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from manibench.envs.utils.files import atomic_path
+
 Rows = list[dict[str, Any]]
 
 _PANELS_IN_A_ROW = 3
@@ -28,7 +30,8 @@ def draw_plots(results: Mapping[str, Any], path: Path) -> None:
         draw(figure.add_subplot(lines, columns, position), rows)
     machine = results["machine"]
     figure.suptitle(f"{results['env_id']} on {machine['sim_backend']}, {machine.get('gpu', machine['cpu'])}")
-    figure.savefig(path, dpi=80)
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, format=path.suffix.removeprefix(".") or "png", dpi=80)
 
 
 def _curve(panel: Axes, rows: Rows) -> None:

@@ -19,7 +19,7 @@ from manibench.envs import UsageError
 from manibench.envs.backends import parse_device
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.errors import check_choice, check_float, crash_cause
-from manibench.envs.utils.files import check_writable
+from manibench.envs.utils.files import check_writable, write_json, write_text
 from manibench.envs.utils.kernel_cache import COMPILE_LIMIT_MINUTES, COMPILING_NOTICE
 from manibench.envs.utils.machine import usable_cores
 
@@ -138,8 +138,6 @@ def _kill_with_children(process: psutil.Process) -> None:
 def _write_summary(folder: Path, findings: Sequence[Finding]) -> None:
     overview = format_table([{"part": each.name, "status": each.status, "seconds": each.seconds} for each in findings])
     tables = [f"## {each.name}\n\n{format_table(each.rows)}" for each in findings if each.rows]
-    (folder / "summary.md").write_text(
-        "\n\n".join(["# manibench check-gpu", overview, *tables]) + "\n", encoding="utf-8"
-    )
+    write_text(folder / "summary.md", "\n\n".join(["# manibench check-gpu", overview, *tables]) + "\n")
     results = {"format_version": 1, "parts": [asdict(each) for each in findings]}
-    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    write_json(folder / "results.json", results)

@@ -1,7 +1,6 @@
 """`manibench parity`"""
 
 import dataclasses
-import json
 import sys
 import warnings
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from manibench.cli.table import print_table
 from manibench.envs import UsageError, import_tasks
 from manibench.envs.maniskill.driver import VULKAN_FIX
 from manibench.envs.tasks.registry import TASKS, check_task_id
+from manibench.envs.utils.files import write_json
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         print_table("All tasks", [check.row() for check in overall])
     if options.json is not None:
         content = {"tasks": {task: _as_json(each) for task, each in results.items()}, "overall": _as_json(overall)}
-        options.json.write_text(json.dumps({"format_version": 1, **content}, indent=2) + "\n")
+        write_json(options.json, {"format_version": 1, **content})
     if not all(check.passed for check in checks + overall):
         sys.exit(1)
 

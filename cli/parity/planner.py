@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from manibench.data.trajectories.batch import load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError, make
 from manibench.envs.utils.cache import cache_dir, writable
+from manibench.envs.utils.files import Scratch
 
 PLANNED_TASKS = (
     "LiftPegUpright-v1", "PegInsertionSide-v1", "PickCube-v1", "PlaceSphere-v1", "PlugCharger-v1", "PullCube-v1",
@@ -34,7 +34,7 @@ def replay_checks(path: Path, count: int) -> Iterator[Check]:
     with TrajectoryFile(path) as file:
         episodes = list(range(len(file.episodes)))
         with make(**file.env_kwargs, num_envs=len(episodes), sim_backend="mujoco_cpu") as env:
-            replayer = Replayer(env, None, by_states=False, from_maniskill=file.by_maniskill)
+            replayer = Replayer(file, env, None, by_states=False)
             outcomes = replayer.play(load_batch(file, episodes, len(episodes)), videos=None)
     yield Check("planner: episodes that ManiSkill repeats", len(episodes), at_least=count)
     yield Check(_SHARE, 100 * outcomes["success"] / len(episodes), at_least=80)
@@ -65,8 +65,7 @@ def _old_numpy() -> Path:
 
 def _fill(folder: Path, arguments: Sequence[object], variables: dict[str, str], failure: str) -> None:
     """Run Python with a new folder in place of "{folder}", which becomes `folder` if all goes well."""
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        staged = Path(scratch) / "staged"
+    with Scratch(folder) as staged:
         command = [sys.executable, *(str(staged if each == "{folder}" else each) for each in arguments)]
         process = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, errors="replace")
         if process.returncode:

@@ -1,76 +1,77 @@
 """Plays a batch of recorded episodes."""
 
-import contextlib
-import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
+import numpy as np
 import torch
 from torch import Tensor
 
 from manibench.data.trajectories.batch import Batch
+from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.data.trajectories.starts import first_state
+from manibench.data.trajectories.writer import TrajectoryWriter
 from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError
 from manibench.envs.backends import is_ported_later
 from manibench.envs.core.states import merged_state
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.tasks import TASKS
+from manibench.envs.utils.errors import say_once
 from manibench.envs.utils.tensors import flatten, leaves, tree_map
-from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
+from manibench.envs.world.euler_actions import ContinuousAngles
+from manibench.wrappers import ManiSkillVectorEnv
+from manibench.wrappers.episode_buffer import EpisodeBuffer
 from manibench.wrappers.replaying import ActionLabels, FollowStates
 
 _SEEDS_DO_NOT_FIT = (
-    "The episodes' seeds do not give their first states here. Whatever the task keeps outside its state, such as a "
+    "the episodes' seeds do not give their first states here, so whatever the task keeps outside its state, such as a "
     "goal or an object's model, cannot be restored."
 )
 
 
 class Replayer:
-    def __init__(self, env: BatchedEnv, source: BatchedEnv | None, by_states: bool, from_maniskill: bool) -> None:
+    def __init__(self, file: TrajectoryFile, env: BatchedEnv, source: BatchedEnv | None, by_states: bool) -> None:
         """`source` is an env in the recording's control mode, if `env` has another."""
-        self._base, self._source, self._from_maniskill, self.num_envs = env, source, from_maniskill, env.num_envs
+        self._file, self.base_env, self._source, self.num_envs = file, env, source, env.num_envs
         self._follower = FollowStates(env) if by_states else None
         self._env: gymnasium.Env = self._follower or env
-        self._recorder: RecordEpisode | None = None
+        self._buffer: EpisodeBuffer | None = None
         self._labels: ActionLabels | None = None
+        controllers = env.simulation.controllers.values() if isinstance(env, TaskEnv) else ()
+        self._continuous = {kind: ContinuousAngles(controllers) for kind in ("actions", "labels")}
 
-    def record(
-        self, stack: contextlib.ExitStack, path: Path, successes_only: bool, description: str, noisy: bool
-    ) -> None:
+    def record(self, writer: TrajectoryWriter, successes_only: bool, noisy: bool) -> None:
         """With `noisy`, the recording's labels differ from the actions that it executed."""
         if noisy:
             self._env = self._labels = ActionLabels(self._env)
-        options: dict[str, Any] = {"save_video": False, "save_on_reset": False, "successes_only": successes_only}
-        recorder = RecordEpisode(self._env, path.parent, True, path.stem, source_desc=description, **options)
-        self._env = self._recorder = stack.enter_context(recorder)
+        self._env = self._buffer = EpisodeBuffer(self._env, writer, successes_only)
 
-    def check(self, batch: Batch) -> None:
-        """Raise unless the episodes fit the task."""
-        env = self._source or self._base
-        size, current = gymnasium.spaces.flatdim(env.single_action_space), env.get_state_dict()
+    def check(self, batch: Batch, strict: bool) -> None:
+        """Raise unless the episodes fit the task. With `strict`, also where their starts only may not be restored."""
+        env = self._source or self.base_env
+        size = gymnasium.spaces.flatdim(env.single_action_space)
         if batch.actions.shape[2] != size or not batch.actions.isfinite().all():
             raise UsageError(f"its actions must be {size} finite numbers under {env.control_mode}.")
         if not all(rows.isfinite().all() for rows in leaves(batch.states)):
             raise UsageError("its states hold NaN or infinity.")
         start = self._start(batch, env)
-        merged_state(current, start, env.indices(None))
-        if not isinstance(env, TaskEnv):
-            self._check_seeds(batch)
-        if missing := [
-            name
-            for group in ("actors", "articulations")
-            for name in current.get(group, {})
-            if name not in start.get(group, {})
-        ]:
-            raise UsageError(f"its states lack {', '.join(missing)}, so it is not of {env.env_kwargs['env_id']}.")
+        if isinstance(env, TaskEnv):
+            env.simulation.checked_state(start, env.indices(None))
+            return
+        merged_state(env.get_state_dict(), start, env.indices(None))
+        if not self._seeds_fit(batch):
+            if strict:
+                raise UsageError(f"{_SEEDS_DO_NOT_FIT} If its states hold everything, add --trust_states.")
+            say_once(f"Warning: {_SEEDS_DO_NOT_FIT}")
 
     def play(self, batch: Batch, videos: Path | None) -> Counter[str]:
         """Counts the episodes' outcomes."""
-        base, counts = self._base, Counter[str]()
+        base, counts = self.base_env, Counter[str]()
         env = ManiSkillVectorEnv(self._env, auto_reset=False, recover=True)
-        env.reset(seed=batch.seeds, options={"reset_to_env_states": {"env_states": self._start(batch, base)}})
+        self._reset(env, batch)
         so_far = {
             name: torch.zeros(self.num_envs, dtype=torch.bool) for name in ("success_once", "diverged", "inexact")
         }
@@ -80,8 +81,10 @@ class Replayer:
             if self._follower is not None:
                 self._follower.next_state = recorded
             if self._labels is not None:
-                self._labels.label = batch.labels[step] if self._source is None else self._converted(batch, step, True)
-            info = env.step(action if self._source is None else self._converted(batch, step))[4]
+                self._labels.label = (
+                    batch.labels[step] if self._source is None else self._converted(batch, step, "labels")
+                )
+            info = env.step(action if self._source is None else self._converted(batch, step, "actions"))[4]
             state, success = base.get_state_dict(), info.get("success", torch.zeros_like(info["diverged"])).cpu()
             seen += [state] if videos else []
             so_far["success_once"] |= success
@@ -90,36 +93,41 @@ class Replayer:
             ending = batch.lengths == step + 1
             outcomes = so_far | {"success": success, "exact": ~so_far["inexact"]}
             counts.update({name: int(flags[ending].sum()) for name, flags in outcomes.items()})
-        if self._recorder is not None:
-            self._recorder.flush_trajectory(lengths=batch.lengths)
         for index, number in enumerate(batch.ids if videos else ()):
             states = [tree_map(lambda rows, i=index: rows[[i]], each) for each in seen[: batch.lengths[index] + 1]]
             write_states(Path(videos or "", f"traj_{number}.mp4"), base, states, index)
+        if self._buffer is not None:  # After the videos, as a replay that carries on skips what is written.
+            self._buffer.notes = [{"replay_of": number} for number in batch.ids]
+            self._buffer.finish(np.arange(self.num_envs), lengths=batch.lengths.numpy())
         return counts
 
-    def _check_seeds(self, batch: Batch) -> None:
+    def _reset(self, env: ManiSkillVectorEnv, batch: Batch) -> None:
+        base = self.base_env
+        if isinstance(base, TaskEnv):
+            base.reset(seed=batch.seeds)  # It draws any randomisation that the file does not have.
+        env.reset(seed=batch.seeds, options={"reset_to_env_states": {"env_states": self._start(batch, base)}})
+        seeds, episodes, first_steps = batch.origins.T
+        base.set_episode_seeds(seeds, episodes)  # A task may draw at each step.
+        base.elapsed_steps.copy_(first_steps)
+
+    def _seeds_fit(self, batch: Batch) -> bool:
         """PhysX gets from an episode's seed all that its states leave out, such as the sizes of its objects."""
-        env, start = self._base, batch.state(0)
+        env, start = self.base_env, batch.state(0)
         if "randomization" in start:
             raise UsageError("it was recorded with randomization, which only the MuJoCo backends can restore.")
         task = TASKS.get(env.env_kwargs["env_id"])
-        if task is None or (self._from_maniskill and is_ported_later(env.env_kwargs["env_id"])):
+        if task is None or (self._file.by_maniskill and is_ported_later(env.env_kwargs["env_id"])):
             ManiSkillVectorEnv(env).reset(seed=batch.seeds)
-            pairs = [
-                (rows.cpu(), start["actors"].get(name)) for name, rows in env.get_state_dict().get("actors", {}).items()
-            ]
-            if not all(then is not None and torch.allclose(now, then, atol=1e-4) for now, then in pairs):
-                print(_SEEDS_DO_NOT_FIT, file=sys.stderr)
-        elif task.reconfigures():
-            if not self._from_maniskill:
+            actors = env.get_state_dict().get("actors", {})
+            return all(torch.allclose(rows.cpu(), start["actors"][name], atol=1e-4) for name, rows in actors.items())
+        if task.reconfigures():
+            if not self._file.by_maniskill:
                 raise UsageError("PhysX cannot build the sizes that its objects had. Replay it on a MuJoCo backend.")
             task().variables_in_maniskill(start, batch.seeds)
+        return True
 
     def _start(self, batch: Batch, env: BatchedEnv) -> dict[str, Any]:
-        state = self._fitted(batch.state(0), env)
-        if self._from_maniskill and isinstance(env, TaskEnv) and env.task.variables:
-            state["task"] = env.task.variables_in_maniskill(state, batch.seeds)
-        return state
+        return self._fitted(first_state(self._file, batch, self._source or env), env)
 
     def _fitted(self, state: dict[str, Any], env: BatchedEnv) -> dict[str, Any]:
         """Without what this env has no place for."""
@@ -127,12 +135,13 @@ class Replayer:
         dropped += [] if isinstance(env, TaskEnv) else ["task", "contacts", "randomization"]
         return {key: value for key, value in state.items() if key not in dropped}
 
-    def _converted(self, batch: Batch, step: int, of_label: bool = False) -> Tensor:
+    def _converted(self, batch: Batch, step: int, kind: Literal["actions", "labels"]) -> Tensor:
         """The action that gives the drives the targets that they had in the recording."""
-        source, env = self._source, self._base
+        source, env = self._source, self.base_env
         assert isinstance(source, TaskEnv)
         assert isinstance(env, TaskEnv)
         source.set_state_dict(self._fitted(batch.state(step), source))
-        source.simulation.act((batch.labels if of_label else batch.actions)[step].to(source.device))
+        source.simulation.act((batch.labels if kind == "labels" else batch.actions)[step].to(source.device))
         pairs = zip(source.simulation.controllers.values(), env.simulation.controllers.values(), strict=True)
-        return torch.cat([new.action_for(old.position_targets()) for old, new in pairs], dim=1)
+        action = torch.cat([new.action_for(old.position_targets()) for old, new in pairs], dim=1)
+        return self._continuous[kind](action, is_first=step == 0)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError
-from manibench.envs.utils.errors import check_int
+from manibench.envs.core.seeding import MAX_SEED
+from manibench.envs.utils.errors import check_int, check_mapping
 from manibench.envs.utils.tensors import leaves, tree_map
 
 
@@ -20,6 +21,9 @@ class Batch:
 
     ids: list[int]
     seeds: list[int]
+    """ManiSkill's, of 32 bits."""
+    origins: Tensor
+    """int64 [num_envs, 3]: our seed, the episode since that seed, and the step at which its recording began."""
     lengths: Tensor
     """[num_envs], with 0 for the spare envs."""
     actions: Tensor
@@ -61,6 +65,19 @@ def load_batch(file: TrajectoryFile, episodes: list[int], num_envs: int) -> Batc
         )
     except (KeyError, ValueError, IndexError, TypeError) as error:
         raise UsageError(f"its episodes differ in their names or shapes: {error!r}.") from error
-    seeds = [check_int("episode_seed", entry.get("episode_seed", 0), 0, 2**32 - 1) for entry in entries]
+    of_each_env = entries + entries[-1:] * spare
+    seeds, origins = [_short_seed(entry) for entry in of_each_env], torch.tensor([*map(_origin, of_each_env)])
     lengths = torch.tensor([entry["elapsed_steps"] for entry in entries] + [0] * spare)
-    return Batch([entry["episode_id"] for entry in entries], seeds + seeds[-1:] * spare, lengths, **stacked)
+    return Batch([entry["episode_id"] for entry in entries], seeds, origins, lengths, **stacked)
+
+
+def _short_seed(entry: dict[str, Any]) -> int:
+    """Some betas of ManiSkill wrote every env's seed. What a replay takes from a seed, it checks against the states."""
+    seed = entry.get("episode_seed") or 0
+    return check_int("episode_seed", seed[0] if isinstance(seed, list) else seed, 0, 2**32 - 1)
+
+
+def _origin(entry: dict[str, Any]) -> list[int]:
+    ours = check_mapping("an episode's manibench", entry.get("manibench", {}))
+    seed = check_int("seed", ours.get("seed", _short_seed(entry)), 0, MAX_SEED)
+    return [seed, *(check_int(key, ours.get(key, 0), 0) for key in ("episode", "first_step"))]

@@ -12,9 +12,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from manibench.data.trajectories.writer import FORMAT_VERSION
+from manibench.data.trajectories.parts import HEADER, part_files, read_entries, unfinished_folder
+from manibench.data.trajectories.writer import FORMAT_VERSION, join_command, read_header
 from manibench.envs import UsageError
-from manibench.envs.utils.errors import check_int, check_mapping
+from manibench.envs.utils.errors import check_int, check_mapping, say_once
 
 _NOT_OF_THE_TASK = ("num_envs", "sim_backend", "render_backend", "render_mode", "device", "num_threads")
 _ONLY_SEEN = (
@@ -24,30 +25,20 @@ _ONLY_SEEN = (
 
 
 class TrajectoryFile:
-    """A context manager. Either file of the pair may be named."""
+    """A context manager. Either file of the pair may be named.
+
+    It says so if the recording did not come to its end, and refuses one that a command has yet to finish.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).with_suffix(".h5") if Path(path).suffix == ".json" else Path(path)
-        if not self.path.is_file():
-            raise UsageError(f"The trajectory {self.path} {'is a folder' if self.path.is_dir() else 'does not exist'}.")
-        index = self.path.with_suffix(".json")
-        if not index.is_file():
-            raise UsageError(f"{index} is missing. It belongs beside {self.path.name}, and says what the task is.")
-        try:
-            self._describe(check_mapping("its content", json.loads(index.read_bytes())))
-        except KeyError as error:
-            raise UsageError(f"{index} does not describe a trajectory: it has no {error}.") from error
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise UsageError(f"Cannot read {index}: {error}") from error
-        with self._reading():
-            # Given a name, HDF5 would make any other opening of this file in the process agree with ours on locking.
-            self._bytes = io.FileIO(self.path)
-            self._close_bytes = weakref.finalize(self, self._bytes.close)
-            self._file = h5py.File(self._bytes, "r")
-            missing = {f"traj_{episode['episode_id']}" for episode in self.episodes} - self._file.keys()
-        if missing:
-            self.close()
-            raise UsageError(f"{index.name} lists {min(missing)}, which {self.path} does not hold.")
+        self.path = Path(path).with_suffix(".h5") if Path(path).suffix in (".json", ".unfinished") else Path(path)
+        self._parts: tuple[Path, ...] = ()
+        """Each episode's file, if the recording is unfinished."""
+        self._opened: Path | None = None
+        if self.path.suffix == ".h5" and not self.path.exists() and part_files(unfinished_folder(self.path)):
+            self._open_unfinished(unfinished_folder(self.path))
+        else:
+            self._open_finished()
 
     def read(self, episode: int, key: str, steps: int | slice | None = None) -> Any:
         """An array or nested arrays, such as "actions", of `episodes[episode]`. None if it was not recorded."""
@@ -56,6 +47,8 @@ class TrajectoryFile:
     def read_all(self, episode: int, keys: list[str], steps: int | slice | None = None) -> list[Any]:
         """As `read`, for several keys."""
         with self._reading():
+            if self._parts:
+                self._switch_to(self._parts[episode])
             group = self._open(self._file.id, f"traj_{self.episodes[episode]['episode_id']}".encode())
             names = (key.encode() for key in keys)
             return [
@@ -63,14 +56,52 @@ class TrajectoryFile:
             ]
 
     def close(self) -> None:
-        self._file.close()
-        self._close_bytes()
+        if self._opened is not None:
+            self._file.close()
+            self._close_bytes()
+            self._opened = None
 
     def __enter__(self) -> "TrajectoryFile":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open_finished(self) -> None:
+        if not self.path.is_file():
+            raise UsageError(f"The trajectory {self.path} {'is a folder' if self.path.is_dir() else 'does not exist'}.")
+        index = self.path.with_suffix(".json")
+        if not index.is_file():
+            raise UsageError(f"{index} is missing. It belongs beside {self.path.name}, and says what the task is.")
+        with _understanding(index):
+            content = check_mapping("its content", json.loads(index.read_bytes()))
+            self._describe(content)
+        with self._reading():
+            self._switch_to(self.path)
+            missing = {f"traj_{episode['episode_id']}" for episode in self.episodes} - self._file.keys()
+        if missing:
+            self.close()
+            raise UsageError(f"{index.name} lists {min(missing)}, which {self.path} does not hold.")
+        if (content.get("manibench") or {}).get("cut_short"):
+            say_once(f"{self.path} was cut short: its recording stopped early, after {len(self.episodes):,} episodes.")
+
+    def _open_unfinished(self, folder: Path) -> None:
+        header = read_header(folder)
+        self._parts, entries = zip(*read_entries(folder), strict=True)
+        with _understanding(folder / HEADER):
+            self._describe(header | {"episodes": entries})
+        state = f"{self.path} is unfinished, with {len(entries):,} episodes so far in {folder}."
+        if "command" in header["manibench"]:
+            raise UsageError(f"{state} Run its command again to finish it, or take those by {join_command(self.path)}.")
+        say_once(f"{state} Close the env that records it, or if that has ended, run {join_command(self.path)}.")
+
+    def _switch_to(self, path: Path) -> None:
+        if path != self._opened:
+            self.close()
+            # Given a name, HDF5 would make any other opening of this file in the process agree with ours on locking.
+            content = io.FileIO(path)
+            self._close_bytes = weakref.finalize(self, content.close)
+            self._file, self._opened = h5py.File(content, "r"), path
 
     def _describe(self, content: dict[str, Any]) -> None:
         ours, info = content.get("manibench"), content["env_info"]
@@ -123,3 +154,13 @@ class TrajectoryFile:
             raise
         except Exception as error:  # h5py reports damage as nearly any kind of error.
             raise UsageError(f"The trajectory {self.path} is truncated, damaged or not one: {error}") from error
+
+
+@contextlib.contextmanager
+def _understanding(index: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise UsageError(f"{index} does not describe a trajectory: it has no {error}.") from error
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"Cannot read {index}: {error}") from error

@@ -143,6 +143,11 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         short = torch.where((self._episodes == 0) & (self._seeds < 2**32), self._seeds, hashed)
         return torch.stack([self._seeds, self._episodes, short], dim=1)
 
+    def set_episode_seeds(self, seeds: Tensor, episodes: Tensor) -> None:
+        """Set the first two columns of `episode_seeds`, which decide the draws of later steps and resets."""
+        self._seeds.copy_(seeds)
+        self._episodes.copy_(episodes)
+
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs to carry on from here. On `mujoco_cpu` it carries on bit for bit."""
         label = snapshots.label(self.env_kwargs["env_id"], self.control_mode)

@@ -12,6 +12,7 @@ from manibench.envs.tasks.scripting.script import CLOSED, Move, Progress
 from manibench.envs.utils import poses
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.machine import one_torch_thread
+from manibench.envs.world.euler_actions import ContinuousAngles
 from manibench.envs.world.robot import RobotView
 
 _LEAD_SECONDS = 0.127
@@ -35,6 +36,7 @@ class Expert:
         if not base.task.has_expert():
             raise UsageError(f"{type(base.task).__name__} has no scripted expert.")
         self._env, self.progress = base, Progress(base.num_envs, base.device)
+        self._continuous = ContinuousAngles(base.simulation.controllers.values())
 
     @one_torch_thread()
     def __call__(self, observation: Any = None) -> Tensor:
@@ -53,7 +55,7 @@ class Expert:
         stage = torch.where(done, env.world.constant(*following).long()[progress.stage], progress.stage)
         progress.steps.masked_fill_(stage != progress.stage, 0)
         progress.stage = stage
-        return torch.cat(actions, dim=1)
+        return self._continuous(torch.cat(actions, dim=1), env.elapsed_steps == 0)
 
 
 class _Plan:

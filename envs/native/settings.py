@@ -27,6 +27,8 @@ MEANINGLESS_ARGUMENTS = ("render_backend", "shader_dir", "viewer_camera_configs"
 MUJOCO_SIM_CONFIG = ("nconmax", "njmax", "deterministic", "arena_mb")
 """The keys of `sim_config` that are ours. `mujoco_cpu` reads the last, and `mujoco_warp` the others."""
 
+DEFAULT_CONTROL_FREQ = 20
+
 _ONLY_FALSE = ("enable_shadow", "parallel_in_single_scene")
 TASK_ARGUMENTS = (*_SHARED_ARGUMENTS, *MEANINGLESS_ARGUMENTS, *_ONLY_FALSE)
 """Those that every task takes."""
@@ -151,7 +153,7 @@ def _frequencies(config: dict[str, Any]) -> tuple[int, int]:
                 if not np.array_equal(given, fixed[check_choice(f"sim_config {key} key", name, fixed)]):
                     raise UsageError(f"sim_config {key}.{name} must stay {fixed[name]} on the MuJoCo backends.")
     sim_freq = check_int("sim_config sim_freq", config.get("sim_freq", 100), 20, 10_000)
-    control_freq = check_int("sim_config control_freq", config.get("control_freq", 20))
+    control_freq = check_int("sim_config control_freq", config.get("control_freq", DEFAULT_CONTROL_FREQ))
     if sim_freq % control_freq:
         raise UsageError(f"sim_config sim_freq ({sim_freq}) must be a multiple of control_freq ({control_freq}).")
     return sim_freq, control_freq

@@ -5,7 +5,6 @@ import importlib.util
 import shlex
 import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import filelock
 
 from manibench.envs.utils.cache import cache_dir, writable
 from manibench.envs.utils.errors import UsageError
+from manibench.envs.utils.files import Scratch
 
 MANISKILL_VERSION = "3.0.1"
 _WHEEL = f"mani_skill-{MANISKILL_VERSION}-py3-none-any.whl"
@@ -47,8 +47,8 @@ def maniskill_asset(relative: str) -> Path:
 
 def _fetch(cache: Path) -> None:
     """Unpack the wheel's data files into the cache. A wheel that the user has put there saves the download."""
-    with tempfile.TemporaryDirectory(dir=cache) as name:
-        scratch = Path(name)
+    with Scratch(cache / _UNPACKED) as scratch:
+        scratch.mkdir()
         wheel = cache_dir() / _WHEEL
         if not wheel.exists():
             wheel = _download(scratch)

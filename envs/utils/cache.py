@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import shutil
 import sys
 import tempfile
 import zipfile
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from manibench.envs.utils.files import atomic_path
+from manibench.envs.utils.files import Scratch, atomic_path
 
 OTHER_FILES, _THEIR_DIGESTS = "other files", "their digests"
 
@@ -46,14 +45,10 @@ def _stand_in(folder: Path, cause: str, variable: str) -> Path:
         f"Set {variable} to a folder that you can write to.",
         file=sys.stderr,
     )
-    temporary, owner = tempfile.mkdtemp(prefix="manibench-"), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # And not a fork.
-            shutil.rmtree(temporary, ignore_errors=True)
-
-    return Path(temporary)
+    scratch = Scratch(Path(tempfile.gettempdir(), "manibench"))
+    atexit.register(scratch.remove)
+    scratch.path.mkdir(mode=0o700)
+    return scratch.path
 
 
 def cached_arrays(source: Path, recipe: str, compute: Callable[[], dict[str, Any]]) -> dict[str, np.ndarray]:

@@ -50,6 +50,12 @@ class Controller:
         self.size = sum(self._sizes)
         self.layout = [(control.describe(), size) for control, size in zip(mode, self._sizes, strict=True)]
         """What each part of an action means, and how many numbers it has."""
+        self.euler_columns = [
+            sum(self._sizes[:index]) + 3
+            for index, control in enumerate(mode)
+            if isinstance(control, ToolControl) and control.rotates and not control.delta
+        ]
+        """The first of the three columns of each absolute orientation in an action."""
         low, high = np.array([bound for part in self._parts for bound in part.bounds], np.float32).T
         self.action_space = spaces.Box(low, high, dtype=np.float32)
         robot.can_turn = all(part.rotates for part in mode if isinstance(part, ToolControl))

@@ -1,11 +1,9 @@
 """Recording, reading and replaying trajectories."""
 
-import errno
 import json
 import pickle
 import re
 import shutil
-import signal
 import sys
 
 import h5py
@@ -18,43 +16,15 @@ from hypothesis import strategies as st
 
 from helpers import PICK_CUBE, ROOT, assert_identical, decode, random_actions, rows, run_ppo, run_python
 from manibench import cli
-from manibench.data.trajectories.index_file import IndexFile
 from manibench.data.trajectories.reader import TrajectoryFile
-from manibench.data.trajectories.staged_file import StagedFile
-from manibench.data.trajectories.writer import TrajectoryWriter
+from manibench.data.trajectories.writer import TrajectoryWriter, describe_recording
 from manibench.envs import Expert, UsageError, make
 from manibench.envs.utils.tensors import tree_map
 from manibench.wrappers import ActionRepeatWrapper, CPUGymWrapper, ManiSkillVectorEnv, RecordEpisode, TrajectoryDataset
+from recordings import command, demos, load, recorder
 
 VERSION_1 = ROOT / "tests/data/trajectory_v1.h5"
 SMALL = {"width": 24, "height": 16}
-
-
-def load(path):
-    """With plain h5py: the episodes, and the .json."""
-
-    def arrays(node):
-        return {key: arrays(node[key]) for key in node} if isinstance(node, h5py.Group) else torch.from_numpy(node[:])
-
-    index = json.loads(path.with_suffix(".json").read_text())
-    with h5py.File(path) as file:
-        return [arrays(file[f"traj_{episode['episode_id']}"]) for episode in index["episodes"]], index
-
-
-def recorder(env, folder, **options):
-    return RecordEpisode(
-        env, folder, **{"save_trajectory": True, "trajectory_name": "t", "save_video": False} | options
-    )
-
-
-def command(capsys, *arguments):
-    cli.main([str(argument) for argument in arguments])
-    return capsys.readouterr().out
-
-
-def demos(capsys, path, env_id="PickCube-v1", count=4, *flags):
-    command(capsys, "demos", env_id, f"--count={count}", f"--output={path}", *flags)
-    return path
 
 
 def test_episodes_are_cut_right_under_any_resets(tmp_path_factory):
@@ -120,40 +90,10 @@ def test_successes_only_and_a_video_for_each_env_or_camera(make_env, tmp_path):
     }
     assert lengths.keys() == {0, 2}
 
-    with RecordEpisode(make_env(num_envs=2, **views), tmp_path / "cameras", video_per="camera") as env:
+    with RecordEpisode(make_env(num_envs=2, **views), tmp_path / "cameras", False, video_per="camera") as env:
         env.step(None)
     shapes = {path.name: decode(path)[0].shape for path in (tmp_path / "cameras").iterdir()}
     assert shapes == {"0_render_camera.mp4": (2, 32, 64, 3), "0_base_camera.mp4": (2, 16, 96, 3)}
-
-
-def test_finished_episodes_survive_a_kill(tmp_path):
-    script = f"""
-import os, torch
-from manibench.envs import make
-from manibench.wrappers import ManiSkillVectorEnv, RecordEpisode
-env = ManiSkillVectorEnv(RecordEpisode(make("PushCube-v1", num_envs=3, max_episode_steps=2), {str(tmp_path)!r}, True, "t", False))
-for _ in range(5):
-    env.step(torch.zeros(3, 8))
-os.kill(os.getpid(), 9)
-"""  # noqa: E501
-    assert run_python("-c", script).returncode == -signal.SIGKILL
-    assert [len(episode["obs"]) for episode in load(tmp_path / "t.h5")[0]] == [3] * 6
-
-
-def test_finished_episodes_survive_a_full_disk(make_env, tmp_path, monkeypatch):
-    env = ManiSkillVectorEnv(recorder(make_env(num_envs=20, max_episode_steps=1), tmp_path))
-    env.step(torch.zeros(20, 8))
-    before, write = load(tmp_path / "t.h5")[0], StagedFile._write_at
-
-    def half(self, offset, data):
-        write(self, offset, data[: len(data) // 2])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(StagedFile, "_write_at", half)
-    for fails in (lambda: env.step(torch.zeros(20, 8)), env.close):
-        with pytest.raises(OSError, match=r"No space.*t\.h5"):
-            fails()
-    assert_identical(*(dict(enumerate(each)) for each in (load(tmp_path / "t.h5")[0], before)))
 
 
 @pytest.mark.parametrize(
@@ -245,28 +185,16 @@ def test_a_replay_that_draws_nothing_needs_nothing_of_how_the_file_was_drawn(tmp
     assert "enable_shadow" in capsys.readouterr().err
 
 
-@given(st.lists(st.lists(st.integers(0, 5000), max_size=6), max_size=12))
-def test_the_index_is_whole_after_every_write(tmp_path_factory, commits):
-    path, expected = tmp_path_factory.mktemp("index") / "t.json", []
-    index = IndexFile(path, json.dumps({"a": 1}, indent=2))
-    for sizes in commits:
-        index.extend([json.dumps("x" * size) for size in sizes])
-        expected += ["x" * size for size in sizes]
-        assert json.loads(path.read_text()) == {"a": 1, "episodes": expected}
-    index.close()
-    assert path.read_text().split("[")[1].count(" ") == 4 * len(expected) + 2
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts the bytes.")
 def test_ten_times_the_episodes_write_about_ten_times_the_bytes(tmp_path, make_env):
-    env, written = make_env(), []
+    header, written = describe_recording(make_env()), []
     for count in (100, 1000):
-        before, writer = psutil.Process().io_counters().write_chars, TrajectoryWriter(tmp_path / f"{count}.h5", env)
+        before, writer = psutil.Process().io_counters().write_chars, TrajectoryWriter(tmp_path / f"{count}.h5", header)
         for i in range(count):
             writer.add({"actions": np.zeros((1, 8), np.float32)}, {"elapsed_steps": 1, "note": "x" * 200})
             if i % 4 == 3:
                 writer.commit()
-        writer.close()
+        writer.finish()
         written.append(psutil.Process().io_counters().write_chars - before)
     assert written[1] < 15 * written[0]
 
@@ -394,20 +322,3 @@ def test_maniskill_and_we_read_each_others_files(vulkan, tmp_path, capsys):
             assert ((first["rewards"] - second["rewards"]).abs() < 1e-4).float().mean() > 0.8
     command(capsys, "replay", tmp_path / "theirs/PickCube-v1.h5", f"--output={tmp_path / 'actions.h5'}")
     assert all(episode["obs"][-1, -3:].norm() < 0.035 for episode in load(tmp_path / "actions.h5")[0])
-
-
-def test_a_staged_file_reads_back_what_was_written(tmp_path):
-    random, expected = np.random.default_rng(0), bytearray(30_000)
-    with StagedFile(tmp_path / "file") as file:
-        file.write(expected)
-        for step in range(300):
-            start, size = random.integers(0, 20_000), random.integers(1, 10_000)
-            file.seek(int(start))
-            if step % 2:
-                expected[start : start + size] = data = random.bytes(size)
-                file.write(data)
-            else:
-                assert file.read(int(size)) == expected[start : start + size]
-            if step % 50 == 49:
-                file.commit()
-    assert (tmp_path / "file").read_bytes() == expected

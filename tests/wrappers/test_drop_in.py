@@ -74,7 +74,8 @@ def test_the_single_env_reports_metrics_as_numbers(make_env):
     edit_state(env.unwrapped, "cube", slice(0, 2), env.unwrapped.get_state_dict()["actors"]["goal_region"][:, :2])
     *_, (observation, reward, terminated, truncated, info) = (env.step(np.zeros(8)) for _ in range(2))
     assert (observation.shape, reward, terminated, truncated) == ((35,), 1.0, False, True)
-    assert info["episode"] == {"success_once": True, "success_at_end": True, "return": 2, "episode_len": 2, "reward": 1}
+    outcome = {"success_once": True, "success_at_end": True}
+    assert info["episode"] == outcome | {"return": 2, "episode_len": 2, "reward": 1, "r": 2, "l": 2}
     with pytest.raises(UsageError, match="one env"):
         CPUGymWrapper(make_env(num_envs=2))
 

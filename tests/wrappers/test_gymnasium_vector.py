@@ -7,9 +7,12 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import vector
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from manibench.wrappers import CPUGymWrapper, ManiSkillVectorEnv
+from manibench.envs import UsageError
+from manibench.wrappers import ActionRepeatWrapper, CPUGymWrapper, ManiSkillVectorEnv
 
 
 @pytest.mark.parametrize("num_envs", [1, 2])
@@ -35,6 +38,75 @@ def test_make_vec_gives_what_gymnasiums_own_vector_env_does(num_envs, obs_mode):
             np.testing.assert_equal(result, expected)
         for key in ("final_obs", "_final_obs"):
             np.testing.assert_equal(list(info[key]), list(their_info[key]))
+
+
+def assert_same_infos(ours, theirs):
+    """Each env's, but for ManiSkill's own name for `final_obs`."""
+    np.testing.assert_equal([{k: v for k, v in info.items() if k != "final_observation"} for info in ours], theirs)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_each_autoreset_mode_gives_the_results_and_infos_of_gymnasiums_own(mode):
+    arguments = {"id": "manibench-numpy/PushCube-v1", "num_envs": 2, "max_episode_steps": 3, "num_threads": 1}
+    ours = gymnasium.make_vec(**arguments, autoreset_mode=mode)
+    theirs = gymnasium.make_vec(**arguments, vectorization_mode="sync", vector_kwargs={"autoreset_mode": mode})
+    with (
+        contextlib.closing(vector.DictInfoToList(ours)) as ours,
+        contextlib.closing(vector.DictInfoToList(theirs)) as theirs,
+    ):
+        assert ours.metadata["autoreset_mode"] == mode
+        np.testing.assert_equal(*(env.reset(seed=[7, 8]) for env in (ours, theirs)))
+        ends = 0
+        for step, action in enumerate(np.random.default_rng(0).uniform(-1, 1, (9, 2, 8)).astype(np.float32)):
+            (*result, infos), (*expected, their_infos) = (env.step(action) for env in (ours, theirs))
+            np.testing.assert_equal(result, expected)
+            assert_same_infos(infos, their_infos)
+            ends += result[3].sum()
+            mask = np.array([False, True]) if step == 0 else result[3] & (mode == AutoresetMode.DISABLED)
+            if mask.any():  # The first puts the envs out of step.
+                np.testing.assert_equal(*(env.reset(options={"reset_mask": mask}) for env in (ours, theirs)))
+        assert ends >= 4
+
+
+def test_gymnasiums_vector_wrappers_work_by_default_under_the_numpy_id():
+    arguments = {"id": "manibench-numpy/PushCube-v1", "num_envs": 2, "max_episode_steps": 2, "obs_mode": "state_dict"}
+    seen = []
+    for mode in (None, "sync"):
+        env = vector.NormalizeObservation(
+            vector.FlattenObservation(gymnasium.make_vec(**arguments, vectorization_mode=mode))
+        )
+        env = vector.NormalizeReward(
+            RecordEpisodeStatistics(vector.ClipAction(vector.RescaleAction(env, *np.float32([[0] * 8, [2] * 8]))))
+        )
+        with contextlib.closing(env):
+            env.reset(seed=[0, 1])
+            steps = [env.step(np.full((2, 8), 1.5, np.float32)) for _ in range(5)]
+        assert ["episode" in step[4] for step in steps] == [False, True, False, False, True]
+        seen.append([[step[0] for step in steps], [step[1] for step in steps], steps[-1][4]["episode"]["r"]])
+    for ours, theirs in zip(*seen, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("namespace", "wrappers"), [("manibench", [CPUGymWrapper]), ("manibench-numpy", [])])
+def test_a_time_limit_above_the_tasks_own_holds_in_gymnasiums_vector_env(namespace, wrappers):
+    made = gymnasium.make_vec(f"{namespace}/PushCube-v1", 1, "sync", wrappers=wrappers, max_episode_steps=52)
+    with contextlib.closing(made) as env:
+        env.reset(seed=0)
+        assert [env.step(np.zeros((1, 8)))[3][0] for _ in range(52)].index(True) == 51
+        with gymnasium.make(env.envs[0].spec) as again:
+            assert (again.unwrapped.max_episode_steps, again.observation_space.shape) == (52, (35,))
+
+
+def test_autoreset_modes_that_make_no_sense_are_named():
+    with pytest.raises(UsageError, match="Did you mean 'NextStep'"):
+        gymnasium.make_vec("manibench/PushCube-v1", autoreset_mode="next_step")
+    with pytest.raises(UsageError, match="contradicts"):
+        gymnasium.make_vec("manibench/PushCube-v1", autoreset_mode="NextStep", auto_reset=False)
+
+
+def test_repeated_actions_lower_the_frame_rate(make_env):
+    env = ActionRepeatWrapper(make_env(), 4)
+    assert (CPUGymWrapper(env).metadata["render_fps"], env.unwrapped.metadata["render_fps"]) == (5, 20)
 
 
 @pytest.mark.parametrize("with_tensors", [False, True])

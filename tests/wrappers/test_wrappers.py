@@ -1,3 +1,6 @@
+import functools
+import shutil
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from manibench.wrappers import FlattenRGBDObservationWrapper, ManiSkillVectorEnv
 from manibench.wrappers.flatten import flatten_rgbd
 
 VIEW = {"render_mode": "rgb_array", "human_render_camera_configs": {"width": 96, "height": 64}}
+record_videos = functools.partial(RecordEpisode, save_trajectory=False)
 
 
 def solve_env(env, index):
@@ -107,7 +111,7 @@ def test_captions_follow_each_envs_state(make_env):
 
 def test_a_video_is_h264_that_browsers_play_and_matches_render(make_env, tmp_path):
     base = make_env(render_mode="rgb_array", human_render_camera_configs={"width": 201, "height": 151})
-    env = RecordEpisode(base, tmp_path / "-vidéos: $HOME", video_fps=12)
+    env = record_videos(base, tmp_path / "-vidéos: $HOME", video_fps=12)
     expected = [base.render()[0]]
     for action in random_actions(env, 6).sign():
         env.step(action)
@@ -134,12 +138,12 @@ def test_videos_are_cut_by_length_trigger_and_reset(make_env, tmp_path):
         env.close()
         return {path.name: len(decode(path)[0]) for path in env.output_dir.iterdir()}
 
-    triggered = RecordEpisode(
+    triggered = record_videos(
         make_env(num_envs=2, **VIEW), tmp_path / "a", max_steps_per_video=3, save_video_trigger=lambda step: step >= 2
     )
     assert frame_counts(triggered, 7, reset_at=[3]) == {"0.mp4": 4, "1.mp4": 3}
-    assert frame_counts(RecordEpisode(make_env(**VIEW), tmp_path / "b"), 5, reset_at=[0, 1]) == {"0.mp4": 2, "1.mp4": 5}
-    careful = RecordEpisode(make_env(**VIEW), tmp_path / "b", avoid_overwriting_video=True)
+    assert frame_counts(record_videos(make_env(**VIEW), tmp_path / "b"), 5, reset_at=[0, 1]) == {"0.mp4": 2, "1.mp4": 5}
+    careful = record_videos(make_env(**VIEW), tmp_path / "b", avoid_overwriting_video=True)
     assert frame_counts(careful, 2) == {"0.mp4": 2, "1.mp4": 5, "2.mp4": 3}
 
 
@@ -148,25 +152,26 @@ def test_recording_draws_only_the_envs_that_it_shows(make_env, tmp_path, monkeyp
     monkeypatch.setattr(
         Rasterizer, "draw", lambda self, frame, *rest: counts.append(len(frame["poses"])) or draw(self, frame, *rest)
     )
-    with RecordEpisode(make_env(num_envs=100, **VIEW), tmp_path, env_idx=[7, 50]) as env:
+    with record_videos(make_env(num_envs=100, **VIEW), tmp_path, env_idx=[7, 50]) as env:
         env.step(None)
     assert counts == [2, 2]
 
 
 def test_recording_names_what_it_cannot_do(make_env, tmp_path):
     with pytest.raises(UsageError, match="render_mode"):
-        RecordEpisode(make_env(), tmp_path)
+        record_videos(make_env(), tmp_path)
     with pytest.raises(UsageError, match="render_substeps"):
-        RecordEpisode(make_env(**VIEW), tmp_path, render_substeps=True)
-    with RecordEpisode(make_env(**VIEW), tmp_path / "inside") as env:
+        record_videos(make_env(**VIEW), tmp_path, render_substeps=True)
+    with record_videos(make_env(**VIEW), tmp_path / "inside") as env:
         env.step(None)
         with pytest.raises(UsageError, match="path"):
             env.flush_video("../outside")
     assert [path.name for path in tmp_path.rglob("*.mp4")] == ["0.mp4"]
 
 
-def test_an_encoder_failure_is_an_error(make_env, tmp_path):
-    env = RecordEpisode(make_env(**VIEW), tmp_path / "gone")
-    env.output_dir.rmdir()
+def test_an_encoder_failure_is_an_error(make_env, tmp_path, monkeypatch):
+    env = record_videos(make_env(**VIEW), tmp_path)
+    monkeypatch.setattr("imageio_ffmpeg.get_ffmpeg_exe", lambda: shutil.which("false"))
     with pytest.raises(OSError, match="ffmpeg could not write"), env:
         env.step(None)
+    assert not list(tmp_path.iterdir())
