@@ -90,10 +90,11 @@ def train(
         if (demos := run.demos) is None:
             return run.evaluate()
         print(describe(demos.lengths, time_limit=run.task.max_episode_steps))
-        if run.starts_untrained:
-            demos.fit_normalizers(run.agent)
         # With the absolute error, the few steps at which a gripper closes are outvoted, and it never does.
         cloner = Cloner(run.agent, demos, run.generator, torch.nn.functional.mse_loss, config.minibatch_size)
+        if run.starts_untrained:
+            demos.fit_normalizers(run.agent)
+            cloner.start_at_mean_action()
         run.keep(optimizer=cloner.step)
 
         for progress in run.iterations():

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from manibench.baselines import ranks
 from manibench.baselines.learning.step import GradientStep, Metrics
 from manibench.baselines.networks.agent import Agent, Inputs
 from manibench.baselines.networks.chunks import ChunkAgent
+from manibench.baselines.networks.layers import ActorCriticAgent
 from manibench.baselines.runs.demonstrations import Demonstrations
 from manibench.envs.utils.tensors import tree_map
 
@@ -44,6 +45,18 @@ class Cloner:
         self._distance = distance
         self._size = minibatch_size
         self.step = GradientStep(agent, self._loss, muon=True)
+
+    @torch.no_grad()
+    def start_at_mean_action(self) -> None:
+        """Before an untrained network of ours learns absolute actions, set its last bias to their mean.
+
+        They lie far from zero, and a network that makes such an offset with its weights is too inexact to act.
+        """
+        agent = self._agent
+        if self._demos.are_absolute and isinstance(agent, ChunkAgent | ActorCriticAgent):
+            *_, last = (agent.head if isinstance(agent, ChunkAgent) else agent.actor_mean).modules()
+            if isinstance(last, nn.Linear):
+                last.bias.view(-1, agent.spec.action_size).copy_(self._demos.actions.mean(dim=0))
 
     def learn(self, learning_rates: Sequence[float]) -> Metrics:
         """One update for each rate. Returns the mean losses."""
@@ -89,6 +102,7 @@ def clone_actor(agent: Agent, demos: Demonstrations, steps: int, logstd: float, 
     demos.fit_normalizers(agent)
     if steps:
         cloner = Cloner(agent, demos, torch.Generator(demos.actions.device).manual_seed(seed), imitation_loss)
+        cloner.start_at_mean_action()
         cloner.learn([_ACTOR_LEARNING_RATE * (1 - step / steps) for step in range(steps)])
     with torch.no_grad():
         agent.actor_logstd.fill_(logstd)

@@ -45,6 +45,8 @@ class Demonstrations:
     """The simulator's, before each action."""
     lengths: list[int]
     """Of the episodes."""
+    are_absolute: bool = False
+    """Whether any of an action's numbers is in metres or radians, and not from -1 to 1."""
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -129,8 +131,9 @@ def load_demonstrations(
     rows = tree_map(lambda *each: torch.cat(each).to(device), *parts)
     counts = torch.tensor(lengths, device=device)
     last_rows = (counts.cumsum(0) - 1).repeat_interleave(counts)
-    actions = rows["actions"].clamp(*action_bounds(env).to(device))
-    return Demonstrations(rows["inputs"], actions, last_rows, rows["states"], lengths)
+    bounds = action_bounds(env).to(device)
+    actions, are_absolute = rows["actions"].clamp(*bounds), bool((bounds.abs() != 1).any())
+    return Demonstrations(rows["inputs"], actions, last_rows, rows["states"], lengths, are_absolute)
 
 
 class DemonstrationStarts(BatchedWrapper):

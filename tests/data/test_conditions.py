@@ -129,6 +129,7 @@ def test_maniskills_other_forms_of_a_seed_are_read(make_env, tmp_path, capsys, s
     assert "1 repeat every recorded state" in command(capsys, "replay", source)
 
 
+@pytest.mark.long
 def test_on_physx_a_start_that_its_seed_does_not_give_is_written_only_on_trust(vulkan, make_env, tmp_path, capsys):
     source = record(make_env("RotateValveLevel0-v1", sim_backend="physx_cpu"), tmp_path)
     with h5py.File(source, "a") as file:

@@ -212,6 +212,20 @@ def test_a_run_does_not_resume_on_other_demonstrations(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_cloning_learns_to_push_with_absolute_end_effector_actions(tmp_path):
+    path = record(tmp_path / "t.h5", "--control_mode=pd_ee_pose", env_id="PushCube-v1", count=64)
+    flags = ["--total_timesteps=153_600", "--num_eval_envs=2", "--protocol_episodes=64", "--no_capture_video"]
+    folder = run_bc(tmp_path, f"--demos={path}", *flags)
+    assert json.loads((folder / "protocol.json").read_text())["success_once"]["mean"] > 0.6
+
+
+def test_ppo_clones_absolute_actions_from_their_mean(tmp_path):
+    path = record(tmp_path / "t.h5", "--control_mode=pd_ee_pose", env_id="PushCube-v1", count=1)
+    policy = load_policy(run_ppo("state", tmp_path, f"--demos={path}", "--clone_steps=1", *BRIEFLY) / "ckpt_1.pt")
+    assert policy(policy.make_env().get_obs())[0, 3] == pytest.approx(3.14, abs=0.5)
+
+
+@pytest.mark.slow
 def test_cloning_learns_to_push(tmp_path):
     path = record(tmp_path / "t.h5", "--noise=0.1", env_id="PushCube-v1", count=100)
     folder = run_bc(tmp_path, f"--demos={path}", "--total_timesteps=256_000", "--no_capture_video")
