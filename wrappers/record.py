@@ -177,7 +177,7 @@ class RecordEpisode(BatchedWrapper):
             episodes, self._episodes = self._episodes, None
             if episodes is not None:
                 self._if_never_closed.detach()
-                stack.callback(episodes.writer.finish, cut_short=sys.exception() is not None)
+                stack.callback(lambda: episodes.writer.finish(cut_short=sys.exception() is not None))
                 episodes.finish(np.arange(self.num_envs), self.save_on_reset)
 
     def _cut(

@@ -51,8 +51,11 @@ def is_taken(path: Path) -> bool:
 
 
 def free_trajectory_path(folder: Path, stem: str) -> Path:
-    names = (f"{stem}_{number}" if number else stem for number in itertools.count())
-    return next(path for name in names if not is_taken(path := folder / f"{name}.h5"))
+    path, numbers = folder / f"{stem}.h5", itertools.count(1)
+    while is_taken(path):
+        remove_abandoned_scratch(unfinished_folder(path))
+        path = folder / f"{stem}_{next(numbers)}.h5"
+    return path
 
 
 def join_command(path: Path) -> str:
