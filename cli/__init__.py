@@ -14,7 +14,7 @@ _COMMANDS = {
     "ppo-rgb": ("manibench.baselines.ppo_rgb", "train PPO from camera images"),
     "bc": ("manibench.baselines.bc", "clone demonstrations, from state or images"),
     "list": ("manibench.cli.listing", "list the tasks, or describe one"),
-    "view": ("manibench.cli.view", "watch a policy or a scripted expert, in a window or a video"),
+    "view": ("manibench.cli.view", "watch an expert, a policy, a run or a trajectory in a browser, or drive the robot"),
     "doctor": ("manibench.cli.doctor", "check this machine, and say how to fix what is missing"),
     "check-gpu": ("manibench.cli.check_gpu", "check and time everything on an NVIDIA GPU, into a folder to send us"),
     "check-mjcf": ("manibench.cli.check_mjcf", "compare robots' MJCF files, or Menagerie's, with MuJoCo itself"),

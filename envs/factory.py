@@ -19,7 +19,7 @@ from manibench.envs.native.idle_arguments import idle_arguments
 from manibench.envs.native.settings import MEANINGLESS_ARGUMENTS, TASK_ARGUMENTS, resolve
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.fields import built_in_parameters, is_built_in
-from manibench.envs.utils.errors import check_choice, check_int, say_once
+from manibench.envs.utils.errors import UsageError, check_choice, check_int, say_once
 from manibench.envs.utils.machine import usable_cores
 from manibench.envs.utils.memory import check_fits
 from manibench.envs.utils.plain import plain
@@ -44,7 +44,7 @@ def make(
 
     Args:
         env_id: one of our tasks, such as "PushCube-v1", or any that ManiSkill has registered.
-        render_mode: what `render()` shows: "rgb_array", "sensors" or "all"; or with "human", a window.
+        render_mode: what `render()` shows: "rgb_array", "sensors" or "all"; or with "human", a page in a browser.
         sim_backend: "mujoco_cpu", "mujoco_warp", ManiSkill's "physx_cpu" or "physx_cuda", or "auto": MuJoCo if we
             have the task, on a GPU if there is one that works.
         device: "cpu", "cuda" or "cuda:N", where the simulation and its tensors live.
@@ -58,7 +58,11 @@ def make(
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     num_threads = usable_cores() if num_threads is None else check_int("num_threads", num_threads, 1, 1024)
     if render_mode is not None:
-        check_choice("render_mode", render_mode, (*RENDER_MODES, *["human"] * backend.name.startswith("mujoco")))
+        check_choice("render_mode", render_mode, (*RENDER_MODES, "human"))
+    if render_mode == "human" and backend.name.startswith("physx"):
+        raise UsageError(
+            f"The viewer needs a MuJoCo backend, and {env_id} would run on {backend.name}. Record a video."
+        )
     arguments = {name: plain(value) for name, value in kwargs.items() if value is not None}
     defining = {name: value for name, value in arguments.items() if name not in MEANINGLESS_ARGUMENTS}
     env: BatchedEnv

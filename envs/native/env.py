@@ -1,6 +1,8 @@
 """Runs one of our tasks: action, controller, physics, then the task's terms and the cameras."""
 
+import functools
 import os
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,13 +19,14 @@ from manibench.envs.rendering.distractors import with_distractors
 from manibench.envs.rendering.points import as_point_cloud, as_raw_textures
 from manibench.envs.rendering.rig import OF_EACH_CAMERA, CameraImages, CameraRig
 from manibench.envs.tasks.task import Task, Terms
-from manibench.envs.utils.errors import UsageError, check_choice, check_mapping
+from manibench.envs.utils.errors import UsageError, check_choice, check_int, check_mapping
 from manibench.envs.utils.machine import check_not_forked, one_torch_thread
 from manibench.envs.utils.tensors import flatten, leaves, owned, tree_map
+from manibench.envs.viewer.moment import Moment
 from manibench.envs.world.world import World
 
 if TYPE_CHECKING:
-    from manibench.envs.rendering.viewer import Viewer
+    from manibench.envs.viewer.viewer import Viewer
 
 _RESET_OPTIONS = ("env_idx", "reconfigure", "reset_to_env_states", "reuse_images")
 
@@ -54,7 +57,9 @@ class TaskEnv(BatchedEnv):
 
         survives_a_fork = self.sim_backend == "mujoco_cpu" and settings.num_threads == 1
         self._owner = None if survives_a_fork else os.getpid()
-        self._window: Viewer | None = None
+        self.viewer: Viewer | None = None
+        """The page of `render_mode="human"`, once it is served."""
+        self._last_reward: tuple[Tensor, Terms] | None = None
         self._last_images: tuple[CameraImages, list[int]] | None = None
         self.update_obs_space(self.reset(seed=DEFAULT_SEED)[0])
 
@@ -115,7 +120,7 @@ class TaskEnv(BatchedEnv):
         simulation.finish_step(self._seeds, self._episodes, self.elapsed_steps)
 
         info = self.get_info()
-        reward, terms = self._reward(action, info)
+        reward, terms = self._last_reward = self._reward(action, info)
         truncated = self.elapsed_steps >= self.max_episode_steps
         terminated = info["success"] | info.get("fail", False)
         return self._observe(info), reward, terminated, truncated, info | {"reward_terms": terms}
@@ -130,7 +135,8 @@ class TaskEnv(BatchedEnv):
         return self._observe(info or self.get_info())
 
     def get_reward(self, obs: Any, action: Tensor | None, info: Terms) -> Tensor:
-        return self._reward(action, info)[0]
+        self._last_reward = self._reward(action, info)
+        return self._last_reward[0]
 
     def get_state_obs(self) -> Tensor:
         return flatten(self._measure(self.get_info(), ground_truth=True))
@@ -145,24 +151,58 @@ class TaskEnv(BatchedEnv):
         self._last_images = None
 
     def render(self) -> Any:
-        """With `render_mode="human"`, show the first env in a window, and return that `Viewer`."""
+        """With `render_mode="human"`, show the env in a browser, and return that `Viewer`.
+
+        Unless `open_viewer` came first, the first call opens one. Outside a notebook, it waits for the page too.
+        """
         if self.render_mode != "human":
             return super().render()
-        if self._window is None:
-            from manibench.envs.rendering.viewer import Viewer
+        viewer = self.viewer
+        if viewer is None:
+            viewer = self.open_viewer()
+            if "ipykernel" not in sys.modules:
+                viewer.wait_for_page()
+        viewer.follow()
+        return viewer
 
-            self._window = Viewer(self.world.scene, next(iter(self._viewers.cameras.values()), None))
-        self._window.show(self.world.physics.body_poses[0], tree_map(lambda rows: rows[0], self.simulation.looks))
-        return self._window
+    def open_viewer(self, port: int | None = None, host: str = "127.0.0.1", num_envs: int = 1) -> "Viewer":
+        """Serve the page of `render_mode="human"` until the env is closed, and print its address.
+
+        Args:
+            port: by default, the first free one from 8080.
+            host: the address to listen on.
+            num_envs: how many of the first envs to show side by side.
+        """
+        from manibench.envs.viewer.server import Server
+        from manibench.envs.viewer.viewer import Viewer
+
+        if self.render_mode != "human":
+            raise UsageError('The viewer shows what `render()` sends it, so pass render_mode="human" to make().')
+        if self.viewer is not None:
+            raise UsageError(f"This env already has a viewer, at {self.viewer.url}.")
+        capture = functools.partial(self._moment, check_int("num_envs", num_envs, 1, self.num_envs))
+        scene = with_distractors(self.world.scene, self.simulation.randomizer.num_distractors)
+        server = Server(host, port, title=self.env_kwargs["env_id"])
+        self.viewer = Viewer(
+            server,
+            capture,
+            scene=scene,
+            camera=next(iter(self._viewers.cameras.values()), None),
+            sensors=self._sensors,
+            kinds=self._obs_mode.images,
+            control_freq=self.control_freq,
+        )
+        server.announce()
+        return self.viewer
 
     def close(self) -> None:
         if self._owner not in (None, os.getpid()):  # A fork would wait for ever for the parent's threads to end.
             return
         if self._simulation is not None:
-            for part in (self._window, self._sensors, self._viewers, self._simulation.physics):
+            for part in (self.viewer, self._sensors, self._viewers, self._simulation.physics):
                 if part is not None:
                     part.close()
-        self._simulation = self._last_images = self._window = None
+        self._simulation = self._last_images = self.viewer = None
 
     def _has_reconfigured(self, mask: Tensor, every: int, is_seeded: bool) -> bool:
         """Whether the reset of the envs in `mask` drew any of their geometry again."""
@@ -186,6 +226,17 @@ class TaskEnv(BatchedEnv):
         looks = {name: rows[env_idx] for name, rows in self.simulation.looks.items()}
         unshifted = {name: rows for name, rows in looks.items() if name not in OF_EACH_CAMERA}
         return self._viewers.draw(poses, unshifted, ("rgb",), names) | self._sensors.draw(poses, looks, kinds, names)
+
+    def _moment(self, count: int) -> Moment:
+        """Of the first `count` envs."""
+        rewards = {} if self._last_reward is None else {"total": self._last_reward[0], **self._last_reward[1]}
+        return Moment(
+            poses=self.world.physics.body_poses[:count].clone(),
+            looks={name: rows[:count].clone() for name, rows in self.simulation.looks.items()},
+            steps=self.elapsed_steps[:count].tolist(),
+            success=self.evaluate()["success"][:count].tolist(),
+            rewards={name: values[:count].tolist() for name, values in rewards.items()},
+        )
 
     def _reward(self, action: Tensor | None, info: Terms) -> tuple[Tensor, Terms]:
         if self.reward_mode == "none":

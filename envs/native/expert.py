@@ -56,6 +56,11 @@ class Expert:
         return torch.cat(actions, dim=1)
 
 
+def targets_towards(env: TaskEnv, robot: RobotView, move: Move) -> Tensor:
+    """[num_envs, dof]: the drives' targets for the next step of one move."""
+    return _Plan(env, robot, [move]).drive_targets(torch.zeros_like(env.elapsed_steps, dtype=torch.int64))
+
+
 class _Plan:
     """One robot's moves, as tables that each env's stage indexes."""
 

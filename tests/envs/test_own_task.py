@@ -2,13 +2,11 @@
 
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from helpers import ROOT, decode, read_metrics, register_scene, run_ppo
+from helpers import ROOT, read_metrics, register_scene, run_ppo
 from manibench import cli
 from manibench.cli.listing import gallery_page
 from manibench.cli.parity.episodes import play_expert
@@ -157,23 +155,3 @@ def test_list_shows_every_task_and_describes_one(capsys):
 def test_the_gallery_is_that_of_todays_docstrings():
     assert (ROOT / "docs/tasks.md").read_text() == gallery_page("tasks")
     assert {path.stem for path in (ROOT / "docs/tasks").iterdir()} == TASKS.keys()
-
-
-def test_view_writes_a_video_and_explains_a_missing_display(tmp_path, capsys, monkeypatch):
-    cli.main(["view", "PushCube-v1", "--episodes=1", f"--video={tmp_path / 'a b.mp4'}"])
-    assert "Episode 1: success" in capsys.readouterr().out
-    assert len(decode(tmp_path / "a b.mp4")[0]) > 30
-    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("sys.platform", "linux")
-    with pytest.raises(SystemExit):
-        cli.main(["view", "PushCube-v1"])
-    assert "no display" in capsys.readouterr().err
-
-
-@pytest.mark.skipif(not shutil.which("xvfb-run"), reason="It needs Xvfb.")
-@pytest.mark.slow
-def test_view_opens_mujocos_viewer():
-    command = ["xvfb-run", "-a", sys.executable, "-m", "manibench.cli", "view", "PegInsertionSide-v1", "--episodes=1"]
-    process = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (process.returncode, process.stdout) == (0, "Episode 1: success\n"), process.stderr

@@ -1,0 +1,1 @@
+"""The live view of an env in a browser, on the `viser` library."""
