@@ -35,6 +35,7 @@ from manibench.envs.utils.errors import check_int
 from manibench.envs.utils.files import check_writable
 from manibench.envs.utils.tensors import merged
 from manibench.envs.viewer.server import LOOPBACK, check_address
+from manibench.envs.viewer.viewer import Viewer
 from manibench.wrappers import RenderGrid
 
 Kind = Literal["task", "checkpoint", "run", "trajectory"]
@@ -139,19 +140,15 @@ def _view_policy(options: Options) -> None:
     actor = _actor(options)
     with _make_for_page(options, actor.env_kwargs, actor.backend("auto")) as env:
         viewer = env.open_viewer(options.port, options.host, env.num_envs)
-        _show(options, env, _episodes_of(options, actor, env, viewer.capture))
+        _show(options, viewer, _episodes_of(options, actor, env, viewer.capture))
 
 
 def _view_trajectory(options: Options) -> None:
     with TrajectoryFile(str(options.what)) as file:
-        if not file.episodes:
-            raise UsageError(f"{file.path} holds no episodes.")
-        if options.num_envs > len(file.episodes):
-            raise UsageError(f"--num_envs is {options.num_envs}, but {file.path} has {len(file.episodes)} episodes.")
         # The page plots the task's own reward, whichever was recorded.
         with _make_for_page(options, file.env_kwargs | {"reward_mode": None}) as env:
             viewer = env.open_viewer(options.port, options.host, env.num_envs)
-            _show(options, env, RecordedEpisodes(env, viewer.capture, file))
+            _show(options, viewer, RecordedEpisodes(env, viewer.capture, file))
 
 
 def _drive(options: Options) -> None:
@@ -159,13 +156,12 @@ def _drive(options: Options) -> None:
         usual = Path("demos", env.env_kwargs["env_id"], f"teleop.{env.obs_mode}.{env.control_mode}.h5")
         viewer = env.open_viewer(options.port, options.host)
         with contextlib.closing(driving.DrivenEpisodes(env, viewer, options.output or usual)) as episodes:
-            _show(options, env, episodes)
+            _show(options, viewer, episodes)
 
 
-def _show(options: Options, env: TaskEnv, episodes: Episodes) -> None:
-    assert env.viewer is not None
-    playback = Playback(env.viewer, episodes, options.seed or 0)
-    env.viewer.wait_for_page(options.browser)
+def _show(options: Options, viewer: Viewer, episodes: Episodes) -> None:
+    playback = Playback(viewer, episodes, options.seed or 0)
+    viewer.wait_for_page(options.browser)
     playback.run(options.episodes)
 
 
@@ -209,7 +205,9 @@ def _episodes_of(options: Options, actor: Actor, env: gymnasium.Env, capture: Ca
 def _arguments(options: Options, env_kwargs: dict[str, Any], sim_backend: str) -> dict[str, Any]:
     """Those of `make`."""
     modes = {"obs_mode": options.obs_mode, "control_mode": options.control_mode}
-    arguments = merged(env_kwargs, options.task_changes()) | {name: mode for name, mode in modes.items() if mode}
+    arguments = merged(env_kwargs, options.task_changes()) | {
+        name: mode for name, mode in modes.items() if mode is not None
+    }
     device = options.device or "cpu"  # For a few envs, it is the faster.
     return arguments | options.machine() | {"num_envs": options.num_envs, "sim_backend": sim_backend, "device": device}
 

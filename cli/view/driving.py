@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from manibench.cli.view.episodes import Episodes
+from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs.native.env import TaskEnv
 from manibench.envs.native.expert import targets_towards
 from manibench.envs.robots.control_modes import ToolControl
@@ -35,6 +36,8 @@ class DrivenEpisodes(Episodes):
     def __init__(self, env: TaskEnv, viewer: Viewer, output: Path) -> None:
         self._env, self._capture = env, viewer.capture
         self._drivers = [_Driver(env, robot, viewer) for robot in env.world.robots]
+        self._solid = [1 + number for number, body in enumerate(env.world.scene.bodies) if body.shapes]
+        """The bodies whose motion keeps time running. A task may shake a camera's mount at every step."""
         self._action()  # It raises under a control mode that cannot follow joint positions.
         self._recorder = RecordEpisode(
             env,
@@ -64,7 +67,7 @@ class DrivenEpisodes(Episodes):
             was_commanded, before = any(driver.has_new_goal for driver in self._drivers), moment
             _, _, terminated, truncated, info = self._recorder.step(self._action())
             moment, is_over = self._capture(), bool(terminated | truncated)
-            has_moved = (moment.poses - before.poses).abs().max() > _AT_REST
+            has_moved = (moment.poses - before.poses)[:, self._solid].abs().max() > _AT_REST
             self._steps_at_rest = 0 if was_commanded or has_moved or is_over else self._steps_at_rest + 1
             for driver in self._drivers:
                 driver.follow_robot()
@@ -76,14 +79,16 @@ class DrivenEpisodes(Episodes):
 
     def close(self) -> None:
         self._recorder.close()
-        if not self._saved:
+        with TrajectoryFile(self._path) as file:
+            is_empty = not file.episodes
+        if is_empty:
             for path in (self._path, self._path.with_suffix(".json")):
                 path.unlink()
             print("No episode succeeded, so nothing is saved.")
 
     def _save(self, steps: int) -> None:
-        self._saved += 1  # First, so that Ctrl-C cannot have `close` delete a file that holds an episode.
         self._recorder.flush_trajectory()
+        self._saved += 1
         self.caption = f"Saved demonstration {self._saved} to {self._path}"
         print(f"{self.caption} ({steps} steps)", flush=True)
 

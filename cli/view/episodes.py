@@ -15,10 +15,10 @@ from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.baselines.policies.checkpoints import numbered_checkpoints, read_checkpoint
 from manibench.baselines.policies.method import Wrap
 from manibench.baselines.runs.run_files import is_finished, read_description
+from manibench.cli.replay.replayer import Replayer
 from manibench.data.trajectories.batch import load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError
-from manibench.envs.core.seeding import SEED_STRIDE
 from manibench.envs.native.env import TaskEnv
 from manibench.wrappers.replaying import FollowStates
 from manibench.wrappers.task_meter import TaskMeter
@@ -35,8 +35,8 @@ class Episodes(ABC):
     caption: str
     """Says who acts."""
     numbered_by = "Seed"
-    count = SEED_STRIDE
-    """The numbers are below this."""
+    count = 2**53
+    """The numbers are below this. A browser would round larger ones."""
     stride = 1
     """From one episode's number to the next one's."""
     most_steps: int | None
@@ -132,12 +132,19 @@ class RecordedEpisodes(Episodes):
 
     def __init__(self, env: TaskEnv, capture: Capture, file: TrajectoryFile) -> None:
         self._env, self._capture, self._file = env, capture, file
-        self.caption = f"{file.path.name}, {len(file.episodes):,} episodes"
-        self.count, self.stride = len(file.episodes), env.num_envs
+        self._places = [place for place, episode in enumerate(file.episodes) if episode["elapsed_steps"]]
+        self.count, self.stride = len(self._places), env.num_envs
+        if self.count < self.stride:
+            raise UsageError(f"{file.path} holds {self.count} episodes, which is too few to show {self.stride}.")
+        self.caption = f"{file.path.name}, {self.count:,} episodes"
 
     def play(self, number: int) -> Iterator[Any]:
         env, follower = self._env, FollowStates(self._env)
-        batch = load_batch(self._file, list(range(number, min(number + self.stride, self.count))), env.num_envs)
+        try:
+            batch = load_batch(self._file, self._places[number : number + self.stride], env.num_envs)
+            Replayer(env, None, by_states=True, from_maniskill=self._file.by_maniskill).check(batch)
+        except UsageError as error:
+            raise UsageError(f"Cannot show {self._file.path}: {error}") from error
         self.most_steps, start = len(batch.actions), batch.state(0)
         if self._file.by_maniskill and env.task.variables:
             start["task"] = env.task.variables_in_maniskill(start, batch.seeds)

@@ -53,7 +53,7 @@ class Controls:
 
     def linger(self, seconds: float) -> None:
         """Put off the next step."""
-        self._due = time.monotonic() + seconds / _SPEEDS[self._speed.value]
+        self._due = time.monotonic() + seconds / max(1, _SPEEDS[self._speed.value])
 
     def wait(self) -> None:
         """Act on the controls until the next step is due. It returns at once if the page is not open."""

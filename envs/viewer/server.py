@@ -41,14 +41,15 @@ class Server(viser.ViserServer):
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{self.get_port()}"
         self.has_been_opened = False
+        self._tabs: set[int] = set()
         self._left_at = time.monotonic()
         self._is_stopped = False
-        self.on_client_connect(self._note_tab)
-        self.on_client_disconnect(self._note_tab)
+        self.on_client_connect(self._add_tab)
+        self.on_client_disconnect(self._remove_tab)
 
     @property
     def is_watched(self) -> bool:
-        return bool(self.get_clients())
+        return bool(self._tabs)
 
     @property
     def is_closed(self) -> bool:
@@ -81,6 +82,10 @@ class Server(viser.ViserServer):
             with contextlib.redirect_stdout(io.StringIO()):
                 super().stop()
 
-    async def _note_tab(self, _: viser.ClientHandle) -> None:
-        self._left_at = time.monotonic()
+    async def _add_tab(self, client: viser.ClientHandle) -> None:
+        self._tabs.add(client.client_id)
         self.has_been_opened = True
+
+    async def _remove_tab(self, client: viser.ClientHandle) -> None:
+        self._left_at = time.monotonic()  # First, as another thread may be asking `is_closed`.
+        self._tabs.discard(client.client_id)

@@ -113,7 +113,7 @@ def _aim(view: Any, pose: Pose, low: Tensor, high: Tensor) -> None:
     heading = math.atan2(*pose.matrix()[1::-1, 0])
     backwards = np.array([-math.cos(heading), -math.sin(heading), 0.55])
     view.look_at = centre = ((low + high) / 2).numpy()
-    view.position = centre + 0.55 * float((high - low).norm()) / math.tan(_FIELD_OF_VIEW / 2) * backwards
+    view.position = centre + 0.62 * float((high - low).norm()) / math.tan(_FIELD_OF_VIEW / 2) * backwards
     view.fov = _FIELD_OF_VIEW
 
 

@@ -19,8 +19,10 @@ from manibench.cli.view.episodes import PolicyEpisodes, RecordedEpisodes, RunEpi
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import Expert, UsageError
 from manibench.envs.rendering.mosaic import as_picture
+from manibench.envs.tasks import TASKS
 from manibench.wrappers import ActionRepeatWrapper
 
+LONG = (pytest.mark.slow, pytest.mark.long)
 SMALL_VIEW = ["--env_kwargs", "human_render_camera_configs.width=128", "human_render_camera_configs.height=128"]
 
 
@@ -184,7 +186,7 @@ def until_at_rest(episodes, moments):
     pytest.fail("The robot does not come to rest.")
 
 
-@pytest.mark.parametrize("control_mode", ["pd_joint_delta_pos", "pd_ee_delta_pos"])
+@pytest.mark.parametrize("control_mode", ["pd_joint_delta_pos", pytest.param("pd_ee_delta_pos", marks=LONG)])
 def test_a_cube_that_is_picked_by_hand_is_saved_and_replays_exactly(tmp_path, viewed, capsys, control_mode):
     env, viewer = viewed("PickCube-v1", control_mode=control_mode, max_episode_steps=999)
     with contextlib.closing(DrivenEpisodes(env, viewer, tmp_path / "mine.h5")) as episodes:
@@ -209,7 +211,7 @@ def test_a_cube_that_is_picked_by_hand_is_saved_and_replays_exactly(tmp_path, vi
 @pytest.mark.parametrize(
     "env_id",
     ["PickCubeSO100-v1", "RotateValveLevel0-v1"]
-    + [pytest.param(name, marks=pytest.mark.slow) for name in ("TwoRobotPickCube-v1", "PushT-v1")],
+    + [pytest.param(name, marks=LONG) for name in ("TwoRobotPickCube-v1", "PushT-v1")],
 )
 def test_a_slider_moves_its_joint_alone_and_no_success_leaves_no_file(tmp_path, viewed, env_id):
     env, viewer = viewed(env_id, max_episode_steps=999)
@@ -224,3 +226,17 @@ def test_a_slider_moves_its_joint_alone_and_no_success_leaves_no_file(tmp_path, 
             torch.cat([robot.qpos[0] for robot in env.world.robots]), expected, atol=0.01, rtol=0
         )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("env_id", [pytest.param(name, marks=LONG) for name in TASKS])
+def test_every_task_can_be_shown_and_its_robot_holds_still_until_it_is_driven(tmp_path, viewed, env_id):
+    env, viewer = viewed(env_id, max_episode_steps=999)
+    with contextlib.closing(DrivenEpisodes(env, viewer, tmp_path / "mine.h5")) as episodes:
+        moments = episodes.play(0)
+        viewer.show([next(moments) for _ in range(11)])
+        driven = env.world.robot.qpos.clone()
+        until_at_rest(episodes, moments)
+        env.reset(seed=0)
+        for _ in range(10):
+            env.step(None)
+        torch.testing.assert_close(driven, env.world.robot.qpos, atol=0.02, rtol=0)
