@@ -144,11 +144,13 @@ def _view_policy(options: Options) -> None:
 
 
 def _view_trajectory(options: Options) -> None:
-    with TrajectoryFile(str(options.what)) as file:
-        # The page plots the task's own reward, whichever was recorded.
-        with _make_for_page(options, file.env_kwargs | {"reward_mode": None}) as env:
-            viewer = env.open_viewer(options.port, options.host, env.num_envs)
-            _show(options, viewer, RecordedEpisodes(env, viewer.capture, file))
+    """The page plots the task's own reward, whichever was recorded."""
+    with (
+        TrajectoryFile(str(options.what)) as file,
+        _make_for_page(options, file.env_kwargs | {"reward_mode": None}) as env,
+    ):
+        viewer = env.open_viewer(options.port, options.host, env.num_envs)
+        _show(options, viewer, RecordedEpisodes(env, viewer.capture, file))
 
 
 def _drive(options: Options) -> None:
@@ -161,8 +163,9 @@ def _drive(options: Options) -> None:
 
 def _show(options: Options, viewer: Viewer, episodes: Episodes) -> None:
     playback = Playback(viewer, episodes, options.seed or 0)
-    viewer.wait_for_page(options.browser)
-    playback.run(options.episodes)
+    with contextlib.suppress(KeyboardInterrupt):  # It is the usual way to end.
+        viewer.wait_for_page(options.browser)
+        playback.run(options.episodes)
 
 
 def _film(options: Options, path: Path) -> None:

@@ -103,8 +103,9 @@ class _Driver:
     def __init__(self, env: TaskEnv, robot: RobotView, viewer: Viewer) -> None:
         self._env, self._robot = env, robot
         description, gui, controls = robot.description, viewer.server.gui, viewer.controls
-        self._handle = self._grip = None
-        self._sliders = {}
+        self._handle: Any = None
+        self._grip: Any = None
+        self._sliders: dict[int, Any] = {}
         self._by_tool = any(isinstance(part, ToolControl) for part in description.control_modes[env.control_mode])
         if description.tcp_link is not None:
             self._handle = viewer.server.scene.add_transform_controls(

@@ -15,7 +15,6 @@ from manibench.baselines.evaluation.episodes import Act, Player
 from manibench.baselines.policies.checkpoints import numbered_checkpoints, read_checkpoint
 from manibench.baselines.policies.method import Wrap
 from manibench.baselines.runs.run_files import is_finished, read_description
-from manibench.cli.replay.replayer import Replayer
 from manibench.data.trajectories.batch import load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError
@@ -139,16 +138,22 @@ class RecordedEpisodes(Episodes):
         self.caption = f"{file.path.name}, {self.count:,} episodes"
 
     def play(self, number: int) -> Iterator[Any]:
-        env, follower = self._env, FollowStates(self._env)
         try:
-            batch = load_batch(self._file, self._places[number : number + self.stride], env.num_envs)
-            Replayer(env, None, by_states=True, from_maniskill=self._file.by_maniskill).check(batch)
+            yield from self._set_states(self._places[number : number + self.stride])
         except UsageError as error:
             raise UsageError(f"Cannot show {self._file.path}: {error}") from error
+
+    def _set_states(self, places: list[int]) -> Iterator[Any]:
+        env, follower = self._env, FollowStates(self._env)
+        batch = load_batch(self._file, places, env.num_envs)
         self.most_steps, start = len(batch.actions), batch.state(0)
+        has_every_actor = start.get("actors", {}).keys() >= env.get_state_dict()["actors"].keys()
+        if not has_every_actor or batch.actions.shape[2] != gymnasium.spaces.flatdim(env.single_action_space):
+            raise UsageError(f"its states or actions are not of {env.env_kwargs['env_id']} under {env.control_mode}.")
         if self._file.by_maniskill and env.task.variables:
             start["task"] = env.task.variables_in_maniskill(start, batch.seeds)
-        env.reset(seed=batch.seeds, options={"reset_to_env_states": {"env_states": start}})
+        env.reset(seed=batch.seeds)  # It draws any randomisation that the file does not have.
+        env.set_state_dict(start)
         yield self._capture()
         for step, action in enumerate(batch.actions):
             follower.next_state = batch.state(step + 1)

@@ -1,6 +1,7 @@
 """Plays episodes in the viewer, with controls for which one and for where in it."""
 
 import html
+from typing import Any
 
 from manibench.cli.view.episodes import Episodes
 from manibench.envs.viewer.moment import Moment
@@ -16,8 +17,8 @@ class Playback:
         self._viewer, self._episodes = viewer, episodes
         gui, controls = viewer.server.gui, viewer.controls
         self._caption = gui.add_html("", order=-1)
-        self._slider = gui.add_slider("Step", 0, 1, 1, 0)
-        self._chooser = gui.add_number(episodes.numbered_by, first, min=0, max=episodes.count - 1, step=1)
+        self._slider: Any = gui.add_slider("Step", 0, 1, 1, 0)
+        self._chooser: Any = gui.add_number(episodes.numbered_by, first, min=0, max=episodes.count - 1, step=1)
         buttons = gui.add_button_group("Episode", ("Restart", "Next"))
         controls.on_change(self._slider, self._scrub)
         controls.on_change(self._chooser, lambda number: self._start(min(max(number, 0), episodes.count - 1)))

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import queue
 import shutil
 import socket
+import sys
 
 import numpy as np
 import psutil
@@ -20,6 +22,7 @@ from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import Expert, UsageError
 from manibench.envs.rendering.mosaic import as_picture
 from manibench.envs.tasks import TASKS
+from manibench.envs.viewer.viewer import Viewer
 from manibench.wrappers import ActionRepeatWrapper
 
 LONG = (pytest.mark.slow, pytest.mark.long)
@@ -176,6 +179,26 @@ def test_a_trajectory_is_shown_state_by_state(tmp_path, make_env):
                 recorded = torch.from_numpy(file.read(episode, "env_states")["actors"]["cube"])
                 torch.testing.assert_close(cubes[: len(recorded), column], recorded)
         assert (episodes.after(0), episodes.after(2)) == (2, 0)
+
+
+def test_a_trajectory_of_another_task_is_refused(make_env):
+    with TrajectoryFile(ROOT / "tests/data/trajectory_v1.h5") as file, pytest.raises(UsageError, match="not of Stack"):
+        next(RecordedEpisodes(make_env("StackCube-v1"), list, file).play(0))
+
+
+def test_a_scripts_first_render_opens_the_page_and_waits_for_it(make_env, monkeypatch):
+    env, opened = make_env(render_mode="human"), queue.SimpleQueue()
+
+    def open_page(url):
+        opened.put(url)
+        env.viewer.server.has_been_opened = True
+
+    monkeypatch.setattr("manibench.envs.viewer.server._USUAL_PORT", 0)
+    monkeypatch.setattr("webbrowser.open", open_page)
+    monkeypatch.setattr(Viewer, "follow", lambda viewer: opened.put(viewer.server.has_been_opened))
+    monkeypatch.setenv("BROWSER", "any")
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    assert (env.render().url, True) == (opened.get(timeout=60), opened.get(timeout=60))
 
 
 def until_at_rest(episodes, moments):

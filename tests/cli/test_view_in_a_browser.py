@@ -30,7 +30,8 @@ PATIENCE_MS = 120_000
 
 # Without a GPU a frame takes seconds, so WebGL draws only the one that a test asks for.
 HOLD_DRAWING = """
-for (const name of ["drawElements", "drawArrays", "drawElementsInstanced", "drawArraysInstanced", "clear", "blitFramebuffer"]) {
+const names = "drawElements drawArrays drawElementsInstanced drawArraysInstanced clear blitFramebuffer";
+for (const name of names.split(" ")) {
     const draw = WebGL2RenderingContext.prototype[name];
     WebGL2RenderingContext.prototype[name] = function (...given) { if (window.draws) draw.apply(this, given); };
 }
@@ -47,7 +48,8 @@ ON_SCREEN = """([name, offset]) => {
     return [box.left + box.width * (1 + point.x) / 2, box.top + box.height * (1 - point.y) / 2];
 }"""
 SENSOR_IMAGE = """image => {
-    const canvas = Object.assign(document.createElement("canvas"), {width: image.naturalWidth, height: image.naturalHeight});
+    const canvas = document.createElement("canvas");
+    [canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
     canvas.getContext("2d").drawImage(image, 0, 0);
     return canvas.toDataURL();
 }"""
@@ -188,7 +190,7 @@ def test_dragging_and_a_slider_make_a_demonstration_and_ctrl_c_ends_the_command(
         expect(page.get_by_text("Saved demonstration 1")).to_be_visible()
         process.send_signal(signal.SIGINT)
         _, messages = process.communicate(timeout=PATIENCE_MS / 1000)
-    assert (process.returncode, messages.splitlines()[1:]) == (130, ["Interrupted."])
+    assert (process.returncode, messages.splitlines()[1:]) == (0, [])
     with TrajectoryFile(output) as file:
         assert [episode["success"] for episode in file.episodes] == [True]
     cli.main(["replay", str(output), module])
