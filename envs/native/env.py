@@ -229,7 +229,7 @@ class TaskEnv(BatchedEnv):
 
     def _moment(self, count: int) -> Moment:
         """Of the first `count` envs."""
-        rewards = {} if self._last_reward is None else {"total": self._last_reward[0], **self._last_reward[1]}
+        rewards = {} if self._last_reward is None else {"total reward": self._last_reward[0], **self._last_reward[1]}
         return Moment(
             poses=self.world.physics.body_poses[:count].clone(),
             looks={name: rows[:count].clone() for name, rows in self.simulation.looks.items()},

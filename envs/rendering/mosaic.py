@@ -12,6 +12,8 @@ _NEAREST_MM, _FARTHEST_MM = 30, 2500
 """The ends of the colour scale for depth."""
 _OUTLINE_JUMP = 0.03
 """A jump in depth of this share of the distance gets the darkest outline."""
+_DEPTHS_AT_ONCE = 64
+"""Colouring a depth image needs many times its memory."""
 
 
 def as_picture(kind: str, image: Tensor) -> Tensor:
@@ -21,7 +23,7 @@ def as_picture(kind: str, image: Tensor) -> Tensor:
     if kind == "position":
         return as_picture("depth", -image[..., 2:])
     if kind == "depth":
-        return _depth_picture(image[..., 0])
+        return torch.cat([_depth_picture(depth) for depth in image[..., 0].split(_DEPTHS_AT_ONCE)])
     return torch.cat([(image.int() * factor % 256).to(torch.uint8) for factor in (11, 61, 127)], dim=-1)
 
 

@@ -17,4 +17,4 @@ class Moment:
     """Since each env's reset."""
     success: list[bool]
     rewards: dict[str, list[float]]
-    """The `total` of the step that led here, and its terms. They mean nothing for an env at step 0."""
+    """The reward of the step that led here, and then its terms. They mean nothing for an env at step 0."""

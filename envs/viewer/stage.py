@@ -133,8 +133,9 @@ def _placement(part: Part, frame: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _color(part: Part, tints: np.ndarray) -> np.ndarray:
-    """sRGB bytes [envs, 3]."""
-    return (255 * part.color ** (1 / GAMMA) + tints).clip(0, 255).astype(np.uint8)
+    """Bytes [envs, 3]. Tints are added in sRGB, but viser takes an instance's colour to be linear."""
+    srgb = (part.color ** (1 / GAMMA) + tints / 255).clip(0, 1)
+    return np.rint(255 * srgb**GAMMA).astype(np.uint8)
 
 
 def _in_rows(count: int, spacing: Tensor) -> Tensor:

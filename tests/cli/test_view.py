@@ -131,6 +131,8 @@ def test_the_page_has_each_envs_own_peg_and_the_observed_images(viewed):
     state = env.get_state_dict()
     np.testing.assert_allclose(middle, state["actors"]["peg"][:, :3], atol=1e-5)
     np.testing.assert_allclose(head.batched_scales * (2, 1, 1), state["task"]["peg_half_sizes"], atol=1e-6)
+    head_shape = env.world.scene.bodies[peg - 1].shapes[-1]
+    np.testing.assert_allclose(head.batched_colors[0] / 255, head_shape.color, atol=0.5 / 255)  # Both are linear.
     for name, images in observation["sensor_data"].items():
         assert np.array_equal(viewer._readouts._images[name].image[::3, ::3], images["rgb"][1])
     steps, total, *terms = viewer._readouts._plot.data
