@@ -105,6 +105,12 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.003,
     },
     ("LiftPegUpright-v1", "state"): {"total_timesteps": 900_000, "partial_reset": False},
+    ("LiftPegUpright-v1", "rgb"): {
+        "total_timesteps": 1_000_000,
+        "partial_reset": False,
+        "learning_rate": 1.6e-3,
+        "evaluations": 2,
+    },
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
     ("PlaceSphere-v1", "rgb"): _GRASPING | {"learning_rate": 1.6e-3, "gamma": 0.85, "evaluations": 3},

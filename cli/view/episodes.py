@@ -17,6 +17,7 @@ from manibench.baselines.policies.method import Wrap
 from manibench.baselines.runs.run_files import is_finished, read_description
 from manibench.data.trajectories.batch import load_batch
 from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.data.trajectories.starts import first_state
 from manibench.envs import UsageError
 from manibench.envs.native.env import TaskEnv
 from manibench.wrappers.replaying import FollowStates
@@ -146,12 +147,9 @@ class RecordedEpisodes(Episodes):
     def _set_states(self, places: list[int]) -> Iterator[Any]:
         env, follower = self._env, FollowStates(self._env)
         batch = load_batch(self._file, places, env.num_envs)
-        self.most_steps, start = len(batch.actions), batch.state(0)
-        has_every_actor = start.get("actors", {}).keys() >= env.get_state_dict()["actors"].keys()
-        if not has_every_actor or batch.actions.shape[2] != gymnasium.spaces.flatdim(env.single_action_space):
-            raise UsageError(f"its states or actions are not of {env.env_kwargs['env_id']} under {env.control_mode}.")
-        if self._file.by_maniskill and env.task.variables:
-            start["task"] = env.task.variables_in_maniskill(start, batch.seeds)
+        self.most_steps, start = len(batch.actions), first_state(self._file, batch, env)
+        if batch.actions.shape[2] != gymnasium.spaces.flatdim(env.single_action_space):
+            raise UsageError(f"its actions are not of {env.env_kwargs['env_id']} under {env.control_mode}.")
         env.reset(seed=batch.seeds)  # It draws any randomisation that the file does not have.
         env.set_state_dict(start)
         yield self._capture()
