@@ -18,7 +18,9 @@ PROTOCOL_EPISODES = 256
 MODES = ("obs_mode", "control_mode", "reward_mode")
 """A free choice, which is shown with a score but is no departure."""
 
-_WITHOUT_EFFECT_ON_A_SCORE = ("render_cameras", "nconmax", "njmax", "arena_mb", "deterministic", "physics_freq")
+_WITHOUT_EFFECT_ON_A_SCORE = (
+    "render_cameras", "plain_views", "nconmax", "njmax", "arena_mb", "deterministic", "physics_freq",
+)  # fmt: skip
 """Of an env's settings: the view for people, room in buffers, and what only follows from others."""
 _DIGITS = 7
 """So that a pose which is typed out equals the one that it was copied from."""

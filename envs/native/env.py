@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -48,8 +49,9 @@ class TaskEnv(BatchedEnv):
         self.segmentation_id_map = {index + 1: body for index, body in enumerate(scene.bodies)}
         threads = settings.num_threads if self.sim_backend == "mujoco_cpu" else None
         sensed = replace(scene, actors=tuple(a.invisible() if a.hidden else a for a in scene.actors))
-        self._sensors = CameraRig(sensed, settings.sensors, self.device, antialias=False, num_threads=threads)
-        self._viewers = CameraRig(scene, settings.render_cameras, self.device, antialias=True, num_threads=threads)
+        rig, scenic = partial(CameraRig, device=self.device, num_threads=threads), not settings.plain_views
+        self._sensors = rig(sensed, settings.sensors, antialias=False, shadows=settings.enable_shadow)
+        self._viewers = rig(scene, settings.render_cameras, antialias=True, shadows=scenic, sky=scenic)
         self._simulation, self.faults = simulation, simulation.physics.faults
 
         survives_a_fork = self.sim_backend == "mujoco_cpu" and settings.num_threads == 1

@@ -18,7 +18,7 @@ from manibench.envs.world.randomization import check_randomization
 
 _SHARED_ARGUMENTS = (
     "obs_mode", "reward_mode", "control_mode", "sensor_configs", "human_render_camera_configs", "sim_config",
-    "reconfiguration_freq", "max_episode_steps", "randomization",
+    "reconfiguration_freq", "max_episode_steps", "randomization", "enable_shadow",
 )  # fmt: skip
 
 MEANINGLESS_ARGUMENTS = ("render_backend", "shader_dir", "viewer_camera_configs", "enhanced_determinism")
@@ -27,7 +27,7 @@ MEANINGLESS_ARGUMENTS = ("render_backend", "shader_dir", "viewer_camera_configs"
 MUJOCO_SIM_CONFIG = ("nconmax", "njmax", "deterministic", "arena_mb")
 """The keys of `sim_config` that are ours. `mujoco_cpu` reads the last, and `mujoco_warp` the others."""
 
-_ONLY_FALSE = ("enable_shadow", "parallel_in_single_scene")
+_ONLY_FALSE = ("parallel_in_single_scene",)
 TASK_ARGUMENTS = (*_SHARED_ARGUMENTS, *MEANINGLESS_ARGUMENTS, *_ONLY_FALSE)
 """Those that every task takes."""
 
@@ -54,6 +54,10 @@ class EnvSettings:
     render_mode: str | None
     sensors: tuple[Camera, ...]
     render_cameras: tuple[Camera, ...]
+    enable_shadow: bool
+    """Whether the sensors show shadows."""
+    plain_views: bool
+    """Whether the `render_cameras` do without their shadows and sky."""
     sim_freq: int
     control_freq: int
     max_episode_steps: int
@@ -99,7 +103,7 @@ def resolve(
         nconmax=check_int("sim_config nconmax", sim_config.get("nconmax", task.nconmax), 1, 10_000),
         njmax=check_int("sim_config njmax", sim_config.get("njmax", task.njmax), 1, 10_000),
         arena_mb=check_int("sim_config arena_mb", sim_config.get("arena_mb", ARENA_MB), 1, 1024),
-        deterministic=_deterministic(sim_config),
+        deterministic=_check_bool("sim_config deterministic", sim_config.get("deterministic", False)),
         num_envs=num_envs,
         num_threads=num_threads,
         obs_mode=obs_mode,
@@ -108,6 +112,8 @@ def resolve(
         render_mode=render_mode,
         sensors=configure_cameras("sensor_configs", all_sensors(task), arguments.get("sensor_configs")),
         render_cameras=configure_cameras(views, task.render_cameras, arguments.get(views)),
+        enable_shadow=_check_bool("enable_shadow", arguments.get("enable_shadow", False)),
+        plain_views=arguments.get("enable_shadow") is False,
         sim_freq=sim_freq,
         physics_freq=physics_freq,
         control_freq=control_freq,
@@ -135,9 +141,9 @@ def _reward_mode(task: Task, given: Any) -> str:
     return given
 
 
-def _deterministic(config: dict[str, Any]) -> bool:
-    if not isinstance(value := config.get("deterministic", False), bool):
-        raise UsageError(f"sim_config deterministic must be True or False, got {value!r}.")
+def _check_bool(what: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{what} must be True or False, got {value!r}.")
     return value
 
 

@@ -12,6 +12,8 @@ from manibench.envs.scene.meshes import visual_parts
 from manibench.envs.utils.cache import cached_arrays
 
 AMBIENT_LIGHT, GAMMA = 0.3, 2.2
+SLANTING_LIGHT = (-0.57735, -0.57735, 0.57735)
+"""The direction towards the one light that casts shadows."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from manibench.envs.utils.poses import compose
 if TYPE_CHECKING:
     from manibench.envs.rendering.cpu.rasterizer import Rasterizer
     from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
+    from manibench.envs.rendering.shadows import ShadowRasterizer
 
 LIGHTING_VERSION = 2
 """Raised whenever the same scene gives other colours."""
@@ -32,12 +33,21 @@ class CameraRig:
     """Cameras that share a quality. Nothing is loaded or compiled until one of them is first drawn."""
 
     def __init__(
-        self, scene: Scene, cameras: Sequence[Camera], device: torch.device, *, antialias: bool, num_threads: int | None
+        self,
+        scene: Scene,
+        cameras: Sequence[Camera],
+        device: torch.device,
+        *,
+        antialias: bool,
+        num_threads: int | None,
+        shadows: bool = False,
+        sky: bool = False,
     ) -> None:
-        """With `num_threads=None`, the images are drawn the GPU's way."""
+        """With `num_threads=None`, the images are drawn the GPU's way. Without a `sky`, empty space is black."""
         self.cameras = {camera.name: camera for camera in cameras}
         self._scene, self._device, self._antialias, self._num_threads = scene, device, antialias, num_threads
-        self._rasterizers: dict[tuple[str, bool], Rasterizer | ParallelRasterizer] = {}
+        self._shadows, self._sky = shadows, sky
+        self._rasterizers: dict[tuple[str, bool, bool], Rasterizer | ParallelRasterizer | ShadowRasterizer] = {}
         self._backgrounds = Backgrounds(scene, cameras, device)
         self._parameters = {
             name: {key: torch.from_numpy(m).to(device, torch.float32) for key, m in camera.parameters().items()}
@@ -90,7 +100,8 @@ class CameraRig:
             needs = {"depth": "position" in kinds, "segmentation": has_background}
             drawn = [kind for kind in ("rgb", "depth", "segmentation") if kind in kinds or needs.get(kind)]
             reusable = previous[name] if previous and previous[name].keys() >= set(drawn) else None
-            found = self._rasterizer(name, frame).draw(frame, drawn, changed, reusable) if drawn else {}
+            shadows = self._shadows and "rgb" in kinds
+            found = self._rasterizer(name, frame, shadows).draw(frame, drawn, changed, reusable) if drawn else {}
             if has_background:
                 found["rgb"] = self._backgrounds.behind(name, found["rgb"], found["segmentation"])
             if "position" in kinds:
@@ -120,7 +131,7 @@ class CameraRig:
         lights = frame["poses"].new_zeros(len(frame["poses"]), 5)
         lights[:, 3], lights[:, 4] = 1 / AMBIENT_LIGHT - 1, -1
         frame = frame | {"lights": lights}
-        shown = self._rasterizer(name, frame).draw(frame, ("rgb",), None, None)["rgb"]
+        shown = self._rasterizer(name, frame, shadows=False).draw(frame, ("rgb",), None, None)["rgb"]
         shades = torch.arange(256, dtype=torch.float32, device=self._device) / 255
         return (255 * shades**GAMMA).round().to(torch.uint8)[shown.int()]
 
@@ -136,16 +147,22 @@ class CameraRig:
             pose = compose(pose, self._of_camera(name, looks["shifts"]))
         return pose if pose.ndim == 2 else None
 
-    def _rasterizer(self, name: str, frame: Looks) -> "Rasterizer | ParallelRasterizer":
+    def _rasterizer(
+        self, name: str, frame: Looks, shadows: bool
+    ) -> "Rasterizer | ParallelRasterizer | ShadowRasterizer":
         unchanging = frame.keys() <= {"poses", "boxes"}
-        if (name, unchanging) not in self._rasterizers:
+        if (key := (name, unchanging, shadows)) not in self._rasterizers:
             from manibench.envs.rendering.cpu.backdrop import PreparedCamera
-            from manibench.envs.rendering.cpu.rasterizer import Rasterizer
-            from manibench.envs.rendering.gpu.rasterizer import ParallelRasterizer
+            from manibench.envs.rendering.devices import rasterizer_for
+            from manibench.envs.rendering.shadows import ShadowRasterizer
 
-            threads = self._num_threads
-            prepared = PreparedCamera(self._scene, self.cameras[name], frame["poses"][:1], self._antialias, unchanging)
-            self._rasterizers[name, unchanging] = (
-                Rasterizer(prepared, threads) if threads else ParallelRasterizer(prepared, self._device)
+            scene, camera, poses = self._scene, self.cameras[name], frame["poses"][:1]
+            prepared = PreparedCamera(
+                scene, camera, poses, antialias=self._antialias, unchanging=unchanging, sky=self._sky
             )
-        return self._rasterizers[name, unchanging]
+            self._rasterizers[key] = (
+                ShadowRasterizer(scene, camera, prepared, self._device, self._num_threads)
+                if shadows
+                else rasterizer_for(prepared, self._device, self._num_threads)
+            )
+        return self._rasterizers[key]

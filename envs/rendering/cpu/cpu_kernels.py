@@ -7,14 +7,7 @@ from importlib import resources
 import warp as wp
 
 from manibench.envs.rendering.kernels import patterns, stages, textures
-from manibench.envs.rendering.kernels.samples import (
-    Backdrop,
-    Images,
-    Scratch,
-    prepare_relief,
-    resolve_four_samples,
-    sample_index,
-)
+from manibench.envs.rendering.kernels.samples import Backdrop, Images, Scratch, prepare_relief
 from manibench.envs.rendering.kernels.stages import Frame, Geometry, Lens, Lighting
 
 wp.set_module_options({"enable_backward": False})
@@ -48,6 +41,7 @@ def resolve_drawn(
     backdrop: Backdrop,
     images: Images,
     env: int,
+    antialias: bool,
     waves: wp.mat33,
 ):
     """Write the pixels in which something is in front of the backdrop, and clear the keys.
@@ -86,13 +80,7 @@ def draw_envs(
 
     for sample in range(kept_keys.shape[0]):
         kept_keys[sample] = scratch.keys[sample]
-    if not antialias:
-        waves = wp.mat33()
-        if frame.patterns.shape[0] > 0:
-            waves = patterns.wave_planes(lens, frame, env)
-        resolve_drawn(geometry, lens, frame, scratch, backdrop, images, env, waves)
-        return
-    for y in range(drawn[1], drawn[3]):
-        for x in range(drawn[0], drawn[2]):
-            if scratch.keys[sample_index(lens, 0, x, y)] != wp.int64(0):  # Or else it is empty, or its pixel is done.
-                resolve_four_samples(geometry, lens, frame, scratch, 0, backdrop, images, env, x, y)
+    waves = wp.mat33()
+    if frame.patterns.shape[0] > 0:
+        waves = patterns.wave_planes(lens, frame, env)
+    resolve_drawn(geometry, lens, frame, scratch, backdrop, images, env, antialias, waves)

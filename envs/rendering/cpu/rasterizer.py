@@ -40,7 +40,10 @@ class Rasterizer:
         changed: Tensor | None,
         previous: dict[str, Tensor] | None,
     ) -> dict[str, Tensor]:
-        """New images [envs, height, width, channels] of a `stages.Frame`. Envs not `changed` copy `previous`."""
+        """New images [envs, height, width, channels] of a `stages.Frame`.
+
+        Envs not `changed` copy `previous`, and are left unwritten in the kinds of image that it lacks.
+        """
         poses = frame["poses"]
         # NumPy asks the kernel for huge pages, which makes fresh memory several times cheaper than torch's.
         images = {kind: np.empty((len(poses), *self._blank[kind].shape), self._blank[kind].dtype) for kind in kinds}
@@ -57,8 +60,8 @@ class Rasterizer:
                     envs = np.arange(rows.start, rows.stop, dtype=np.int32)
                     if changed is not None and previous is not None:
                         envs = envs[changed.numpy()[rows]]
-                        for kind, image in images.items():
-                            image[rows] = previous[kind].numpy()[rows]
+                        for kind in images.keys() & previous.keys():
+                            images[kind][rows] = previous[kind].numpy()[rows]
                     if len(envs):
                         for kind, image in images.items():
                             image[envs] = self._blank[kind]

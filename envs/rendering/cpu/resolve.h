@@ -1,5 +1,5 @@
-// The body of `cpu_kernels.resolve_drawn`: `samples.resolve_sample`, `textures.py`, `relief.py` and `patterns.py`, for
-// eight samples at once.
+// The body of `cpu_kernels.resolve_drawn`: `samples.py`, `textures.py`, `relief.py` and `patterns.py`, for eight
+// samples at once.
 struct Color {
     Bits red_blue, green;  // Red and blue are 16 bits apart, so that one multiplication blends both.
 };
@@ -144,16 +144,39 @@ auto shade = [&](Ints faces, unsigned lanes, Floats x, float y, Floats inverse_d
     return colors;
 };
 
+// Anti-aliasing adds up a pixel's four samples in one integer, with 10 bits for each channel.
+auto widened = [](auto color) { return (color & 0xFF) | (color & 0xFF00) << 2 | (color & 0xFF0000) << 4; };
+auto behind = [&](int sample) {
+    const auto& color = backdrop.colors.data[sample];
+    return color.c[0] | color.c[1] << 10 | color.c[2] << 20;
+};
+auto average_row = [&](int y, int begin, int end) {
+    auto* const row = images.rgb.data + ((long long)env * (lens.height / 2) + y) * (lens.width / 2);
+    for (int x = begin; x < end; x++) {
+        if (int& change = scratch.changes.data[x]) {
+            const int upper = 2 * (y * lens.width + x), lower = upper + lens.width;
+            const int total = change + behind(upper) + behind(upper + 1) + behind(lower) + behind(lower + 1) + 0x200802;
+            for (int i = 0; i < 3; i++) {
+                row[x].c[i] = total >> (10 * i + 2);
+            }
+            change = 0;
+        }
+    }
+};
+
 const int x0 = scratch.drawn.data[0], y0 = scratch.drawn.data[1], x1 = scratch.drawn.data[2],
           y1 = scratch.drawn.data[3];
-const long long first_pixel = (long long)env * lens.height * lens.width;
+const int halved = antialias;
 for (int y = y0; y < y1; y++) {
-    for (int x = x0; x < x1; x += LANES) {
+    const long long first_pixel = ((long long)env * (lens.height >> halved) + (y >> halved)) * (lens.width >> halved);
+    for (int x = x0 & ~halved; x < x1; x += LANES) {
         const int sample = y * lens.width + x;
         StoredKeys* const held = (StoredKeys*)(scratch.keys.data + sample);
         const Keys in_row = __builtin_convertvector(x + LANE < x1, Keys), key = *held & in_row;
-        const unsigned lanes =
-            set_lanes(__builtin_convertvector(key > *(StoredKeys*)(backdrop.keys.data + sample), Ints));
+        if (!__builtin_reduce_or(key)) {
+            continue;
+        }
+        unsigned lanes = set_lanes(__builtin_convertvector(key > *(StoredKeys*)(backdrop.keys.data + sample), Ints));
         *held &= ~in_row;
         if (!lanes) {
             continue;
@@ -162,21 +185,33 @@ for (int y = y0; y < y1; y++) {
         const Floats inverse_depth = (Floats) __builtin_convertvector(key >> 32, Ints);
         auto write = [&](Ints values, auto put) {
             for (unsigned rest = lanes; rest; rest &= rest - 1) {
-                put(first_pixel + sample + __builtin_ctz(rest), of(values, __builtin_ctz(rest)));
+                put(x + __builtin_ctz(rest), of(values, __builtin_ctz(rest)));
             }
         };
         if (auto* rgb = images.rgb.data) {
             const Ints colors = shade(faces, lanes, floats(x + LANE), y, inverse_depth);
-            write(colors, [&](long long pixel, int color) { __builtin_memcpy(rgb + pixel, &color, 3); });
+            if (antialias) {
+                write(widened(colors), [&](int column, int color) {
+                    scratch.changes.data[column >> 1] += color - behind(y * lens.width + column);
+                });
+            } else {
+                write(colors, [&](int column, int color) { __builtin_memcpy(rgb + first_pixel + column, &color, 3); });
+            }
+        }
+        if (antialias) {
+            lanes &= y & 1 ? 0 : 0x55;  // Each pixel's first sample gives its depth and id.
         }
         if (auto* depth = images.depth.data) {
-            const Ints millimetres = ints(lesser(1000.0f / inverse_depth, ZERO + 32767.0f));
-            write(millimetres, [&](long long pixel, int value) { depth[pixel] = value; });
+            const Ints millimetres = ints(lesser(1000.0f / inverse_depth - lens.depth_origin, ZERO + 32767.0f));
+            write(millimetres, [&](int column, int value) { depth[first_pixel + (column >> halved)] = value; });
         }
         if (auto* ids = images.segmentation.data) {
-            write(faces, [&](long long pixel, int face) {
-                ids[pixel] = geometry.part_body.data[geometry.faces.data[face][3]];
+            write(faces, [&](int column, int face) {
+                ids[first_pixel + (column >> halved)] = geometry.part_body.data[geometry.faces.data[face][3]];
             });
         }
+    }
+    if (antialias && images.rgb.data && (y & 1 || y == y1 - 1)) {
+        average_row(y / 2, x0 / 2, (x1 + 1) / 2);
     }
 }

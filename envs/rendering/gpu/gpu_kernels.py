@@ -125,11 +125,11 @@ def cover_tiles(geometry: Geometry, lens: Lens, first: int, changed: wp.array[bo
 
 @wp.func
 def copy_pixel(source: Images, source_env: int, images: Images, env: int, x: int, y: int):
-    if images.rgb.shape[0] > 0:
+    if images.rgb.shape[0] > 0 and source.rgb.shape[0] > 0:
         images.rgb[env, y, x] = source.rgb[source_env, y, x]
-    if images.depth.shape[0] > 0:
+    if images.depth.shape[0] > 0 and source.depth.shape[0] > 0:
         images.depth[env, y, x] = source.depth[source_env, y, x]
-    if images.segmentation.shape[0] > 0:
+    if images.segmentation.shape[0] > 0 and source.segmentation.shape[0] > 0:
         images.segmentation[env, y, x] = source.segmentation[source_env, y, x]
 
 
@@ -154,6 +154,6 @@ def resolve_pixels(
         return
     copy_pixel(blank, 0, images, env, x, y)
     if antialias:
-        resolve_four_samples(geometry, lens, frame, scratch, slot, backdrop, images, env, 2 * x, 2 * y)
+        resolve_four_samples(geometry, lens, frame, scratch, slot, backdrop, images, env, x, y)
     else:
         resolve_sample(geometry, lens, frame, scratch, slot, backdrop, images, env, x, y)

@@ -40,6 +40,9 @@ class Scratch:
     num_large: wp.array[int]  # on a GPU: one for each slot
     textured: wp.array[int]  # on a CPU: a list of faces
     drawn: wp.array[int]  # on a CPU: the bounds of the keys that are not zero, as (x0, y0, x1, y1)
+    changes: wp.array[
+        int
+    ]  # on a CPU: for each pixel of a row, what its samples add to the backdrop's; zero between rows
 
 
 @wp.func
@@ -91,6 +94,14 @@ def take_key(lens: Lens, scratch: Scratch, slot: int, x: int, y: int) -> wp.int6
 
 
 @wp.func
+def write_depth_and_id(geometry: Geometry, lens: Lens, key: wp.int64, images: Images, env: int, x: int, y: int):
+    if images.depth.shape[0] > 0:
+        images.depth[env, y, x] = stages.key_depth(lens, key)
+    if images.segmentation.shape[0] > 0:
+        images.segmentation[env, y, x] = wp.int16(geometry.part_body[geometry.faces[stages.key_face(key)][3]])
+
+
+@wp.func
 def resolve_sample(
     geometry: Geometry,
     lens: Lens,
@@ -107,10 +118,7 @@ def resolve_sample(
     if key > backdrop.keys[sample_index(lens, 0, x, y)]:
         if images.rgb.shape[0] > 0:
             images.rgb[env, y, x] = stages.to_bytes(shade(geometry, lens, frame, env, scratch, slot, key, x, y))
-        if images.depth.shape[0] > 0:
-            images.depth[env, y, x] = stages.key_depth(key)
-        if images.segmentation.shape[0] > 0:
-            images.segmentation[env, y, x] = wp.int16(geometry.part_body[geometry.faces[stages.key_face(key)][3]])
+        write_depth_and_id(geometry, lens, key, images, env, x, y)
 
 
 @wp.func
@@ -126,13 +134,15 @@ def resolve_four_samples(
     x: int,
     y: int,
 ):
-    """Average the 2 x 2 samples of the pixel that holds sample (x, y)."""
+    """Average the colours of pixel (x, y)'s 2 x 2 samples. Its depth and id are those of the first."""
     total = wp.vec3()
     for i in range(4):
-        column, row = (x & ~1) + (i & 1), (y & ~1) + (i >> 1)
+        column, row = 2 * x + (i & 1), 2 * y + (i >> 1)
         key, behind = take_key(lens, scratch, slot, column, row), sample_index(lens, 0, column, row)
         if key > backdrop.keys[behind]:
             total += shade(geometry, lens, frame, env, scratch, slot, key, column, row)
+            if i == 0:
+                write_depth_and_id(geometry, lens, key, images, env, x, y)
         else:
             total += stages.from_bytes(backdrop.colors[behind])
-    images.rgb[env, y >> 1, x >> 1] = stages.to_bytes(0.25 * total)
+    images.rgb[env, y, x] = stages.to_bytes(0.25 * total)

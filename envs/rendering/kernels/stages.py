@@ -15,7 +15,7 @@ from manibench.envs.rendering import parts
 
 vec3ub = wp.types.vector(3, wp.uint8)
 
-SLANTING_LIGHT = wp.constant(wp.vec3(-0.57735, -0.57735, 0.57735))
+SLANTING_LIGHT = wp.constant(wp.vec3(parts.SLANTING_LIGHT))
 TOP_LIGHT = wp.constant(wp.vec3(0.0, 0.0, 1.0))
 AMBIENT_LIGHT = wp.constant(parts.AMBIENT_LIGHT)
 
@@ -63,13 +63,15 @@ class Lens:
     height: int
     inverse_near: float
     inverse_far: float
+    depth_origin: float  # the millimetres that are taken off each depth
     smooth_textures: bool
+    shaded: bool  # whether the slanting light is off
     table: int  # its body, or -1
 
 
 @wp.struct
 class Lighting:
-    """ManiSkill's ambient light and its two distant ones, as one part gets them. There are no shadows."""
+    """ManiSkill's ambient light and its two distant ones, as one part gets them."""
 
     top: wp.vec3  # towards the light, in the part's frame
     slanting: wp.vec3
@@ -124,6 +126,8 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
         change = frame.lights[env]
         slanting = wp.normalize(SLANTING_LIGHT + wp.vec3(change[0], change[1], change[2]))
         ambient, strength = ambient * (1.0 + change[3]), 1.0 + change[4]
+    if lens.shaded:
+        slanting = wp.vec3()
     position, rotation = position_and_rotation(frame.poses[env, geometry.part_body[part]])
     matrix, offset = projection * rotation, projection * (position - eye)
     if geometry.part_box[part] >= 0:
@@ -262,9 +266,9 @@ def key_inverse_depth(key: wp.int64) -> float:
 
 
 @wp.func
-def key_depth(key: wp.int64) -> wp.int16:
+def key_depth(lens: Lens, key: wp.int64) -> wp.int16:
     """In whole millimetres along the camera's axis."""
-    return wp.int16(lesser(1000.0 / key_inverse_depth(key), 32767.0))
+    return wp.int16(lesser(1000.0 / key_inverse_depth(key) - lens.depth_origin, 32767.0))
 
 
 @wp.func
