@@ -12,14 +12,14 @@ from manibench.envs import make
 from manibench.envs.tasks import look_at
 
 _VIEWS = {
-    "PickCube-v1": ((0.4, 0.45, 0.45), (-0.08, 0.0, 0.17)),
-    "StackCube-v1": ((0.4, 0.45, 0.4), (-0.05, 0.0, 0.12)),
-    "PegInsertionSide-v1": ((0.6, -0.35, 0.5), (0.0, 0.05, 0.12)),
-    "TwoRobotPickCube-v1": ((0.75, 0.0, 0.45), (0.0, 0.0, 0.2)),
-    "RotateValveLevel0-v1": ((0.15, 0.28, 0.25), (0.0, 0.0, 0.12)),
-    "SO100GraspCube-v1": ((0.45, 0.32, 0.3), (0.2, 0.0, 0.1)),
+    "PickCube-v1": ((0.42, 0.85, 0.6), (-0.25, 0.0, 0.33)),
+    "StackCube-v1": ((0.42, 0.85, 0.6), (-0.25, 0.0, 0.33)),
+    "PegInsertionSide-v1": ((0.5, -0.8, 0.62), (-0.2, 0.05, 0.33)),
+    "TwoRobotPickCube-v1": ((1.85, 0.3, 0.8), (0.0, 0.03, 0.33)),
+    "RotateValveLevel0-v1": ((0.25, 0.42, 0.27), (0.0, 0.0, 0.16)),
+    "SO100GraspCube-v1": ((0.36, 0.42, 0.24), (0.16, 0.0, 0.13)),
 }
-"""Each camera's eye and target."""
+"""Each camera's eye and target, from which the whole robot is in view."""
 _SIZE, _COLUMNS, _STEPS = 224, 3, 80
 
 

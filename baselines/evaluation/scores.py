@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from manibench.baselines.evaluation.departures import MODES
-from manibench.baselines.evaluation.intervals import student_interval, wilson_interval
+from manibench.baselines.evaluation.intervals import Estimate, student_interval, wilson_interval
 from manibench.envs.utils.files import write_json
 
 RESULTS_FORMAT_VERSION = 2
@@ -32,9 +32,9 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A policy's score, from `evaluate`."""
+    """A policy's score, from `evaluate`. Printing it gives its success rates and its return."""
 
-    episodes: list[Outcome] = field(repr=False)
+    episodes: list[Outcome]
     """In the order of their seeds."""
     departures: list[str]
     """How the task, its robot, its cameras or the episodes differed from the protocol's, in words."""
@@ -48,6 +48,11 @@ class Evaluation:
     """The one that was given, by which `manibench report` lists the score."""
     chunk_steps: int | None = None
     """As given to `evaluate`."""
+
+    def __repr__(self) -> str:
+        means, intervals = self.means, self.intervals
+        rates = [f"{rate} {Estimate(means[rate], *intervals[rate])}" for rate in RATES]
+        return "\n".join([self.title, ", ".join([*rates, f"return {self.mean_return:.2f}"]), *self.caveats])
 
     @property
     def title(self) -> str:

@@ -65,6 +65,25 @@ def code_behind(script: Namespace, parts: Iterable[Any]) -> Code:
     return Code(_package_digest(), files)
 
 
+def module_to_import(part: Any) -> str | None:
+    """What `--import_module` takes for the module that defines this. None if it is not the user's.
+
+    Raises a `ValueError` if another process cannot import it.
+    """
+    namespace = _namespace_of(next(iter(_definitions(part))))
+    if not is_users(namespace):
+        return None
+    for given, module in imported_modules.items():
+        if vars(module) is namespace:
+            return given
+    path, name = _path_of(namespace), namespace["__name__"]
+    if not path.is_file():
+        raise ValueError("move your method or task to a .py file")
+    if name == "__main__" and b"__main__" not in path.read_bytes():
+        raise ValueError(f'put the training in {path.name} under `if __name__ == "__main__":`')
+    return name if "." in name else str(path)
+
+
 def is_users(namespace: Namespace) -> bool:
     """Whether the module is neither ours nor a framework's."""
     if not namespace or namespace.get("__name__", "").partition(".")[0] in _FRAMEWORKS:

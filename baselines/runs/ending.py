@@ -1,16 +1,23 @@
 """What a run leaves for the user as it ends: a learning curve, where its files are, and what to run next."""
 
 import math
+import os
 import shlex
+import shutil
+import sys
 import textwrap
 from pathlib import Path
 from typing import Any
 
+from manibench.baselines.policies.method import Method
+from manibench.baselines.runs.code_record import module_to_import
 from manibench.baselines.runs.config import EpisodeSettings, RunConfig
 from manibench.baselines.runs.description import task_caveats
 from manibench.baselines.runs.run_files import read_metrics
+from manibench.baselines.runs.setup import Setup
 from manibench.envs import BatchedEnv
 from manibench.envs.utils.files import atomic_path
+from manibench.envs.utils.user_modules import imported_modules
 
 _CURVE = "learning_curve.png"
 
@@ -64,17 +71,38 @@ def _points(rows: list[dict[str, Any]], tag: str) -> Points:
     return [(row["step"], row[tag]) for row in rows if row.get(tag) is not None]
 
 
-def final_summary(config: RunConfig, folder: Path) -> str:
+def final_summary(setup: Setup, folder: Path) -> str:
     checkpoint = folder / "final_ckpt.pt"
     files = {"Checkpoint": checkpoint, "Videos": folder / "videos", "Learning curve": folder / _CURVE}
     lines = [f"{name + ':':16}{path}" for name, path in files.items() if path.exists()]
-    if checkpoint.exists():
-        module = [] if config.import_module is None else ["--import_module", config.import_module]
-        commands = (
-            ["evaluate", str(checkpoint), "--failure_videos", str(folder / "failures")],
-            ["view", "--checkpoint", str(checkpoint), "--video", str(folder / "policy.mp4")],
-            ["report", str(folder)],
-        )
-        lines.append("Next, with ./run before each in a checkout: see its failures, watch it, or make a report.")
-        lines += [f"  {shlex.join(['manibench', *words, *module])}" for words in commands]
-    return "\n".join(lines)
+    return "\n".join(lines + _next_steps(setup, checkpoint) if checkpoint.exists() else lines)
+
+
+def _next_steps(setup: Setup, checkpoint: Path) -> list[str]:
+    """Commands that can be pasted into the shell that started the run."""
+    try:
+        modules = _modules_to_import(setup)
+    except ValueError as obstacle:
+        return [f"To evaluate or watch it from the command line, {obstacle}, and name that file with --import_module."]
+    flags, folder = ["--import_module", ",".join(modules)] if modules else [], checkpoint.parent
+    commands = (
+        ["evaluate", str(checkpoint), "--failure_videos", str(folder / "failures")],
+        ["view", "--checkpoint", str(checkpoint), "--video", str(folder / "policy.mp4")],
+        ["report", str(folder)],
+    )
+    lines = [f"  {shlex.join([*_program(), *words, *flags])}" for words in commands]
+    return ["Next, see its failures, watch it, or make a report:", *lines]
+
+
+def _modules_to_import(setup: Setup) -> list[str]:
+    """Those that the user named, and those that define the task and the method or its network."""
+    method, env = setup.method, setup.eval_env.base_env
+    parts = [method] if type(method) is not Method else [method.make_agent, setup.policy.agent]
+    parts.append(getattr(env, "task", env))
+    return list(dict.fromkeys([*imported_modules, *filter(None, map(module_to_import, parts))]))
+
+
+def _program() -> list[str]:
+    if run_script := os.environ.get("MANIBENCH_RUN"):
+        return [run_script, "manibench"]
+    return ["manibench"] if shutil.which("manibench") else [sys.executable, "-m", "manibench.cli"]

@@ -123,7 +123,7 @@ class Journal(contextlib.ExitStack):
             print(f"{heading}: {summary(result.means | {'episodes': len(result.episodes)})}", *result.caveats, sep="\n")
         self._tracker.log_results(tagged("protocol", scores), path if config.save_model else None)
         ending.draw_learning_curve(config, self._folder, self._setup.eval_env.base_env)
-        print(ending.final_summary(config, self._folder), flush=True)
+        print(ending.final_summary(self._setup, self._folder), flush=True)
 
     def _score(self, episodes: int) -> Evaluation:
         """Of the present policy, on the protocol's first episodes."""

@@ -14,6 +14,7 @@ import psutil
 import tyro
 
 from manibench.cli.check_gpu.compiling import compile_groups
+from manibench.cli.check_gpu.privacy import make_postable
 from manibench.cli.table import format_table
 from manibench.envs import UsageError
 from manibench.envs.backends import parse_device
@@ -110,22 +111,33 @@ def run_job(job: Job, device: str, folder: Path, deadline: float) -> Finding:
     """In a process of its own, since a fault in a kernel spoils CUDA for a whole process. Its rows so far stay."""
     started, rows_file, log = time.monotonic(), folder / f"{job.name}.jsonl", folder / f"{job.name}.log"
     command = [sys.executable, "-m", "manibench.cli.check_gpu.parts", job.part, device, str(rows_file), *job.tasks]
-    with (
-        log.open("w") as output,
-        psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
-    ):
-        try:
-            code = process.wait(max(0.0, deadline - started))
-            status = f"FAILED, see {log.name}: {crash_cause(log.read_text(errors='replace'), code)}" if code else "ok"
-        except psutil.TimeoutExpired:
-            status = "OUT OF TIME"
-        finally:
-            _kill_with_children(process)
+    try:
+        code = _run(command, log, deadline - started)
+    finally:
+        for path in (log, rows_file, *(folder.glob("run*") if job.part == "training" else ())):
+            make_postable(path, folder)
+    status = "OUT OF TIME" if code is None else "ok"
+    if code:
+        status = f"FAILED, see {log.name}: {crash_cause(log.read_text(encoding='utf-8'), code)}"
     lines = rows_file.read_text().split("\n")[:-1] if rows_file.exists() else []  # The last may be cut short.
     rows = [json.loads(line) for line in lines]
     if status == "ok" and (failed := [row for row in rows if row.get("passed") is False]):
         status = "FAILED as is known" if all(row.get("known_cause") for row in failed) else "FAILED a check"
     return Finding(job.name, status, time.monotonic() - started, rows)
+
+
+def _run(command: Sequence[str], log: Path, seconds: float) -> int | None:
+    """The exit code, or None if it was stopped."""
+    with (
+        log.open("w") as output,
+        psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
+    ):
+        try:
+            return process.wait(max(0.0, seconds))
+        except psutil.TimeoutExpired:
+            return None
+        finally:
+            _kill_with_children(process)
 
 
 def _kill_with_children(process: psutil.Process) -> None:

@@ -67,6 +67,7 @@ def _first_motion(env: TaskEnv) -> Episodes:
 def compare_pictures(env_id: str, path: Path) -> dict[str, Any]:
     """Every camera in one state, ours above ManiSkill's, which draws on a GPU if there is one."""
     arguments: dict[str, Any] = {"env_id": env_id, "obs_mode": "rgb", "reconfiguration_freq": 0, **_SMALL_VIEWS}
+    arguments["enable_shadow"] = False  # So that our view has no shadows and no sky, as ManiSkill's has none.
     with make(**arguments, render_mode="all", sim_backend="mujoco_cpu", num_threads=1) as env:
         ours = cast(TaskEnv, env)
         with Reference(ours, **arguments) as theirs:

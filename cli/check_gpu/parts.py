@@ -89,8 +89,6 @@ def training(setting: Setting) -> Rows:
     command = training_command(_TASK, setting.backend, "rgb", folder)
     log = setting.folder / "run.log"
     peak = run_command([*command, *(_TINY_RUN if setting.is_rehearsal else ())], log)
-    for checkpoint in folder.glob("*.pt"):
-        checkpoint.unlink()
     rows = read_metrics(folder)
     later_half = [row for row in rows[len(rows) // 2 :] if "time/update_time" in row]
     seconds = {name: sum(row[f"time/{name}_time"] for row in later_half) for name in ("rollout", "update")}

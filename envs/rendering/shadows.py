@@ -25,8 +25,10 @@ from manibench.envs.scene.description import Actor, Ground, Scene
 from manibench.envs.utils.poses import compose
 from manibench.envs.utils.warp_runtime import launch, to_struct
 
-SENSOR_BLUR, VIEW_BLUR = 5 * 10 / 2048, 0.012
+_SENSOR_BLUR, _VIEW_BLUR = 5 * 10 / 2048, 0.009
 """The width of a shadow's edge, in metres. A sensor's is ManiSkill's, and a view for people has a sharper one."""
+_VIEW_DIMMING = 0.35
+"""A view's `Lens.relief_dimming`. The table shines as a metal does, so true shadows show on it from one side only."""
 _TEXELS_IN_A_BLUR = 3
 """As in `shadow_kernels.share_in_front`."""
 _DISTANCE = 200.0
@@ -45,10 +47,12 @@ class ShadowRasterizer:
     def __init__(
         self, scene: Scene, camera: Camera, prepared: PreparedCamera, device: torch.device, num_threads: int | None
     ) -> None:
-        light = _light_camera(scene, VIEW_BLUR if prepared.antialias else SENSOR_BLUR)
+        is_view = prepared.antialias
+        light = _light_camera(scene, _VIEW_BLUR if is_view else _SENSOR_BLUR)
         self._lens, self._light = prepared.lens, _light_lens(scene, light)
         without_light = make_lens(scene, camera, prepared.antialias)
         without_light.shaded = True
+        without_light.relief_dimming = _VIEW_DIMMING if is_view else 0.0
         self._lit = rasterizer_for(prepared, device, num_threads)
         self._shaded = rasterizer_for(
             prepared.through(without_light, ("rgb",), prepared.antialias), device, num_threads

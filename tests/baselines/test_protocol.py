@@ -11,6 +11,7 @@ from helpers import PICK_CUBE, decode, run_ppo
 from manibench import cli
 from manibench.baselines import evaluate, load_policy
 from manibench.baselines.evaluation.departures import episode_departures, task_departures
+from manibench.baselines.evaluation.scores import Evaluation, Outcome
 from manibench.envs import UsageError
 from manibench.envs.tasks import TASKS, parity, register_task
 
@@ -200,3 +201,14 @@ def test_a_run_ends_with_the_score_that_the_command_gives(tmp_path):
     folder = run_ppo("state", tmp_path, "--no_capture_video", "--num_eval_steps=1", "--protocol_episodes=3")
     cli.main(["evaluate", str(folder / "final_ckpt.pt"), "--episodes=3", f"--json={tmp_path / 'r.json'}"])
     assert (folder / "protocol.json").read_text() == (tmp_path / "r.json").read_text()
+
+
+def test_an_evaluation_prints_its_success():
+    episodes = [Outcome(seed, seed < 8, seed < 5, 1.5, False, None) for seed in range(10)]
+    modes = {"obs_mode": "state", "control_mode": "pd_joint_pos", "reward_mode": "dense"}
+    score = Evaluation(episodes, ["10 episodes, not 256"], {"env_id": "PushCube-v1", **modes}, "mujoco_cpu", 1, 0)
+    assert str(score) == repr(score)
+    assert str(score).splitlines()[1:] == [
+        "success_once 80% (49% to 94%), success_at_end 50% (24% to 76%), return 1.50",
+        "This departs from the protocol: 10 episodes, not 256.",
+    ]

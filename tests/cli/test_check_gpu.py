@@ -1,15 +1,19 @@
 """`manibench check-gpu`, rehearsed on Warp's CPU device."""
 
 import json
+import sys
+import time
 import types
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from helpers import decode
+from helpers import ROOT, decode
 from manibench import cli
 from manibench.cli import check_gpu
 from manibench.cli.check_gpu.compiling import compile_groups
+from manibench.cli.check_gpu.privacy import make_postable
 
 REHEARSAL = ["check-gpu", "--device=cpu", "--tasks", "PushCube-v1"]
 
@@ -33,6 +37,33 @@ def test_a_rehearsal_writes_every_part(vulkan, tmp_path):
         assert picture.height == 2 * 256
     assert len(decode(next(folder.glob("run/videos/*.mp4")))[0]) == 3
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 2e6
+    for path in filter(Path.is_file, folder.rglob("*")):
+        content = f"{path.relative_to(folder)} ".encode() + path.read_bytes()
+        assert not any(str(local).encode() in content for local in (tmp_path, sys.prefix, ROOT, "tfevents")), path
+
+
+def test_a_part_that_fails_leaves_a_traceback_without_this_machines_paths(tmp_path):
+    (folder := tmp_path / "Zoë's check").mkdir()
+    finding = check_gpu.run_job(check_gpu.Job("versions", "versions"), "/srv/alice/gpu", folder, time.monotonic() + 600)
+    log = (folder / "versions.log").read_text()
+    assert 'File "<manibench>/cli/check_gpu/parts.py"' in log
+    assert "<folder>/gpu" in finding.status
+    assert not any(str(local) in log + finding.status for local in (tmp_path, sys.prefix, ROOT, "alice"))
+
+
+def test_a_runs_folder_keeps_only_what_can_be_posted(tmp_path):
+    (run := tmp_path / "Zoë's check/run").mkdir(parents=True)
+    kept = {"url": "https://example.org/a/b", "rate": "3 steps/s", "ratio": "1 / 2"}
+    (run / "config.json").write_text(json.dumps({"run_dir": str(run), "cache": str(Path.home() / ".cache"), **kept}))
+    for name in ("events.out.tfevents.1.my-host", "code_1.diff", "final_ckpt.pt", "0.mp4"):
+        (run / name).touch()
+    make_postable(run, run.parent)
+    assert {path.name for path in run.iterdir()} == {"config.json", "0.mp4"}
+    assert json.loads((run / "config.json").read_text()) == {
+        "run_dir": "<output>/run",
+        "cache": "<home>/.cache",
+        **kept,
+    }
 
 
 def test_parts_that_run_out_of_time_are_reported_and_the_rest_still_start(tmp_path, capsys):

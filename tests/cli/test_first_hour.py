@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -14,9 +15,9 @@ import torch
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from helpers import PICK_CUBE, decode, read_metrics, run_ppo
+from helpers import PICK_CUBE, ROOT, TINY, decode, read_metrics, run_ppo, run_python
 from manibench import cli
-from manibench.baselines import Config, configure
+from manibench.baselines import Config, configure, parse_args, train
 from manibench.baselines.evaluation.video_grid import VideoGrid
 from manibench.cli.table import format_table
 from manibench.data.trajectories.reader import TrajectoryFile
@@ -87,7 +88,8 @@ def test_list_gives_the_columns_of_the_observation_and_the_action(make_env, caps
     assert re.search(r"0:6 .* tool's x, y, z, then Euler angles .*\n.*6:7 .*finger.*-1 to 1", text)
 
 
-def test_a_run_ends_with_its_files_and_commands_that_work(tmp_path, capsys):
+def test_a_run_ends_with_its_files_and_commands_that_work(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MANIBENCH_RUN", "./run")
     folder = run_ppo(
         "state", tmp_path / "a b", "--no_eval_untrained", "--env_kwargs", "max_episode_steps=4", "--protocol_episodes=2"
     )
@@ -95,12 +97,35 @@ def test_a_run_ends_with_its_files_and_commands_that_work(tmp_path, capsys):
     assert all(str(folder / name) in ending for name in ("final_ckpt.pt", "videos", "learning_curve.png"))
     curve = np.asarray(Image.open(folder / "learning_curve.png"))[..., :3]
     assert all((curve == colour).all(axis=2).any() for colour in ((31, 119, 180), (255, 127, 14)))  # Both lines.
-    commands = [shlex.split(line)[1:] for line in ending.splitlines() if line.startswith("  manibench")]
+    commands = [shlex.split(line)[2:] for line in ending.splitlines() if line.startswith("  ./run manibench")]
     briefly = {"evaluate": ["--episodes=1"], "view": ["--episodes=1"], "report": [f"--output={tmp_path / 'report'}"]}
     for words in commands:
         cli.main([*words, *briefly.pop(words[0])])
     assert not briefly
     assert len(decode(folder / "policy.mp4")[0]) == 5
+
+
+def test_the_next_command_of_a_users_own_method_and_task_can_be_pasted_into_a_shell(tmp_path):
+    flags = [f"--import_module={ROOT / 'examples/drawer/open_drawer.py'}", "--env_id=OpenDrawer-v0", *TINY]
+    flags += ["--no_capture_video", "--no_eval_untrained", "--num_threads=1", "--env_kwargs=max_episode_steps=4"]
+    shell = {"cwd": tmp_path, "env": os.environ | {"MANIBENCH_RUN": "", "PATH": os.defpath}}
+    trained = run_python(ROOT / "examples/own_method.py", *flags, **shell)
+    assert trained.returncode == 0, trained.stderr
+    command = next(line for line in trained.stdout.splitlines() if " evaluate " in line)
+    pasted = subprocess.run(
+        f"{command} --episodes=1 --max_videos=0", shell=True, capture_output=True, text=True, **shell
+    )
+    assert "success_once" in pasted.stdout, pasted.stderr
+
+
+def test_a_script_that_would_train_when_imported_gets_advice_in_place_of_commands(tmp_path, monkeypatch, capsys):
+    (script := tmp_path / "mine.py").write_text("from manibench.baselines import Method\nclass Mine(Method): pass\n")
+    monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+    main.__file__ = str(script)
+    exec(script.read_text(), vars(main))
+    flags = [*TINY, "--no_capture_video", "--no_eval_untrained", "--num_eval_steps=1", f"--run_dir={tmp_path}"]
+    train(parse_args("state", flags, method=main.Mine), method=main.Mine)
+    assert "put the training in mine.py under `if __name__" in capsys.readouterr().out
 
 
 def test_a_video_enlarges_what_the_policy_sees_and_gives_the_training_step(make_env):

@@ -237,12 +237,12 @@ def test_a_replay_that_draws_nothing_needs_nothing_of_how_the_file_was_drawn(tmp
     source = demos(capsys, tmp_path / "t.h5", "PushCube-v1", 1)
     index = json.loads(source.with_suffix(".json").read_text())
     del index["manibench"]
-    index["env_info"]["env_kwargs"] |= {"enable_shadow": True, "sensor_configs": {"shader_pack": "rt"}}
+    index["env_info"]["env_kwargs"] |= {"parallel_in_single_scene": True, "sensor_configs": {"shader_pack": "rt"}}
     source.with_suffix(".json").write_text(json.dumps(index))
     assert "1 end in success" in command(capsys, "replay", source, f"--output={tmp_path / 'state.h5'}")
     with pytest.raises(SystemExit, match="2"):
         command(capsys, "replay", source, f"--video={tmp_path}")
-    assert "enable_shadow" in capsys.readouterr().err
+    assert "parallel_in_single_scene" in capsys.readouterr().err
 
 
 @given(st.lists(st.lists(st.integers(0, 5000), max_size=6), max_size=12))

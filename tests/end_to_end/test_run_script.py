@@ -61,3 +61,7 @@ def test_the_folders_are_on_the_path_under_their_installed_names_after_an_update
         found = run(checkout, "python", "-c", f"import manibench.{folder} as m; print(*m.__path__, end='')")
         assert (checkout / folder).samefile(found)
         assert not (checkout / folder / folder).exists()
+
+
+def test_a_command_learns_how_run_was_called(checkout):
+    assert run(checkout, "printenv", "MANIBENCH_RUN") == "./run\n"

@@ -27,7 +27,8 @@ from manibench.envs.utils import machine
         ({"num_envs": 2.5}, "num_envs must be"),
         ({"num_threads": -1}, "num_threads must be"),
         ({"max_episode_steps": 0}, "max_episode_steps must be"),
-        ({"enable_shadow": True}, "enable_shadow"),
+        ({"enable_shadow": "yes"}, "enable_shadow must be True or False"),
+        ({"parallel_in_single_scene": True}, "parallel_in_single_scene"),
         ({"device": "cuda"}, "cuda"),
         ({"sensor_configs": {"base_camer": {"width": 8}}}, "Did you mean 'base_camera'"),
         ({"sensor_configs": {"base_camera": 8}}, "must be a dict"),
@@ -46,7 +47,7 @@ def test_a_bad_argument_is_named(arguments, message):
 
 def test_arguments_that_mean_nothing_here_are_accepted(make_env):
     sim_config = {"gpu_memory_config": {"max_rigid_patch_count": 1}, "scene_config": {"solver_position_iterations": 15}}
-    env = make_env(render_backend="gpu", shader_dir="rt", enable_shadow=False, sim_config=sim_config)
+    env = make_env(render_backend="gpu", shader_dir="rt", parallel_in_single_scene=False, sim_config=sim_config)
     assert_identical(env.step(None)[0], make_env().step(None)[0])
 
 

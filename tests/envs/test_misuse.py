@@ -136,7 +136,13 @@ def test_the_vector_wrapper_takes_makes_arguments_and_no_misspelt_one(make_env, 
 
 @pytest.mark.parametrize(
     ("name", "instead"),
-    [("agent", "world.robot"), ("render_rgb_array", "render_envs"), ("get_sensor_images", "sensor_data")],
+    [
+        ("agent", "world.robot"),
+        ("render_rgb_array", "render_envs"),
+        ("get_sensor_images", "sensor_data"),
+        ("cube", r"world\.actor\("),
+        ("goal_region", r"world\.actor\("),
+    ],
 )
 def test_what_only_maniskill_has_says_what_to_use(make_env, name, instead):
     env = make_env()

@@ -27,7 +27,7 @@ def draw(scene, camera, antialias=False, num_threads=1, looks=None):
         [[(0, 0, 0, 1, 0, 0, 0), *((*a.pose.p, *a.pose.q) for a in scene.actors)]], dtype=torch.float32
     )
     rig = CameraRig(scene, [camera], poses.device, antialias=antialias, num_threads=num_threads)
-    images = rig.draw(poses, looks or {}, KINDS[:1] if antialias else KINDS)[camera.name]
+    images = rig.draw(poses, looks or {}, KINDS)[camera.name]
     rig.close()
     return {kind: image[0].numpy() for kind, image in images.items()}
 
@@ -109,12 +109,16 @@ def test_near_and_far_cut_the_scene():
     assert [round(depth.mean(), -1) for depth in depths] == [2000, 0, 0]
 
 
-def test_antialiasing_averages_an_image_of_twice_the_size():
-    scene, pose = random_boxes(np.random.default_rng(0)), Pose((-3, 0, 0))
-    smooth = draw(scene, Camera("c", pose, 31, 20, 1.0), antialias=True)["rgb"]
-    fine = draw(scene, Camera("c", pose, 62, 40, 1.0))["rgb"]
-    assert fine.std() > 20
-    np.testing.assert_allclose(smooth, fine.reshape(20, 2, 31, 2, 3).mean(axis=(1, 3)), atol=1)
+@pytest.mark.parametrize("num_threads", [1, None], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("seed", range(4))
+def test_antialiasing_averages_an_image_of_twice_the_size(seed, num_threads):
+    scene, pose = random_boxes(np.random.default_rng(seed)), Pose((-3, 0, 0))
+    smooth = draw(scene, Camera("c", pose, 31, 20, 1.0), antialias=True, num_threads=num_threads)
+    fine = draw(scene, Camera("c", pose, 62, 40, 1.0), num_threads=num_threads)
+    assert fine["rgb"].std() > 20
+    np.testing.assert_allclose(smooth["rgb"], fine["rgb"].reshape(20, 2, 31, 2, 3).mean(axis=(1, 3)), atol=1)
+    for kind in ("depth", "segmentation"):
+        np.testing.assert_array_equal(smooth[kind], fine[kind][::2, ::2])
 
 
 def test_things_appear_where_the_camera_matrices_put_them(make_env):

@@ -31,6 +31,7 @@ from manibench.envs.physics.mujoco_cpu import MujocoCpu
 from manibench.envs.physics.mujoco_warp import MujocoWarp
 from manibench.envs.rendering.cpu import cpu_kernels
 from manibench.envs.rendering.gpu import gpu_kernels, rasterizer
+from manibench.envs.rendering.kernels import shadow_kernels
 from manibench.envs.scene.description import Actor, Box, Pose, Scene
 from manibench.envs.tasks import TASKS
 from manibench.envs.tasks.tabletop.base import table_and_floor
@@ -228,7 +229,9 @@ def test_wrist_cameras_sizes_and_randomised_looks_are_the_cpus(pair):
         assert (same & (got[camera]["segmentation"].cpu() == images["segmentation"])).float().mean() >= 0.995
 
 
-@pytest.mark.parametrize("module", [cpu_kernels, gpu_kernels, kinematics_kernels, seeding_kernels, warp_kernels])
+@pytest.mark.parametrize(
+    "module", [cpu_kernels, gpu_kernels, kinematics_kernels, seeding_kernels, shadow_kernels, warp_kernels]
+)
 def test_our_kernels_compile_for_gpus(module, tmp_path):
     start_warp()
     wp.compile_aot_module(module, arch=[80, 90], module_dir=tmp_path, use_ptx=False)

@@ -65,7 +65,7 @@ def darken(
         x = natural(column)
         millimetres = int(images.depth[natural(env), y, x])
         if millimetres > 0 and millimetres < 32767:
-            point = start + float(millimetres) * (first_ray + float(x) * step)
+            point = start + (float(millimetres) + 0.5) * (first_ray + float(x) * step)  # Depths are rounded down.
             scale = 1.0 / point[2]
             u, v = point[0] * scale - 1.5, point[1] * scale - 1.5
             if u >= 0.0 and v >= 0.0 and u < float(light.width - 3) and v < float(light.height - 3):

@@ -66,6 +66,7 @@ class Lens:
     depth_origin: float  # the millimetres that are taken off each depth
     smooth_textures: bool
     shaded: bool  # whether the slanting light is off
+    relief_dimming: float  # the share of all other light that a part with relief then loses too
     table: int  # its body, or -1
 
 
@@ -128,6 +129,8 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
         ambient, strength = ambient * (1.0 + change[3]), 1.0 + change[4]
     if lens.shaded:
         slanting = wp.vec3()
+        if geometry.part_relief[part] >= 0:
+            ambient, strength = ambient * (1.0 - lens.relief_dimming), strength * (1.0 - lens.relief_dimming)
     position, rotation = position_and_rotation(frame.poses[env, geometry.part_body[part]])
     matrix, offset = projection * rotation, projection * (position - eye)
     if geometry.part_box[part] >= 0:
