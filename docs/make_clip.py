@@ -12,15 +12,15 @@ from manibench.envs import make
 from manibench.envs.tasks import look_at
 
 _VIEWS = {
-    "PickCube-v1": ((0.42, 0.85, 0.6), (-0.25, 0.0, 0.33)),
-    "StackCube-v1": ((0.42, 0.85, 0.6), (-0.25, 0.0, 0.33)),
-    "PegInsertionSide-v1": ((0.5, -0.8, 0.62), (-0.2, 0.05, 0.33)),
-    "TwoRobotPickCube-v1": ((1.85, 0.3, 0.8), (0.0, 0.03, 0.33)),
+    "PickCube-v1": ((0.36, 0.8, 0.6), (-0.23, 0.0, 0.35)),
+    "StackCube-v1": ((0.34, 0.76, 0.56), (-0.22, 0.0, 0.31)),
+    "PegInsertionSide-v1": ((0.42, -0.72, 0.6), (-0.2, 0.05, 0.32)),
+    "TwoRobotPickCube-v1": ((1.35, 0.85, 0.85), (0.0, 0.13, 0.38)),
     "RotateValveLevel0-v1": ((0.25, 0.42, 0.27), (0.0, 0.0, 0.16)),
-    "SO100GraspCube-v1": ((0.36, 0.42, 0.24), (0.16, 0.0, 0.13)),
+    "SO100GraspCube-v1": ((0.38, 0.45, 0.25), (0.19, 0.0, 0.13)),
 }
 """Each camera's eye and target, from which the whole robot is in view."""
-_SIZE, _COLUMNS, _STEPS = 224, 3, 80
+_SIZE, _COLUMNS, _STEPS = 256, 3, 80
 
 
 def film(env_id: str) -> list[Image.Image]:
@@ -34,7 +34,7 @@ def film(env_id: str) -> list[Image.Image]:
         frames: list[torch.Tensor] = [env.render()[0] for _ in steps]
     images = [Image.fromarray(frames[min(step, len(frames) - 1)].numpy()) for step in range(0, _STEPS, 2)]
     for image in images:
-        ImageDraw.Draw(image).text((6, 4), env_id, font_size=14, stroke_width=2, stroke_fill="black")
+        ImageDraw.Draw(image).text((6, 4), env_id, font_size=14, fill=(20, 30, 50))
     return images
 
 
@@ -44,7 +44,7 @@ def main() -> None:
         sheets.append(Image.new("RGB", (_COLUMNS * _SIZE, len(tiles) // _COLUMNS * _SIZE)))
         for index, tile in enumerate(tiles):
             sheets[-1].paste(tile, (index % _COLUMNS * _SIZE, index // _COLUMNS * _SIZE))
-    palette = sheets[0].quantize(255, Image.Quantize.FASTOCTREE)
+    palette = sheets[0].quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=1)  # It keeps small objects' colours.
     first, *others = (sheet.quantize(palette=palette, dither=Image.Dither.NONE) for sheet in sheets)
     first.save(Path(__file__).with_name("clip.gif"), save_all=True, append_images=others, duration=100, loop=0)
 
