@@ -50,8 +50,8 @@ def make(
         device: "cpu", "cuda" or "cuda:N", where the simulation and its tensors live.
         num_threads: threads, or on "physx_cpu" worker processes. By default, every core that the process may use.
         **kwargs: ManiSkill's `obs_mode`, `reward_mode`, `control_mode`, `robot_uids`, `sensor_configs`,
-            `human_render_camera_configs`, `sim_config`, `reconfiguration_freq`, `max_episode_steps` and the task's
-            own arguments; and our `randomization`. None means the task's default.
+            `human_render_camera_configs`, `sim_config`, `reconfiguration_freq`, `max_episode_steps`, `enable_shadow`
+            and the task's own arguments; and our `randomization`. None means the task's default.
     """
     env_id = str(env_id).removeprefix("manibench/")
     backend = choose_backend(env_id, sim_backend, device, kwargs.get("robot_uids"))

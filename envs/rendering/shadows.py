@@ -37,7 +37,7 @@ _HALF_DEPTH = 16.0
 """Of the space that it sees, in metres. The whole fits an int16 of millimetres."""
 _REACH, _MOST_RADIUS = 1.3, 5.0
 """In metres: how far things move from where the scene puts them, and the half-width of ManiSkill's map."""
-_CPU_THREAD_BYTES, _GPU_BYTES = 4 << 20, 256 << 20
+_BYTES_FOR_A_THREAD, _MOST_BYTES = 16 << 20, 256 << 20
 """Of the maps that are held at once."""
 
 
@@ -62,9 +62,11 @@ class ShadowRasterizer:
         self._direction = torch.tensor(SLANTING_LIGHT, dtype=torch.float32, device=device)
         self._device, self._threads = device, num_threads or 1
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="manibench-shadows")
-        map_bytes = 2 * light.width * light.height
-        self._at_once = self._threads * math.ceil((_CPU_THREAD_BYTES if num_threads else _GPU_BYTES) / map_bytes)
+        room = min(num_threads * _BYTES_FOR_A_THREAD, _MOST_BYTES) if num_threads else _MOST_BYTES
+        self._at_once = math.ceil(room / (2 * light.width * light.height))
         self._whole_rows = num_threads is not None
+        if num_threads:  # Or else each thread's first launch would load it.
+            wp.load_module(shadow_kernels, "cpu", block_dim=1)
 
     def draw(
         self,

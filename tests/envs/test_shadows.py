@@ -71,8 +71,7 @@ def test_a_floor_is_dark_where_mujocos_rays_do_not_reach_the_light(device, num_t
 
 @pytest.mark.parametrize(("device", "num_threads"), RASTERIZERS)
 def test_envs_get_their_own_shadows_in_any_batch_and_keep_them_if_unchanged(make_env, monkeypatch, device, num_threads):
-    monkeypatch.setattr(shadows, "_CPU_THREAD_BYTES", 1)
-    monkeypatch.setattr(shadows, "_GPU_BYTES", 1)
+    monkeypatch.setattr(shadows, "_MOST_BYTES", 800_000)  # Two envs' maps.
     env = make_env("StackCube-v1", num_envs=5, randomization="robustness-v1", sensor_configs=SMALL)
     scene, cameras = env._sensors._scene, env._sensors.cameras.values()
     rig = CameraRig(scene, cameras, torch.device(device), antialias=False, num_threads=num_threads, shadows=True)
