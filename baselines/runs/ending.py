@@ -97,7 +97,7 @@ def _next_steps(setup: Setup, checkpoint: Path) -> list[str]:
 def _modules_to_import(setup: Setup) -> list[str]:
     """Those that the user named, and those that define the task and the method or its network."""
     method, env = setup.method, setup.eval_env.base_env
-    parts = [method] if type(method) is not Method else [method.make_agent, setup.policy.agent]
+    parts: list[object] = [method] if type(method) is not Method else [method.make_agent, setup.policy.agent]
     parts.append(getattr(env, "task", env))
     return list(dict.fromkeys([*imported_modules, *filter(None, map(module_to_import, parts))]))
 

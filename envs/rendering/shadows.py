@@ -118,7 +118,7 @@ class ShadowRasterizer:
 
     def _light_frame(self, frame: dict[str, Tensor]) -> dict[str, Tensor]:
         """The scene, and if each env has a light of its own, the light's camera turned about the origin to follow."""
-        found = {name: frame[name] for name in ("poses", "boxes") if name in frame}
+        found = {name: rows for name, rows in frame.items() if name in ("poses", "boxes")}
         if "lights" in frame:
             usual = self._direction.expand(len(frame["lights"]), 3)
             halfway = _unit(usual + _unit(usual + frame["lights"][:, :3]))
@@ -161,5 +161,5 @@ def _light_lens(scene: Scene, camera: Camera) -> Any:
     lens = make_lens(scene, camera, antialias=False)
     mirror = wp.mat33(-1.0, 0.0, float(camera.width), 0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
     lens.projection, lens.intrinsics = mirror @ lens.projection, mirror @ lens.intrinsics
-    lens.depth_origin = 1000 * camera.far
+    lens.depth_origin, lens.inverse_middle = 1000 * camera.far, 1 / _DISTANCE
     return lens

@@ -3,6 +3,7 @@
 int num_textured = 0;
 const bool textured = geometry.part_texture.data[part][1] > 0;
 const float width = lens.width, height = lens.height, inverse_near = lens.inverse_near, inverse_far = lens.inverse_far;
+const float middle = lens.inverse_middle;
 const int stride = lens.width, first_block = geometry.part_first_block.data[part];
 long long* const keys = (long long*)scratch.keys.data;
 Floats drawn_x0 = ZERO + width, drawn_y0 = ZERO + height, drawn_x1 = ZERO, drawn_y1 = ZERO;
@@ -55,9 +56,10 @@ for (int block = first_block; block < geometry.part_first_block.data[part + 1]; 
     if (!remaining) {
         continue;
     }
-    at[3] = dot(at, inverse_depth) * scale;
-    right[3] = dot(right, inverse_depth) * scale;
-    down[3] = dot(down, inverse_depth) * scale;
+    const Floats relative[3] = {inverse_depth[0] - middle, inverse_depth[1] - middle, inverse_depth[2] - middle};
+    at[3] = dot(at, relative) * scale + middle;
+    right[3] = dot(right, relative) * scale;
+    down[3] = dot(down, relative) * scale;
     drawn_x0 = visible ? lesser(x0, drawn_x0) : drawn_x0, drawn_x1 = visible ? greater(x1, drawn_x1) : drawn_x1;
     drawn_y0 = visible ? lesser(y0, drawn_y0) : drawn_y0, drawn_y1 = visible ? greater(y1, drawn_y1) : drawn_y1;
 

@@ -86,7 +86,7 @@ def cover_triangles(
     box = stages.sample_bounds(lens, a, b, c)
     if box[0] >= box[2] or box[1] >= box[3]:
         return
-    at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
+    at, right, down = stages.triangle_planes(lens, a, b, c, box[0], box[1])
     if not stages.faces_camera(a, b, c, at):
         return
     face, start = geometry.faces[index], slot * geometry.faces.shape[0]
@@ -119,7 +119,7 @@ def cover_tiles(geometry: Geometry, lens: Lens, first: int, changed: wp.array[bo
         window = wp.vec4i(wp.max(x, box[0]), wp.max(y, box[1]), wp.min(x + TILE, box[2]), wp.min(y + TILE, box[3]))
         if window[0] < window[2] and window[1] < window[3]:
             a, b, c = corners(geometry, scratch, slot, scratch.large[entry])
-            at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
+            at, right, down = stages.triangle_planes(lens, a, b, c, box[0], box[1])
             fill(lens, scratch, slot, scratch.large[entry], box, at, right, down, window)
 
 

@@ -63,6 +63,7 @@ class Lens:
     height: int
     inverse_near: float
     inverse_far: float
+    inverse_middle: float  # depths are interpolated relative to this, or a distant camera's would be lost in rounding
     depth_origin: float  # the millimetres that are taken off each depth
     smooth_textures: bool
     shaded: bool  # whether the slanting light is off
@@ -200,7 +201,7 @@ def sample_bounds(lens: Lens, a: wp.vec4, b: wp.vec4, c: wp.vec4) -> wp.vec4i:
 
 
 @wp.func
-def triangle_planes(a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
+def triangle_planes(lens: Lens, a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
     """Each corner's weight, and the inverse depth, at sample (x, y); then their changes for a step in x and in y.
 
     All four are linear on the screen, and no weight is negative inside the triangle.
@@ -211,9 +212,10 @@ def triangle_planes(a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
     at = wp.vec3(by * cx - bx * cy, cy * ax - cx * ay, ay * bx - ax * by)
     right = wp.vec3(sb * cy - sc * by, sc * ay - sa * cy, sa * by - sb * ay)
     down = wp.vec3(sc * bx - sb * cx, sa * cx - sc * ax, sb * ax - sa * bx)
-    depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2])) * (1.0 / wp.dot(at, wp.vec3(sa, sb, sc)))
+    depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2])) - wp.vec3(lens.inverse_middle)
+    depths = depths * (1.0 / wp.dot(at, wp.vec3(sa, sb, sc)))
     return (
-        wp.vec4(at[0], at[1], at[2], wp.dot(at, depths)),
+        wp.vec4(at[0], at[1], at[2], wp.dot(at, depths) + lens.inverse_middle),
         wp.vec4(right[0], right[1], right[2], wp.dot(right, depths)),
         wp.vec4(down[0], down[1], down[2], wp.dot(down, depths)),
     )
