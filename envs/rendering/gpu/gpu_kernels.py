@@ -86,7 +86,7 @@ def cover_triangles(
     box = stages.sample_bounds(lens, a, b, c)
     if box[0] >= box[2] or box[1] >= box[3]:
         return
-    at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
+    at, right, down = stages.triangle_planes(lens, a, b, c, box[0], box[1])
     if not stages.faces_camera(a, b, c, at):
         return
     face, start = geometry.faces[index], slot * geometry.faces.shape[0]
@@ -119,17 +119,17 @@ def cover_tiles(geometry: Geometry, lens: Lens, first: int, changed: wp.array[bo
         window = wp.vec4i(wp.max(x, box[0]), wp.max(y, box[1]), wp.min(x + TILE, box[2]), wp.min(y + TILE, box[3]))
         if window[0] < window[2] and window[1] < window[3]:
             a, b, c = corners(geometry, scratch, slot, scratch.large[entry])
-            at, right, down = stages.triangle_planes(a, b, c, box[0], box[1])
+            at, right, down = stages.triangle_planes(lens, a, b, c, box[0], box[1])
             fill(lens, scratch, slot, scratch.large[entry], box, at, right, down, window)
 
 
 @wp.func
 def copy_pixel(source: Images, source_env: int, images: Images, env: int, x: int, y: int):
-    if images.rgb.shape[0] > 0:
+    if images.rgb.shape[0] > 0 and source.rgb.shape[0] > 0:
         images.rgb[env, y, x] = source.rgb[source_env, y, x]
-    if images.depth.shape[0] > 0:
+    if images.depth.shape[0] > 0 and source.depth.shape[0] > 0:
         images.depth[env, y, x] = source.depth[source_env, y, x]
-    if images.segmentation.shape[0] > 0:
+    if images.segmentation.shape[0] > 0 and source.segmentation.shape[0] > 0:
         images.segmentation[env, y, x] = source.segmentation[source_env, y, x]
 
 
@@ -154,6 +154,6 @@ def resolve_pixels(
         return
     copy_pixel(blank, 0, images, env, x, y)
     if antialias:
-        resolve_four_samples(geometry, lens, frame, scratch, slot, backdrop, images, env, 2 * x, 2 * y)
+        resolve_four_samples(geometry, lens, frame, scratch, slot, backdrop, images, env, x, y)
     else:
         resolve_sample(geometry, lens, frame, scratch, slot, backdrop, images, env, x, y)
