@@ -14,6 +14,7 @@ from manibench.envs import make
 from manibench.envs.backends import backend_for_stored
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.tensors import merged, tree_map
+from manibench.wrappers.base import BatchedWrapper
 
 
 class Policy(nn.Module):
@@ -48,9 +49,10 @@ class Policy(nn.Module):
         return "depth" in self.env_kwargs.get("obs_mode", "")
 
     def make_env(self, **arguments_of_make: Any) -> gymnasium.Env:
-        """The task that the policy was trained on, in its wrappers."""
+        """The task that the policy was trained on, in its wrappers. Its resets clear the policy's memory."""
         arguments_of_make["sim_backend"] = self.backend(arguments_of_make.get("sim_backend", "auto"))
-        return self.wrap(make(**merged(self.env_kwargs, arguments_of_make)))
+        env = self.wrap(make(**merged(self.env_kwargs, arguments_of_make)))
+        return _ResetsPolicy(env, self) if self.agent.memory_size else env
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         """Put an env in the wrappers that the policy was trained with."""
@@ -104,3 +106,14 @@ class Policy(nn.Module):
             memory = self.action_bounds.new_zeros(count, self.agent.memory_size)
         prepared, memory = with_memory(self.agent, self.agent.prepare(moved), memory)
         return self.agent.best_action(prepared).clamp(*self.action_bounds), memory
+
+
+class _ResetsPolicy(BatchedWrapper):
+    def __init__(self, env: gymnasium.Env, policy: Policy) -> None:
+        super().__init__(env)
+        self._policy = policy
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        result = super().reset(seed, options)
+        self._policy.reset((options or {}).get("env_idx"))
+        return result

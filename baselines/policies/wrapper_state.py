@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from torch import Tensor
 
 from manibench.wrappers.base import wrappers_of
@@ -35,6 +36,16 @@ def load_wrapper_states(env: gymnasium.Env, states: WrapperStates) -> None:
 def users_wrappers(env: gymnasium.Env) -> list[Any]:
     """Innermost first."""
     return [wrapper for wrapper in wrappers_of(env) if not type(wrapper).__module__.startswith("manibench.")][::-1]
+
+
+def wrappers_with_unsaved_state(env: gymnasium.Env) -> list[str]:
+    """The names of users' wrappers that have no `state_dict`, but hold tensors or arrays."""
+    return [
+        type(wrapper).__name__
+        for wrapper in users_wrappers(env)
+        if not hasattr(wrapper, "state_dict")
+        and any(isinstance(v, Tensor | np.ndarray) for v in vars(wrapper).values())
+    ]
 
 
 def _with_state(env: gymnasium.Env) -> list[Any]:

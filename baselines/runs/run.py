@@ -24,7 +24,11 @@ from manibench.baselines.networks.layers import SeparateCriticAgent
 from manibench.baselines.policies.method import Method
 from manibench.baselines.policies.policy import Policy
 from manibench.baselines.policies.pretrained import output_beside
-from manibench.baselines.policies.wrapper_state import load_wrapper_states, read_wrapper_states
+from manibench.baselines.policies.wrapper_state import (
+    load_wrapper_states,
+    read_wrapper_states,
+    wrappers_with_unsaved_state,
+)
 from manibench.baselines.runs import devices, run_files
 from manibench.baselines.runs.code_record import Namespace, is_edited_script
 from manibench.baselines.runs.config import EpisodeSettings, RunConfig
@@ -201,6 +205,11 @@ class Run:
             )
         training_env = TrainingEnv(env, settings, config.seed, dump_dir=folder / "diverged")
         self._stack.callback(training_env.close)
+        if names := wrappers_with_unsaved_state(env):
+            self._notes.append(
+                f"If training changes the tensors of {', '.join(names)}, add state_dict() and load_state_dict(state). "
+                "Without those, evaluations and a resumed run start from new ones."
+            )
         self._state.add("envs", len(self._envs), training_env)
         self._envs.append(training_env)
         return training_env

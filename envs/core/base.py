@@ -69,6 +69,7 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         self.elapsed_steps = torch.zeros(num_envs, dtype=torch.int32, device=device)
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
         """`Fault` flags of the steps since they were last read."""
+        self.has_unread_faults = False
         self.recovers = False
         """If set, an env that diverges or overflows its own buffers is no error: `check_faults` lists it in `diverged`,
         for the caller to reset."""
@@ -127,6 +128,7 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         """
         faults, chosen = torch.stack([self.faults, self.faults if mask is None else mask]).cpu().numpy()
         self.faults.zero_()
+        self.has_unread_faults = False
         if self.recovers:
             faults = self._recover_from(faults)
         raise_faults(faults)

@@ -93,6 +93,8 @@ class TaskEnv(BatchedEnv):
         for key in options:
             check_choice("reset option", key, _RESET_OPTIONS)
         simulation, env_idx = self.simulation, options.get("env_idx")
+        if env_idx is None:
+            self._raise_unread_faults()
         if "reset_to_env_states" in options:
             given = self._start_state(options["reset_to_env_states"])
             state = simulation.checked_state(given, self.distinct_indices(env_idx))
@@ -116,8 +118,9 @@ class TaskEnv(BatchedEnv):
         if action is not None:
             action = self._checked_action(action, self.single_action_space)
         simulation.step(action, undo_failures=self.recovers)
-        if self.device.type == "cpu" and not self.recovers:
-            self.check_faults()
+        self.has_unread_faults = not self.recovers
+        if self.device.type == "cpu":
+            self._raise_unread_faults()
         self.elapsed_steps += 1
         simulation.finish_step(self._seeds, self._episodes, self.elapsed_steps)
 
@@ -205,6 +208,12 @@ class TaskEnv(BatchedEnv):
                 if part is not None:
                     part.close()
         self._simulation = self._last_images = self.viewer = None
+        self._raise_unread_faults()
+
+    def _raise_unread_faults(self) -> None:
+        """A step on a GPU does not wait to learn of its faults, so they come out here if nothing has read them."""
+        if self.has_unread_faults:
+            self.check_faults()
 
     def _has_reconfigured(self, mask: Tensor, every: int, is_seeded: bool) -> bool:
         """Whether the reset of the envs in `mask` drew any of their geometry again."""

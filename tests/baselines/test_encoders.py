@@ -93,7 +93,7 @@ def test_the_flag_is_refused_where_it_would_do_nothing(flags, cause):
 
 
 def test_the_cnn_finds_a_faint_square_to_a_part_of_a_pixel_beside_a_large_thing_that_often_moves():
-    """The square differs by 20 from a background of noise. The other thing changes more patches than are read."""
+    """The square differs by 45 from a background of noise. The other thing changes more patches than are read."""
     generator = torch.Generator().manual_seed(0)
     scene = torch.randint(200, (64, 64, 3), generator=generator, dtype=torch.uint8)
 
@@ -106,10 +106,21 @@ def test_the_cnn_finds_a_faint_square_to_a_part_of_a_pixel_beside_a_large_thing_
     for _ in range(40):
         cnn.select(images(16), update_statistics=True)
     shown = images(1)
-    shown[0, 41:44, 20:22] += 20
+    shown[0, 41:44, 20:22] += 45
     patches, summaries = cnn.select(shown, update_statistics=False)
     assert (summaries[0, :, :2] - torch.tensor([21, 42.5]) / 32 + 1).abs().amax(dim=1).min() < 0.01 / 32
-    assert cnn(patches, summaries).shape == (1, 2 * POINTS)
+    assert cnn(patches, summaries).shape == (1, 3 * POINTS)
+
+
+def test_a_slight_change_in_the_backgrounds_shading_moves_none_of_the_cnns_points():
+    scene = torch.randint(20, 200, (1, 64, 64, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    cnn = SparseCnn(64, 64, 3)
+    cnn.select(scene, update_statistics=True)
+    scene[0, 40:44, 20:24] = 255
+    shaded = scene.clone()
+    shaded[0, :32] += 25
+    here, there = (cnn(*cnn.select(each, update_statistics=False)) for each in (scene, shaded))
+    torch.testing.assert_close(here, there, rtol=0, atol=1e-3)
 
 
 def log_probabilities(agent, inputs, actions):

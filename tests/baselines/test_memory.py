@@ -93,12 +93,15 @@ def test_the_update_sees_the_memories_that_the_rollout_had(make_env, monkeypatch
 
 def test_a_loaded_policy_forgets_only_the_envs_that_are_reset(tmp_path):
     policy = load_policy(tiny_run(tmp_path).folder / "final_ckpt.pt")
-    observation, _ = policy.make_env(num_envs=2).reset(seed=0)
+    env = policy.make_env(num_envs=2)
+    observation, _ = env.reset(seed=0)
     first = policy(observation)
-    policy.reset([1])
-    second = policy(observation)
-    assert_identical(second[1], first[1])
-    assert not torch.equal(second[0], first[0])
+    for reset_one in (lambda: policy.reset([1]), lambda: env.reset(options={"env_idx": [1]})):
+        reset_one()
+        second = policy(observation)
+        assert_identical(second[1], first[1])
+        assert not torch.equal(second[0], first[0])
+    assert_identical(policy(env.reset(seed=0)[0]), first)
     assert evaluate(policy, episodes=70, num_envs=32) == evaluate(policy, episodes=70, num_envs=64)
 
 

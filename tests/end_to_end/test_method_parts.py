@@ -171,6 +171,16 @@ def test_what_a_wrapper_learned_reaches_every_other_env_and_its_episodes_do_not(
     assert made[-1].state["steps"].tolist() == [12] * 4
 
 
+def test_a_run_names_a_wrapper_whose_tensors_it_cannot_save(run, capsys):
+    class Forgetful(gymnasium.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.mean = torch.zeros(3)
+
+    run(wrapping(lambda env: gymnasium.Wrapper(Forgetful(env))))
+    assert "the tensors of Forgetful, add state_dict()" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("preset", "target"), [("tuned", 0), ("maniskill", 9)])
 def test_only_maniskills_preset_bootstraps_after_a_failure(run, preset, target):
     @register_task("Fails-v0")

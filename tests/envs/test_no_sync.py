@@ -23,6 +23,7 @@ from manibench.baselines import (
 from manibench.baselines.evaluation.totals import EpisodeTotals
 from manibench.baselines.policies.inputs import AgentInputs
 from manibench.baselines.ppo import Learner
+from manibench.envs import SimulationError
 from manibench.envs.core.backend import Backend
 from manibench.envs.core.base import BatchedEnv
 from manibench.envs.core.seeding import EpisodeRandom
@@ -115,6 +116,21 @@ def test_a_mistake_in_a_task_is_caught(meta_env, mode, mistake):
     env = meta_env(Careless)
     with pytest.raises((RuntimeError, NotImplementedError)):
         step_and_reset(env, mode)
+
+
+@pytest.mark.parametrize("ending", ["reset", "close"])
+def test_faults_that_nothing_has_read_are_raised_when_the_episodes_end(meta_env, monkeypatch, ending):
+    def diverged(self):
+        self.has_unread_faults = False
+        raise SimulationError
+
+    monkeypatch.setattr(BatchedEnv, "check_faults", diverged)
+    env = meta_env(PushCube)
+    env.reset(seed=0)
+    env.step(torch.zeros(4, 8, device=META))
+    with pytest.raises(SimulationError):
+        getattr(env, ending)()
+    getattr(env, ending)()
 
 
 def test_a_rollout_reads_from_the_device_once_a_step(meta_env, monkeypatch):
