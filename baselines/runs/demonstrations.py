@@ -91,6 +91,7 @@ def with_recorded_conditions(flags: dict[str, Any], recorded: dict[str, Any]) ->
         if flags.get("obs_mode") == "rgb":
             cameras = check_mapping("sensor_configs", recorded.get("sensor_configs", {}))
             taken["sensor_configs"] = cameras if flags.get("image_size") is None else _without_sizes(cameras)
+            taken["enable_shadow"] = recorded.get("enable_shadow")
     env_kwargs = merged({name: value for name, value in taken.items() if value}, given)
     check_conditions(recorded, env_kwargs)
     if {"width", "height"} <= taken.get("sensor_configs", {}).keys():

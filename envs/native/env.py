@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,7 +51,7 @@ class TaskEnv(BatchedEnv):
         self.segmentation_id_map = {index + 1: body for index, body in enumerate(scene.bodies)}
         threads = settings.num_threads if self.sim_backend == "mujoco_cpu" else None
         sensed = replace(scene, actors=tuple(a.invisible() if a.hidden else a for a in scene.actors))
-        rig, scenic = partial(CameraRig, device=self.device, num_threads=threads), not settings.plain_views
+        rig, scenic = functools.partial(CameraRig, device=self.device, num_threads=threads), not settings.plain_views
         self._sensors = rig(sensed, settings.sensors, antialias=False, shadows=settings.enable_shadow)
         self._viewers = rig(scene, settings.render_cameras, antialias=True, shadows=scenic, sky=scenic)
         self._simulation, self.faults = simulation, simulation.physics.faults

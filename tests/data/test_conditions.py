@@ -88,8 +88,9 @@ def test_other_conditions_are_named_and_more_randomisation_may_be_added(make_env
 
 
 def test_a_run_takes_the_conditions_of_its_demonstrations(make_env, tmp_path):
-    path = str(record(make_env("PickCube-v1", obs_mode="rgb", **CONDITIONS), tmp_path))
+    path = str(record(make_env("PickCube-v1", obs_mode="rgb", enable_shadow=True, **CONDITIONS), tmp_path))
     config = configure(demos=path, obs_mode="rgb")
+    assert config.env_kwargs["enable_shadow"] is True
     assert ({name: config.env_kwargs[name] for name in CONDITIONS}, config.image_size) == (CONDITIONS, None)
     resized = configure(demos=path, obs_mode="rgb", image_size=32)
     assert (resized.env_kwargs["sensor_configs"], resized.image_size) == ({"fov": 1.2}, 32)
