@@ -109,11 +109,19 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "total_timesteps": 1_000_000,
         "partial_reset": False,
         "learning_rate": 1.6e-3,
+        "eval_at_train_success": 0.65,
         "evaluations": 2,
     },
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
     ("PlaceSphere-v1", "state"): _GRASPING,
-    ("PlaceSphere-v1", "rgb"): _GRASPING | {"learning_rate": 1.6e-3, "gamma": 0.85, "evaluations": 3},
+    ("PlaceSphere-v1", "rgb"): {
+        **_GRASPING,
+        "total_timesteps": 2_500_000,  # Letting go of the ball is found late, and only while the learning rate is high.
+        "learning_rate": 1.6e-3,
+        "gamma": 0.85,
+        "eval_at_train_success": 0.6,
+        "evaluations": 2,
+    },
     ("StackCube-v1", "state"): {
         **_GRASPING,
         "total_timesteps": 4_500_000,

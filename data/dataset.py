@@ -143,6 +143,7 @@ def _meaning(env_kwargs: dict[str, Any]) -> dict[str, Any]:
     meaning = {name: env_kwargs.get(name) for name in ("env_id", "obs_mode", "control_mode")}
     if meaning["obs_mode"] not in (None, "state", "state_dict", "none"):
         meaning["sensor_configs"] = env_kwargs.get("sensor_configs", {})
+        meaning["enable_shadow"] = bool(env_kwargs.get("enable_shadow"))
     return meaning | {"control_freq": control_freq(env_kwargs)}
 
 

@@ -28,7 +28,9 @@ def draw() -> None:
     figure = Figure(figsize=(7, 2.3), layout="constrained")
     axes, places = figure.subplots(), range(len(rates))
     ours = axes.barh([y - 0.2 for y in places], [rate for rate, _ in rates.values()], 0.4, color="#0072B2")
-    theirs = axes.barh([y + 0.2 for y in places], [rate / times for rate, times in rates.values()], 0.4, color="#E69F00")
+    theirs = axes.barh(
+        [y + 0.2 for y in places], [rate / times for rate, times in rates.values()], 0.4, color="#E69F00"
+    )
     axes.bar_label(ours, [f"{times:.0f} times" for _, times in rates.values()], padding=3, fontsize=9)
     axes.set_yticks(places, list(rates))
     axes.invert_yaxis()

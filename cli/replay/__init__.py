@@ -27,7 +27,7 @@ from manibench.envs.utils.errors import check_int
 from manibench.envs.utils.files import check_writable
 from manibench.envs.utils.tensors import merged
 
-_CAMERAS = ("sensor_configs", "human_render_camera_configs")
+_CAMERAS = ("sensor_configs", "human_render_camera_configs", "enable_shadow")
 
 
 @dataclass(frozen=True)

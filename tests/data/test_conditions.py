@@ -87,6 +87,19 @@ def test_other_conditions_are_named_and_more_randomisation_may_be_added(make_env
         TrajectoryDataset([source, record(make_env(), tmp_path, trajectory_name="fast")])
 
 
+def test_shadows_last_through_a_replay_that_draws_nothing_and_are_not_pooled_with_plain_images(
+    make_env, tmp_path, capsys
+):
+    shadowed, plain = (
+        record(make_env(obs_mode="rgb", sensor_configs=CAMERAS, **extra), tmp_path, trajectory_name=name)
+        for name, extra in (("shadowed", {"enable_shadow": True}), ("plain", {}))
+    )
+    command(capsys, "replay", shadowed, "--obs_mode=state", f"--output={tmp_path / 'state.h5'}")
+    assert load(tmp_path / "state.h5")[1]["env_info"]["env_kwargs"]["enable_shadow"] is True
+    with pytest.raises(UsageError, match="enable_shadow"):
+        TrajectoryDataset([shadowed, plain])
+
+
 def test_a_run_takes_the_conditions_of_its_demonstrations(make_env, tmp_path):
     path = str(record(make_env("PickCube-v1", obs_mode="rgb", enable_shadow=True, **CONDITIONS), tmp_path))
     config = configure(demos=path, obs_mode="rgb")
