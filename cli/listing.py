@@ -73,7 +73,8 @@ def describe(env_id: str) -> str:
     facts = " ".join(f"{name.capitalize()}: {value}." for name, value in _facts(env_id).items())
     cameras = ", ".join(f"`{camera.name}`" for camera in all_sensors(TASKS[env_id]()))
     fields = ", ".join(f"`{name}`" for name in field_defaults(TASKS[env_id]) if not name.startswith("robot_"))
-    return f"{_text(env_id)}\n\n{facts}\nCameras: {cameras}.\nFields: {fields or 'none'}."
+    instruction = f'"{words}"' if (words := TASKS[env_id].instruction) else "none."
+    return f"{_text(env_id)}\n\nInstruction: {instruction}\n{facts}\nCameras: {cameras}.\nFields: {fields or 'none'}."
 
 
 def gallery_page(folder: str) -> str:

@@ -1,101 +1,153 @@
 """Writes a trajectory file as a LeRobot dataset, through LeRobot's own library."""
 
-import inspect
+import contextlib
+import importlib
+import logging
+import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from manibench.data.lerobot_record import DatasetRecord, shapes_of
 from manibench.data.trajectories.reader import TrajectoryFile
-from manibench.envs import UsageError, make
-from manibench.envs.tasks import TASKS
-from manibench.envs.utils.tensors import flatten, leaves, tree_map
+from manibench.envs import UsageError
+from manibench.envs.utils.tensors import flatten, tree_map
+
+_SCRATCH_SUFFIX = ".unfinished-export"
+_SMALLEST_VIDEO, _SMALLEST_USUAL_VIDEO = 64, 128
+"""Pixels on a side. LeRobot's encoder crashes below the first, and below the second it would blur small objects."""
 
 
-def export_lerobot(source: Path, folder: Path) -> int:
-    """Returns the number of episodes. The folder appears whole or not at all."""
-    if folder.exists():
-        raise UsageError(f"{folder} already exists. Choose another --output.")
-    with TrajectoryFile(source) as file:
-        episodes = [index for index, episode in enumerate(file.episodes) if episode["elapsed_steps"]]
-        if not episodes:
-            raise UsageError(f"{file.path} has no steps.")
-        with make(**file.physical_env_kwargs, obs_mode="state_dict", device="cpu") as env:
-            fps, robots, layout = env.control_freq, env.env_kwargs["robot_uids"], env.get_obs()
-        features = {key: _feature(rows) for key, rows in columns(file, episodes[0], layout).items()}
-        dataset_class = _dataset_class()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-            root, env_id = Path(scratch, "dataset"), file.env_kwargs["env_id"]
-            robot = robots if isinstance(robots, str) else "+".join(robots)
-            dataset = dataset_class.create(f"manibench/{env_id.replace('/', '-')}", fps, features, root, robot)
-            for episode in tqdm(episodes, unit=" episodes", disable=None):
-                table = columns(file, episode, layout)
-                for row in zip(*table.values(), strict=True):
-                    dataset.add_frame(dict(zip(table, row, strict=True)) | {"task": _instruction(env_id)})
-                dataset.save_episode(parallel_encoding=False)
-            dataset.finalize()
-            root.rename(folder)
-    return len(episodes)
+def export_lerobot(file: TrajectoryFile, record: DatasetRecord, folder: Path, video: bool | None = None) -> None:
+    """The folder appears whole or not at all."""
+    episodes = [index for index, episode in enumerate(file.episodes) if episode["elapsed_steps"]]
+    if not episodes:
+        raise UsageError(f"{file.path} has no steps.")
+    features = _features(episode_table(file, episodes[0], record), record, _uses_video(record, video))
+    require_lerobot()
+    import datasets
+    from lerobot.datasets import LeRobotDataset
+
+    datasets.disable_progress_bars()  # It would draw one for each episode.
+    name, fps = f"manibench/{record.env_kwargs['env_id'].replace('/', '-')}", record.conditions["control_freq"]
+    robot = "so_follower" if record.real_arm else record.conditions.get("robot") or record.env_kwargs.get("robot_uids")
+    with _whole_folder(folder) as root, _raising_image_errors():
+        dataset = LeRobotDataset.create(name, fps, features, root, robot and str(robot))
+        for episode in tqdm(episodes, unit=" episodes", disable=None):
+            table = episode_table(file, episode, record)
+            for row in zip(*table.values(), strict=True):
+                dataset.add_frame(dict(zip(table, row, strict=True)) | {"task": record.instruction})
+            dataset.save_episode(parallel_encoding=False)
+        dataset.finalize()
+        record.save(root)
 
 
-def columns(file: TrajectoryFile, episode: int, layout: dict[str, Any]) -> dict[str, np.ndarray]:
-    """An episode under LeRobot's keys, with a row for each step. `layout` is a `state_dict` observation of the task."""
+def episode_table(file: TrajectoryFile, episode: int, record: DatasetRecord) -> dict[str, np.ndarray]:
+    """An episode under LeRobot's keys, with a row for each step."""
     observations, actions, rewards, success = file.read_all(episode, ["obs", "actions", "rewards", "success"])
-    if observations is None or not list(leaves(observations)):
+    if observations is None or actions is None:
         raise UsageError(f"{file.path} has no observations. Add them with `manibench replay --obs_mode rgb --output`.")
-    table = {"action": _side_by_side(actions, actions)}
-    if isinstance(observations, dict):
-        for camera, images in observations.get("sensor_data", {}).items():
-            if others := sorted(images.keys() - {"rgb"}):
-                raise UsageError(
-                    f"{file.path} has {', '.join(others)} images, and only colour is exported. Convert it with "
-                    "`manibench replay --obs_mode rgb --output`."
-                )
-            table[f"observation.images.{camera}"] = images["rgb"]
-        if "agent" not in observations or "pointcloud" in observations:
-            raise UsageError(f"Convert {file.path} first, with `manibench replay --obs_mode rgb --output`, or state.")
-        table["observation.state"] = _side_by_side(observations["agent"], layout["agent"])
-        rest = observations.get("extra", {})
-        rest = _side_by_side(rest, layout["extra"]) if rest else None
-    else:
-        table["observation.state"], rest = np.split(observations, [flatten(layout["agent"]).shape[1]], axis=1)
-    if rest is not None:
-        table["observation.environment_state"] = rest
+    action = flatten(tree_map(torch.from_numpy, actions))
+    found = shapes_of(observations) | {"action": list(action.shape[1:])}
+    if found != (expected := record.shapes | {"action": [len(record.action_names)]}):
+        path = next(path for path in expected | found if found.get(path) != expected.get(path))
+        raise UsageError(
+            f"{file.path} has {path} of shape {found.get(path)}, where its task gives {expected.get(path)}. If a wrapper "
+            "changed the observations, record them again with `manibench replay --by states --output`."
+        )
+    columns = {"action": record.action_for_lerobot(action)} | record.columns(tree_map(torch.from_numpy, observations))
+    table = {key: rows.numpy() for key, rows in columns.items()}
+    for key, path in record.images.items():
+        if path.endswith("/depth"):
+            table[key] = table[key].astype(np.uint16)  # LeRobot takes that type for millimetres.
     for key, values in (("next.reward", rewards), ("next.success", success)):
-        if values is not None:
+        if values is not None and not record.real_arm:
             table[key] = values[:, None]
-    return {key: rows[: file.episodes[episode]["elapsed_steps"]] for key, rows in table.items()}
+    steps = file.episodes[episode]["elapsed_steps"]
+    if min(map(len, table.values())) < steps:
+        raise UsageError(f"Episode {episode} of {file.path} has fewer than the {steps} steps that its .json lists.")
+    return {key: rows[:steps] for key, rows in table.items()}
 
 
-def _side_by_side(arrays: Any, order: Any) -> np.ndarray:
-    """float32 [steps, size], in the order of the env's keys, whatever the file's."""
-
-    def ordered(tree: Any, like: Any) -> Any:
-        return {key: ordered(tree[key], like[key]) for key in like if key in tree} if isinstance(tree, dict) else tree
-
-    return flatten(tree_map(torch.from_numpy, {"all": ordered(arrays, order)})).float().numpy()
-
-
-def _feature(rows: np.ndarray) -> dict[str, Any]:
-    if rows.ndim == 4:
-        return {"dtype": "video", "shape": rows.shape[1:], "names": ["height", "width", "channels"]}
-    return {"dtype": rows.dtype.name, "shape": rows.shape[1:], "names": None}
-
-
-def _instruction(env_id: str) -> str:
-    """The first line of the task's description, or else its id."""
-    return ((env_id in TASKS and inspect.getdoc(TASKS[env_id])) or env_id).partition("\n")[0]
-
-
-def _dataset_class() -> Any:
+def require_lerobot() -> None:
     try:
-        from lerobot.datasets.lerobot_dataset import LeRobotDataset
+        importlib.import_module("lerobot.datasets")
     except ImportError as error:
         raise UsageError(
             f"This needs LeRobot, which needs Python 3.12 or later ({error}). In a checkout: pip install '.[lerobot]'"
         ) from error
-    return LeRobotDataset
+
+
+def _uses_video(record: DatasetRecord, asked: bool | None) -> bool:
+    sides = sorted({side for path in record.images.values() for side in record.shapes[path][:2]})
+    if asked is not None and not sides:
+        raise UsageError("--video needs a file that has images.")
+    can_encode = all(side >= _SMALLEST_VIDEO and side % 2 == 0 for side in sides)
+    if asked and not can_encode:
+        raise UsageError(f"A video's width and height must be even, and {_SMALLEST_VIDEO} or more, got {sides}.")
+    is_usual = record.real_arm or all(side >= _SMALLEST_USUAL_VIDEO for side in sides)
+    return can_encode and is_usual if asked is None else asked
+
+
+def _features(table: dict[str, np.ndarray], record: DatasetRecord, video: bool) -> dict[str, dict[str, Any]]:
+    names = {"action": record.action_names} | {key: list(columns) for key, columns in record.vectors.items()}
+    features = {
+        key: {"dtype": rows.dtype.name, "shape": rows.shape[1:], "names": names.get(key)} for key, rows in table.items()
+    }
+    for key, path in record.images.items():
+        features[key] |= {
+            "dtype": "video" if video else "image",
+            "names": ["height", "width", "channels"],
+            "info": {"is_depth_map": path.endswith("/depth")},
+        }
+    return features
+
+
+@contextlib.contextmanager
+def _whole_folder(folder: Path) -> Iterator[Path]:
+    """Yield a path that becomes `folder` if the block succeeds. What killed exports left beside it is removed.
+
+    LeRobot's temporary files go in the same scratch folder, so a kill leaves none elsewhere.
+    """
+    for left in folder.parent.glob(f".*{_SCRATCH_SUFFIX}"):
+        with contextlib.suppress(OSError), filelock.FileLock(left / "lock", blocking=False):
+            shutil.rmtree(left, ignore_errors=True)
+    if folder.exists():
+        raise UsageError(f"{folder} already exists. Choose another --output.")
+    scratch = folder.absolute().with_name(f".{folder.name}{_SCRATCH_SUFFIX}")
+    scratch.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(scratch / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"Another export is writing {folder}. Choose another --output.") from None
+    usual, tempfile.tempdir = tempfile.tempdir, str(scratch)
+    try:
+        with lock:
+            yield scratch / "dataset"
+            (scratch / "dataset").rename(folder)
+    finally:
+        tempfile.tempdir = usual
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _raising_image_errors() -> Iterator[None]:
+    """LeRobot only logs an image that it could not write, as on a full disk, and goes on without that frame."""
+
+    def raise_error(message: logging.LogRecord) -> bool:
+        if message.levelno >= logging.ERROR:
+            raise OSError(message.getMessage())
+        return True
+
+    logger = logging.getLogger("lerobot.datasets.image_writer")
+    logger.addFilter(raise_error)
+    try:
+        yield
+    finally:
+        logger.removeFilter(raise_error)

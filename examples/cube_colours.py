@@ -18,6 +18,8 @@ WOOD = (0.72, 0.225, 0.078)
 class PushWoodenCube(PushCube):
     """The cube has the table's colour."""
 
+    instruction = "Push the cube onto the target."
+
     def appearance(self, world: World) -> Appearance:
         return Appearance(colors={"cube": world.constant(*WOOD).expand(world.num_envs, 3)})
 
@@ -27,6 +29,7 @@ class PushWoodenCube(PushCube):
 class PushAnyCube(PushCube):
     """The cube has a random colour in each episode."""
 
+    instruction = "Push the cube onto the target."
     variables: ClassVar = {"color": 3}
 
     def reset(self, world: World, rng: EpisodeRandom) -> None:

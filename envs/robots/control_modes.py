@@ -39,9 +39,14 @@ class ToolControl:
     rotates: bool = True
     """Three "XYZ" Euler angles follow the position. Without them the tool keeps its orientation."""
     delta: bool = True
-    """Actions are clipped, and move the tool by up to 0.1 m along each axis and 0.1 rad in all."""
+    """Actions are clipped, and move the tool by up to `step` along each axis and 0.1 rad in all."""
     from_target: bool = False
     name: str | None = "arm"
+    step: float = 0.1
+    """Metres."""
+    nearest: bool = False
+    """Where the arm cannot reach a pose, it comes as near as it can, above all in position, and does not hold still.
+    An arm with fewer than six joints needs this."""
 
     def describe(self) -> str:
         """What its numbers mean."""

@@ -7,7 +7,7 @@ from manibench.envs.core.gym_ids import register_with_gymnasium
 from manibench.envs.tasks.fields import check_no_maniskill_names, honour_overrides, is_built_in
 from manibench.envs.tasks.task import Task
 from manibench.envs.tasks.unused_names import check_unused_names
-from manibench.envs.utils.errors import UsageError, check_choice
+from manibench.envs.utils.errors import UsageError, check_choice, check_name
 
 TASKS: dict[str, type[Task]] = {}
 OWN_TASK = "A task of your own needs --import_module, or in Python `import_tasks`."
@@ -34,6 +34,13 @@ def register_task(env_id: str) -> Callable[[TaskType], TaskType]:
 def check_task_id(env_id: str) -> str:
     """The id of a task in `TASKS`, without Gymnasium's prefix."""
     return check_choice("task", env_id.removeprefix("manibench/"), TASKS, advice=OWN_TASK)
+
+
+def instruction_of(env_id: str, advice: str) -> str:
+    """The task's `instruction`. If it has none, the error ends with `advice`."""
+    if env_id not in TASKS or (instruction := TASKS[env_id].instruction) is None:
+        raise UsageError(f"{env_id} has no instruction, which says what to do in plain words. {advice}")
+    return check_name(f"The instruction of {env_id}", instruction)
 
 
 def ancestors(env_id: str) -> list[str]:

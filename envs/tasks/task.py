@@ -39,6 +39,8 @@ class Task(ABC):
 
     version: ClassVar[int] = 1
     """Raised whenever results on the task stop being comparable."""
+    instruction: ClassVar[str | None] = None
+    """What to do, in plain words, for policies that take language and for their datasets."""
     max_episode_steps: ClassVar[int]
     max_reward: ClassVar[float] = 1.0
     min_reward: ClassVar[float] = 0.0

@@ -17,7 +17,6 @@ from manibench.envs.world.access import StateAccess
 from manibench.envs.world.actuators import Actuators
 from manibench.envs.world.robot import RobotView
 
-_TOOL_STEP = 0.1
 _TOOL_TURN = -0.1
 """ManiSkill 3.0.1 scales a turn by its lower limit, so the tool turns against the action. Policies depend on it."""
 _VELOCITY_LEAD = 0.05 / -math.expm1(-0.5)
@@ -190,12 +189,12 @@ class _ToolPart(_Part):
             if self._control.rotates:
                 turn = action[:, 3:] / action[:, 3:].norm(dim=1, keepdim=True).clamp(min=1)
                 q = poses.multiply(poses.from_euler(_TOOL_TURN * turn), q)
-            goal = poses.join(p + _TOOL_STEP * action[:, :3].clamp(-1, 1), q)
+            goal = poses.join(p + self._control.step * action[:, :3].clamp(-1, 1), q)
         else:
             goal = poses.join(action[:, :3], poses.from_euler(action[:, 3:]))
         for target in self.state.values():
             target.copy_(goal)
-        self._aim(self._robot.chain.solve(self._qpos, goal))
+        self._aim(self._robot.chain.solve(self._qpos, goal, nearest=self._control.nearest))
 
     def hold(self) -> None:
         self._aim_edited_envs(self._qpos)
@@ -207,7 +206,7 @@ class _ToolPart(_Part):
         if not self._control.delta:
             return torch.cat([goal[:, :3], poses.to_euler(goal[:, 3:])], dim=1)
         reference = self._reference()
-        action = _within_unit_box((goal[:, :3] - reference[:, :3]) / _TOOL_STEP)
+        action = _within_unit_box((goal[:, :3] - reference[:, :3]) / self._control.step)
         if not self._control.rotates:
             return action
         turn = poses.to_euler(poses.multiply(goal[:, 3:], poses.conjugate(reference[:, 3:]))) / _TOOL_TURN

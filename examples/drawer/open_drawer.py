@@ -24,6 +24,7 @@ class OpenDrawer(tasks.TabletopTask):
     Success: the drawer is out by `opening` metres.
     """
 
+    instruction = "Pull the drawer open."
     max_episode_steps = 50
     max_reward = 3.0
     sensors = tasks.base_camera(eye=(-0.1, 0.3, 0.35), target=(0.05, 0.0, 0.05))

@@ -77,6 +77,7 @@ class TriFingerRotateCubeLevel0(tasks.TabletopTask):
     goal, and 25 times that in height; and -5 for each radian that it is off. Success gives 15.
     """
 
+    instruction = "Move the cube to the goal without turning it."
     version = 2
     max_episode_steps = 250
     min_reward, max_reward = -15.0, 15.0
@@ -183,6 +184,8 @@ class TriFingerRotateCubeLevel1(TriFingerRotateCubeLevel0):
     Reward: as in level 0.
     """
 
+    instruction = "Move the cube to the goal and turn it to match."
+
     goal_turns: tuple[float, float, float] = (0.0, 0.0, 1.0)
 
 
@@ -197,6 +200,8 @@ class TriFingerRotateCubeLevel2(TriFingerRotateCubeLevel0):
 
     Reward: as in level 0.
     """
+
+    instruction = "Lift the cube straight up to the goal without turning it."
 
     goal_range: float = 0.0
     goal_heights: tuple[float, float] = (0.0825, 0.0825)
@@ -214,6 +219,8 @@ class TriFingerRotateCubeLevel3(TriFingerRotateCubeLevel0):
     Reward: as in level 0.
     """
 
+    instruction = "Carry the cube to the goal in the air without turning it."
+
     goal_heights: tuple[float, float] = (0.0325, 0.1)
 
 
@@ -228,6 +235,8 @@ class TriFingerRotateCubeLevel4(TriFingerRotateCubeLevel0):
 
     Reward: as in level 0.
     """
+
+    instruction = "Carry the cube to the goal in the air and turn it to match."
 
     goal_heights: tuple[float, float] = (0.0325 * math.sqrt(3), 0.1)
     goal_turns: tuple[float, float, float] = (1.0, 1.0, 1.0)

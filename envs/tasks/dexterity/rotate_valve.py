@@ -73,6 +73,7 @@ class RotateValveLevel0(tasks.TabletopTask):
     1 for each whole turn, up to one.
     """
 
+    instruction = "Turn the valve clockwise by a quarter turn."
     version = 2
     max_episode_steps = 80
     max_reward = 6.0
@@ -212,6 +213,7 @@ class RotateValveLevel1(RotateValveLevel0):
     Reward: as in level 0.
     """
 
+    instruction = "Turn the valve clockwise by half a turn."
     max_episode_steps = 150
 
     success_threshold: float = math.pi
@@ -262,6 +264,7 @@ class RotateValveLevel4(RotateValveLevel3):
     Reward: as in level 0. Its last term is for turning clockwise, whatever the direction.
     """
 
+    instruction = "Turn the valve by a whole turn in the given direction."
     max_episode_steps = 300
 
     success_threshold: float = 2 * math.pi

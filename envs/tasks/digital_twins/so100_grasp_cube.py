@@ -63,6 +63,7 @@ class SO100GraspCube(tasks.TabletopTask):
     Touching the table with a jaw costs 2.
     """
 
+    instruction = "Grasp the cube, lift it and bring the arm back to rest."
     version = 2
     max_episode_steps = 64
     max_reward = 3.0

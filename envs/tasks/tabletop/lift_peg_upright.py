@@ -34,6 +34,7 @@ class LiftPegUpright(TabletopTask):
     or 0.2 for grasping it. Success gives 3.
     """
 
+    instruction = "Stand the peg upright on its end."
     max_episode_steps = 50
     max_reward = 3.0
     graspable = ("peg",)

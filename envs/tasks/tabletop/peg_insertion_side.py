@@ -43,6 +43,7 @@ class PegInsertionSide(TabletopTask):
     once it is within 1 cm of the hole's axis, up to 5 for pushing it in. Success gives 10.
     """
 
+    instruction = "Pick up the peg and push its orange end into the hole in the box."
     max_episode_steps = 100
     max_reward = 10.0
     sensors = base_camera((0.0, -0.3, 0.2), (0.0, 0.0, 0.1), close_up=True)

@@ -30,6 +30,7 @@ class PickCube(TabletopTask):
     goal, and once it is there, up to 1 for keeping still. Success gives 5.
     """
 
+    instruction = "Pick up the red cube and hold it still at the goal."
     max_episode_steps = 50
     max_reward = 5.0
     graspable = ("cube",)

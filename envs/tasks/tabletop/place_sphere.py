@@ -32,6 +32,7 @@ class PlaceSphere(TabletopTask):
     once it is there, mostly for letting go. Success gives 13.
     """
 
+    instruction = "Put the blue ball in the bin and let go."
     max_episode_steps = 50
     max_reward = 13.0
     sensors = base_camera((0.3, 0.0, 0.2), (-0.1, 0.0, 0.0))

@@ -37,6 +37,7 @@ class PlugCharger(TabletopTask):
     Reward: sparse only.
     """
 
+    instruction = "Pick up the charger and plug it into the socket."
     max_episode_steps = 200
     render_cameras = render_camera((0.3, 0.4, 0.1), (0.0, 0.0, 0.0), mount="receptacle")
     supported_robots = ("panda_wristcam",)

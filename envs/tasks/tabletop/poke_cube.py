@@ -46,6 +46,7 @@ class PokeCube(TabletopTask):
     world's x axis.
     """
 
+    instruction = "Pick up the peg and use it to push the red cube onto the target."
     max_episode_steps = 50
     max_reward = 10.0
     render_cameras = render_camera(target=(0.2, 0.2, 0.35))

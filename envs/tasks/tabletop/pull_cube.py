@@ -29,6 +29,7 @@ class PullCube(TabletopTask):
     up to 1 for the cube's nearness to the target. Success gives 3.
     """
 
+    instruction = "Pull the blue cube onto the target."
     max_episode_steps = 50
     max_reward = 3.0
     sensors = base_camera((-0.5, 0.0, 0.25), (0.2, 0.0, -0.5))

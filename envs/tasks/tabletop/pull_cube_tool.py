@@ -35,6 +35,7 @@ class PullCubeTool(TabletopTask):
     ManiSkill averages `cube_progress` and `cube_distance` over the batch. Here each env has its own.
     """
 
+    instruction = "Pick up the L-shaped tool and use it to pull the blue cube close."
     max_episode_steps = 100
     max_reward = 5.0
     sensors = base_camera((0.3, 0.0, 0.5))

@@ -30,6 +30,7 @@ class PushCube(TabletopTask):
     for the cube's nearness to the target, and as much again for keeping it on the table. Success gives 4.
     """
 
+    instruction = "Push the blue cube onto the target."
     max_episode_steps = 50
     max_reward = 4.0
     maniskill_names: ClassVar = {"cube_half_size": "half_size"}

@@ -53,6 +53,7 @@ class PushT(TabletopTask):
     to it. Success gives 3.
     """
 
+    instruction = "Push the red T-shaped block until it covers the grey T."
     max_episode_steps = 100
     max_reward = 3.0
     render_cameras = render_camera((0.3, 0.0, 0.6), (-0.1, 0.0, 0.1))

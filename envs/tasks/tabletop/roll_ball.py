@@ -39,6 +39,7 @@ class RollBall(TabletopTask):
     point, for the rest of the episode, 1 and up to 20 more for the ball's nearness to the target. Success gives 30.
     """
 
+    instruction = "Roll the blue ball to the target."
     max_episode_steps = 80
     max_reward = 30.0
     ball_poses = ("ball_pose",)

@@ -33,6 +33,7 @@ class StackCube(TabletopTask):
     to 7 once it is there, for opening the gripper and for the cube's stillness. Success gives 8.
     """
 
+    instruction = "Stack the red cube on the green cube and let go."
     max_episode_steps = 50
     max_reward = 8.0
     graspable = ("cubeA",)

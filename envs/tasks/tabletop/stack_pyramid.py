@@ -33,6 +33,7 @@ class StackPyramid(TabletopTask):
     Reward: sparse only.
     """
 
+    instruction = "Put the red cube next to the green cube, and stack the blue cube on top of both."
     max_episode_steps = 250
     sensors = base_camera((0.3, 0.0, 0.4), (-0.05, 0.0, 0.1))
     graspable = ("cubeA", "cubeC")

@@ -42,6 +42,7 @@ class TwoRobotPickCube(TwoArmTask):
     goal; from 19 to 20 at the goal, for keeping still. Success gives 21.
     """
 
+    instruction = "Pass the red cube from the left arm to the right arm, and hold it still at the goal."
     max_episode_steps = 100
     max_reward = 21.0
     sensors = base_camera((1.0, 0.0, 0.75), (0.0, 0.0, 0.25))

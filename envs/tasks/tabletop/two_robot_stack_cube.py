@@ -43,6 +43,7 @@ class TwoRobotStackCube(TwoArmTask):
     withdrawal; from 8 to 9 for letting go. Success gives 10.
     """
 
+    instruction = "Put the green cube on the target, stack the blue cube on it and let go."
     max_episode_steps = 100
     max_reward = 10.0
     render_cameras = render_camera((0.6, 0.2, 0.4), (-0.1, 0.0, 0.1))

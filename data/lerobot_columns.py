@@ -1,0 +1,179 @@
+"""Decides the columns of a LeRobot dataset, and their names, from a trajectory file's task."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+
+from manibench.data.lerobot_record import ENVIRONMENT_STATE, STATE, DatasetRecord, conditions_of, shapes_of
+from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.envs import BatchedEnv, UsageError, make
+from manibench.envs.core.modes import ObsMode
+from manibench.envs.native.env import TaskEnv
+from manibench.envs.robots.control_modes import ActuatorControl, ControlMode, ToolControl
+from manibench.envs.tasks.registry import instruction_of
+from manibench.envs.utils.errors import check_choice, check_name
+
+_IMAGE_SUFFIXES = {"rgb": "", "depth": "_depth"}
+_POSE = ("x", "y", "z", "qw", "qx", "qy", "qz")
+
+
+def plan_dataset(
+    file: TrajectoryFile,
+    instruction: str | None = None,
+    real_arm: bool = False,
+    keep: Sequence[str] = (),
+    camera_names: Mapping[str, str] | None = None,
+) -> DatasetRecord:
+    """The arguments are the flags of `manibench export`."""
+    env_id, obs_mode = file.env_kwargs["env_id"], file.env_kwargs.get("obs_mode", "state")
+    mode = _checked_mode(file, obs_mode)
+    if instruction is None:
+        instruction = instruction_of(env_id, "Give one with --instruction, or as the task's `instruction`.")
+    check_name("--instruction", instruction)
+    if keep and not real_arm:
+        raise UsageError("--keep needs --real_arm. Without that, every entry of the observation is kept.")
+    cameras = {"sensor_configs": file.env_kwargs.get("sensor_configs")} if mode.images else {}
+    with_names = "+".join([*mode.images, "state_dict"] if mode.state else mode.images)
+    with make(**file.physical_env_kwargs, **cameras, obs_mode=with_names, device="cpu", num_threads=1) as env:
+        shapes = shapes_of(env.get_obs())
+        images = _image_keys([path for path in shapes if path.startswith("sensor_data/")], camera_names or {})
+        columns = _columns(env, {path: shape for path, shape in shapes.items() if path not in images.values()})
+        conditions = conditions_of(env, images) | {"obs_mode": obs_mode}
+        if real_arm:
+            _check_real_arm(file, conditions, bool(images))
+            vectors = {STATE: _real_arm_state(columns, keep)}
+            action_names = list(vectors[STATE])[: len(columns["agent/qpos"])]
+        else:
+            vectors, action_names = _vectors(env, mode, columns), _action_names(env)
+    if mode.flat:
+        shapes = {"state": [sum(map(len, columns.values()))]} | {path: shapes[path] for path in images.values()}
+    return DatasetRecord(
+        env_kwargs=file.env_kwargs | {name: conditions[name] for name in ("obs_mode", "control_mode")},
+        sim_backend="physx" if file.by_maniskill else "mujoco",
+        task_version=file.task_version,
+        instruction=instruction,
+        conditions=conditions,
+        shapes=shapes,
+        vectors=vectors,
+        images=images,
+        action_names=action_names,
+        real_arm=real_arm,
+        episodes=[
+            {"episode_seed": each.get("episode_seed"), **each.get("manibench", {})}
+            for each in file.episodes
+            if each["elapsed_steps"]
+        ],
+    )
+
+
+def _checked_mode(file: TrajectoryFile, obs_mode: str) -> ObsMode:
+    mode = ObsMode.parse(obs_mode)
+    if not mode.images and not mode.state:
+        raise UsageError(f"{file.path} has no observations. Add them with `manibench replay --obs_mode rgb --output`.")
+    if others := [kind for kind in mode.images if kind not in _IMAGE_SUFFIXES]:
+        raise UsageError(
+            f"{file.path} has {', '.join(others)} images, and LeRobot takes only colour and depth. Convert it with "
+            "`manibench replay --by states --obs_mode rgb --output`."
+        )
+    return mode
+
+
+def _image_keys(paths: list[str], new_names: Mapping[str, str]) -> dict[str, str]:
+    parts = {path: path.removeprefix("sensor_data/").rpartition("/") for path in paths}
+    if new_names and not paths:
+        raise UsageError("--camera_names needs a file that has images.")
+    for camera, name in new_names.items():
+        check_choice("camera", camera, dict.fromkeys(camera for camera, _, _ in parts.values()))
+        if not name.replace("-", "_").isidentifier():
+            raise UsageError(f"--camera_names takes pairs such as base_camera=front, got the name {name!r}.")
+    keys = {
+        f"observation.images.{new_names.get(camera, camera)}{_IMAGE_SUFFIXES[kind]}": path
+        for path, (camera, _, kind) in parts.items()
+    }
+    if len(keys) < len(paths):
+        raise UsageError("--camera_names gives two images the same name.")
+    return keys
+
+
+def _columns(env: BatchedEnv, shapes: dict[str, list[int]]) -> dict[str, dict[str, int]]:
+    """For each path, its columns' names, and their places when all the paths lie side by side."""
+    columns, start = {}, 0
+    for path, shape in shapes.items():
+        stem, size = ".".join(path.split("/")[1:]), math.prod(shape)
+        names = [f"{stem}.{part}" for part in _components(env, path, size)] if shape else [stem]
+        if path.startswith("extra/") and any(name in each for each in columns.values() for name in names):
+            names = [f"extra.{name}" for name in names]
+        columns[path] = dict(zip(names, range(start, start + size), strict=True))
+        start += size
+    return columns
+
+
+def _components(env: BatchedEnv, path: str, size: int) -> Sequence[object]:
+    group, *_, last = path.split("/")
+    if isinstance(env, TaskEnv) and group == "agent" and last in ("qpos", "qvel"):
+        for robot in env.world.robots:
+            if path in (f"agent/{last}", f"agent/{robot.description.uid}/{last}") and len(robot.joints) == size:
+                return [joint.name for joint in robot.joints]
+    if (size == 7 and last.endswith(("pose", "tcp"))) or (size == 3 and last.endswith("pos")):
+        return _POSE[:size]
+    return range(size)
+
+
+def _vectors(env: BatchedEnv, mode: ObsMode, columns: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
+    """Beside images, only ground truth goes in the environment's state, which most pixel policies never read.
+
+    Without images, all but the robot's own state does, since policies then need that key.
+    """
+    for_pixels = env.task.observe(env.world, env.get_info()) if isinstance(env, TaskEnv) and mode.images else {}
+    vectors: dict[str, dict[str, int]] = {}
+    for path, places in columns.items():
+        group, entry, *_ = path.split("/")
+        is_state = group == "agent" or not mode.state or entry in for_pixels
+        vectors.setdefault(STATE if is_state else ENVIRONMENT_STATE, {}).update(places)
+    return vectors
+
+
+def _action_names(env: BatchedEnv) -> list[str]:
+    """They start with the control mode, so that LeRobot refuses to merge datasets whose actions mean other things."""
+    if not isinstance(env, TaskEnv):
+        return [f"{env.control_mode}.{i}" for i in range(gymnasium.spaces.flatdim(env.single_action_space))]
+    robots = [robot.description for robot in env.world.robots]
+    return [
+        ".".join([env.control_mode, robot.uid, name] if len(robots) > 1 else [env.control_mode, name])
+        for robot in robots
+        for name in _controlled(robot.control_modes[env.control_mode])
+    ]
+
+
+def _controlled(mode: ControlMode) -> Iterator[str]:
+    for part in mode:
+        if isinstance(part, ActuatorControl):
+            yield from part.actuators
+        elif isinstance(part, ToolControl):
+            yield from ("x", "y", "z", "rx", "ry", "rz") if part.rotates else ("x", "y", "z")
+        else:
+            joints = part.joints[:1] if part.shared else part.joints
+            yield from joints
+            if part.sets == "both":
+                yield from (f"{joint}.vel" for joint in joints)
+
+
+def _check_real_arm(file: TrajectoryFile, conditions: dict[str, Any], has_images: bool) -> None:
+    if (robot := conditions.get("robot")) != "so100":
+        raise UsageError(f"--real_arm needs the robot so100 on one of our tasks, and {file.path} has {robot}.")
+    if conditions["control_mode"] != "pd_joint_pos" or not has_images:
+        raise UsageError(
+            f"--real_arm needs pd_joint_pos and images, and {file.path} has {conditions['control_mode']} and "
+            f"{conditions['obs_mode']}. Convert it with `manibench replay --control_mode pd_joint_pos --obs_mode rgb "
+            "--output`."
+        )
+
+
+def _real_arm_state(columns: dict[str, dict[str, int]], keep: Sequence[str]) -> dict[str, int]:
+    state = {f"{name.removeprefix('qpos.')}.pos": place for name, place in columns["agent/qpos"].items()}
+    others = {path.partition("/")[2]: places for path, places in columns.items() if path != "agent/qpos"}
+    for entry in keep:
+        state |= others[check_choice("entry for --keep", entry, others)]
+    return state
