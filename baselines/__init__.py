@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from manibench.baselines.evaluation.lerobot_policy import LeRobotPolicy
 from manibench.baselines.evaluation.protocol import evaluate
 from manibench.baselines.evaluation.robustness import Robustness, evaluate_robustness
 from manibench.baselines.evaluation.scores import Evaluation, Outcome
@@ -44,6 +45,7 @@ __all__ = [
     "Gaussian",
     "GradientStep",
     "GruAgent",
+    "LeRobotPolicy",
     "Method",
     "Minibatch",
     "Minibatches",

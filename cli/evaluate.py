@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import tyro
 
-from manibench.baselines import Evaluation, Robustness, evaluate, evaluate_robustness, load_policy
+from manibench.baselines import Evaluation, LeRobotPolicy, Robustness, evaluate, evaluate_robustness, load_policy
+from manibench.baselines.evaluation.episodes import Act
 from manibench.baselines.policies.checkpoints import Checkpoint, read_checkpoint
 from manibench.baselines.policies.pretrained import output_beside
-from manibench.baselines.runs.description import describe_score
+from manibench.baselines.runs.description import describe_score, package_versions
 from manibench.cli.options import NewEpisodeOptions
 from manibench.cli.table import print_table
 from manibench.envs import UsageError, import_tasks
@@ -30,7 +32,7 @@ class Options(NewEpisodeOptions):
     """
 
     checkpoint: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="CHECKPOINT")]
-    """Such as runs/NAME/final_ckpt.pt, or pretrained:PickCube-v1."""
+    """Such as runs/NAME/final_ckpt.pt, pretrained:PickCube-v1, or the folder of a LeRobot policy."""
     episodes: int = 256
     """How many."""
     seed: int = 0
@@ -43,6 +45,8 @@ class Options(NewEpisodeOptions):
     """The task of one of ManiSkill's bare checkpoints. Ours name their own."""
     control_mode: str | None = None
     """Likewise. By default, pd_joint_delta_pos."""
+    dataset: Path | None = None
+    """The export that a LeRobot policy was trained on, if it is no longer where its training config says."""
     json: Path | None = None
     """Also write the results, with each episode's, to this file."""
     name: str | None = None
@@ -64,30 +68,52 @@ def main(argv: Sequence[str], prog: str) -> None:
     changes = _checked_changes(options)
     if options.import_module is not None:
         import_tasks(options.import_module)
-    checkpoint = read_checkpoint(options.checkpoint)
-    policy = load_policy(options.checkpoint, env_kwargs=_task_of_bare(options, checkpoint, changes))
     if options.json is not None:
         check_writable(options.json)
+    described = (_score_lerobot if options.checkpoint.is_dir() else _score_checkpoint)(options, changes)
+    if options.json is not None:
+        write_json(options.json, described)
+
+
+def _score_checkpoint(options: Options, changes: dict[str, Any]) -> dict[str, Any]:
+    if options.dataset is not None:
+        raise UsageError(f"--dataset is for the folder of a LeRobot policy, which {options.checkpoint} is not.")
+    checkpoint = read_checkpoint(options.checkpoint)
+    policy = load_policy(options.checkpoint, env_kwargs=_task_of_bare(options, checkpoint, changes))
     env_id, robots = policy.env_kwargs["env_id"], (policy.env_kwargs | changes).get("robot_uids")
     backend = choose_backend(env_id, policy.backend(options.sim_backend), options.device, robots)
     policy.to(backend.device)
-    arguments = changes | options.machine()
-    arguments |= {"sim_backend": backend.name, "device": backend.device}
-    arguments |= {name: getattr(options, name) for name in ("episodes", "num_envs", "seed", "name")}
-
-    result: Evaluation | Robustness
-    if options.robustness:
-        pictures = options.pictures or output_beside(options.checkpoint).with_suffix(".robustness")
-        result = evaluate_robustness(policy, pictures=pictures, **arguments)
-        print(f"\n{result}\nA picture of each condition is in {pictures}.")
-    else:
-        result = evaluate(policy, **{name: getattr(options, name) for name in _FILMING}, **arguments)
-        _print_score(result)
+    changes = changes | {"sim_backend": backend.name, "device": backend.device}
+    result = _score(policy, options, changes, output_beside(options.checkpoint))
     described = describe_score(result, checkpoint, options.checkpoint)
     described["simulator_state_in_training"] = policy.agent.spec.reads_simulator_state  # A bare file does not say.
     _print_origin(described, from_images=policy.agent.spec.image_shape is not None)
-    if options.json is not None:
-        write_json(options.json, described)
+    return described
+
+
+def _score_lerobot(options: Options, changes: dict[str, Any]) -> dict[str, Any]:
+    policy = LeRobotPolicy(options.checkpoint, options.dataset, options.device)
+    torch.manual_seed(options.seed)  # Diffusion and flow policies draw their noise from the global generator.
+    result = _score(
+        policy, options, changes | _named_task(options) | {"sim_backend": options.sim_backend}, policy.folder
+    )
+    described = policy.describe() | {"versions": package_versions()} | result.as_json()
+    _print_origin(described, from_images=bool(policy.data.record.images))
+    return described
+
+
+def _score(policy: Act, options: Options, changes: dict[str, Any], beside: Path) -> Evaluation | Robustness:
+    """It prints the score too."""
+    arguments = options.machine() | changes
+    arguments |= {name: getattr(options, name) for name in ("episodes", "num_envs", "seed", "name")}
+    if options.robustness:
+        pictures = options.pictures or beside.with_suffix(".robustness")
+        scores = evaluate_robustness(policy, pictures=pictures, **arguments)
+        print(f"\n{scores}\nA picture of each condition is in {pictures}.")
+        return scores
+    result = evaluate(policy, **{name: getattr(options, name) for name in _FILMING}, **arguments)
+    _print_score(result)
+    return result
 
 
 def _checked_changes(options: Options) -> dict[str, Any]:
@@ -107,10 +133,14 @@ def _checked_changes(options: Options) -> dict[str, Any]:
     return changes
 
 
+def _named_task(options: Options) -> dict[str, str]:
+    env_id = options.env_id and options.env_id.removeprefix("manibench/")
+    return {name: value for name, value in (("env_id", env_id), ("control_mode", options.control_mode)) if value}
+
+
 def _task_of_bare(options: Options, checkpoint: Checkpoint, changes: dict[str, Any]) -> dict[str, Any] | None:
     """None for one of our checkpoints, with which the flags must agree."""
-    env_id = options.env_id and options.env_id.removeprefix("manibench/")
-    named = {name: value for name, value in (("env_id", env_id), ("control_mode", options.control_mode)) if value}
+    named = _named_task(options)
     if not checkpoint.describes_env:
         return named | changes
     for name, value in named.items():

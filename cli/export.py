@@ -20,7 +20,7 @@ from manibench.envs.tasks import TASKS
 from manibench.envs.utils.files import check_writable
 
 _ENDINGS = {"maniskill": ".maniskill.pt", "onnx": ".onnx", "lerobot": ".lerobot"}
-_ONLY_FOR_LEROBOT = ("instruction", "video", "real_arm", "keep", "camera_names")
+_ONLY_FOR_LEROBOT = ("instruction", "storage", "real_arm", "keep", "camera_names")
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Options:
     """A module, or a .py file, that has your own task, agent or method."""
     instruction: str | None = None
     """For lerobot: what to do, in plain words. By default, the task's own."""
-    video: bool | None = None
-    """For lerobot: whether images are stored as videos, or singly and without loss. By default, as videos from 128
+    storage: Literal["video", "images"] | None = None
+    """For lerobot: whether frames are stored as video, or as images without loss. By default, as video from 128
     pixels on a side, and with --real_arm."""
     real_arm: bool = False
     """For lerobot: give an SO-100's episodes just the columns, names and units that the real arm's have."""
@@ -74,19 +74,19 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 def _export_dataset(options: Options, output: Path) -> None:
-    check_writable(output.absolute().parent / "dataset" / "meta")
+    check_writable(output / "meta")
     cameras = {old: new for old, _, new in (pair.partition("=") for pair in options.camera_names)}
     with TrajectoryFile(options.source) as file:
-        record = plan_dataset(file, options.instruction, options.real_arm, options.keep, cameras)
-        export_lerobot(file, record, output, options.video)
+        record = plan_dataset(
+            file, instruction=options.instruction, real_arm=options.real_arm, keep=options.keep, camera_names=cameras
+        )
+        export_lerobot(file, record, output, video=options.storage and options.storage == "video")
         lengths = [episode["elapsed_steps"] for episode in file.episodes]
     print(f"Exported {len(record.episodes):,} episodes: {record.instruction}")
     _print_columns(record)
-    if task := TASKS.get(record.env_kwargs["env_id"]):
-        if too_long := sum(length > task.max_episode_steps for length in lengths):
-            print(
-                f"{too_long:,} of them take longer than the {task.max_episode_steps} steps that an evaluation allows."
-            )
+    task = TASKS.get(record.env_kwargs["env_id"])
+    if task and (too_long := sum(length > task.max_episode_steps for length in lengths)):
+        print(f"{too_long:,} episodes take longer than the {task.max_episode_steps} steps that an evaluation allows.")
 
 
 def _print_columns(record: DatasetRecord) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -19,30 +20,44 @@ _IMAGE_SUFFIXES = {"rgb": "", "depth": "_depth"}
 _POSE = ("x", "y", "z", "qw", "qx", "qy", "qz")
 
 
-def plan_dataset(
-    file: TrajectoryFile,
+def plan_dataset(file: TrajectoryFile, **flags: Any) -> DatasetRecord:
+    """`plan_record` for a file's task, with all that the file was recorded under."""
+    seen = {"obs_mode": file.env_kwargs.get("obs_mode", "state")}
+    if ObsMode.parse(seen["obs_mode"]).images:
+        seen["sensor_configs"] = file.env_kwargs.get("sensor_configs")
+    record = plan_record(file.physical_env_kwargs | seen | {"device": "cpu", "num_threads": 1}, **flags)
+    episodes = [each for each in file.episodes if each["elapsed_steps"]]
+    return replace(
+        record,
+        env_kwargs=record.env_kwargs | file.env_kwargs,
+        from_physx=file.by_maniskill,
+        task_version=file.task_version,
+        episodes=[{"episode_seed": each.get("episode_seed"), **each.get("manibench", {})} for each in episodes],
+    )
+
+
+def plan_record(
+    arguments: Mapping[str, Any],
     instruction: str | None = None,
     real_arm: bool = False,
     keep: Sequence[str] = (),
     camera_names: Mapping[str, str] | None = None,
 ) -> DatasetRecord:
-    """The arguments are the flags of `manibench export`."""
-    env_id, obs_mode = file.env_kwargs["env_id"], file.env_kwargs.get("obs_mode", "state")
-    mode = _checked_mode(file, obs_mode)
-    if instruction is None:
-        instruction = instruction_of(env_id, "Give one with --instruction, or as the task's `instruction`.")
-    check_name("--instruction", instruction)
+    """For the env with these arguments of `make`. The others are the flags of `manibench export`."""
+    mode = _checked_mode(arguments["obs_mode"])
     if keep and not real_arm:
         raise UsageError("--keep needs --real_arm. Without that, every entry of the observation is kept.")
-    cameras = {"sensor_configs": file.env_kwargs.get("sensor_configs")} if mode.images else {}
-    with_names = "+".join([*mode.images, "state_dict"] if mode.state else mode.images)
-    with make(**file.physical_env_kwargs, **cameras, obs_mode=with_names, device="cpu", num_threads=1) as env:
+    nested_mode = "+".join([*mode.images, "state_dict"] if mode.state else mode.images)
+    with make(**{**arguments, "obs_mode": nested_mode}) as env:
+        if instruction is None:
+            advice = "Give one with --instruction, or as `instruction` in the task's class."
+            instruction = instruction_of(env.env_kwargs["env_id"], advice)
         shapes = shapes_of(env.get_obs())
         images = _image_keys([path for path in shapes if path.startswith("sensor_data/")], camera_names or {})
         columns = _columns(env, {path: shape for path, shape in shapes.items() if path not in images.values()})
-        conditions = conditions_of(env, images) | {"obs_mode": obs_mode}
+        conditions = conditions_of(env, images) | {"obs_mode": arguments["obs_mode"]}
         if real_arm:
-            _check_real_arm(file, conditions, bool(images))
+            _check_real_arm(conditions, bool(images))
             vectors = {STATE: _real_arm_state(columns, keep)}
             action_names = list(vectors[STATE])[: len(columns["agent/qpos"])]
         else:
@@ -50,33 +65,24 @@ def plan_dataset(
     if mode.flat:
         shapes = {"state": [sum(map(len, columns.values()))]} | {path: shapes[path] for path in images.values()}
     return DatasetRecord(
-        env_kwargs=file.env_kwargs | {name: conditions[name] for name in ("obs_mode", "control_mode")},
-        sim_backend="physx" if file.by_maniskill else "mujoco",
-        task_version=file.task_version,
-        instruction=instruction,
+        env_kwargs=env.env_kwargs | {"obs_mode": arguments["obs_mode"]},
+        instruction=check_name("--instruction", instruction),
         conditions=conditions,
         shapes=shapes,
         vectors=vectors,
         images=images,
         action_names=action_names,
         real_arm=real_arm,
-        episodes=[
-            {"episode_seed": each.get("episode_seed"), **each.get("manibench", {})}
-            for each in file.episodes
-            if each["elapsed_steps"]
-        ],
     )
 
 
-def _checked_mode(file: TrajectoryFile, obs_mode: str) -> ObsMode:
+def _checked_mode(obs_mode: str) -> ObsMode:
     mode = ObsMode.parse(obs_mode)
+    advice = "A file is converted by `manibench replay --by states --obs_mode rgb --output`."
     if not mode.images and not mode.state:
-        raise UsageError(f"{file.path} has no observations. Add them with `manibench replay --obs_mode rgb --output`.")
+        raise UsageError(f"The obs_mode {obs_mode} has no observations. {advice}")
     if others := [kind for kind in mode.images if kind not in _IMAGE_SUFFIXES]:
-        raise UsageError(
-            f"{file.path} has {', '.join(others)} images, and LeRobot takes only colour and depth. Convert it with "
-            "`manibench replay --by states --obs_mode rgb --output`."
-        )
+        raise UsageError(f"LeRobot takes colour and depth, and {obs_mode} has {', '.join(others)} images. {advice}")
     return mode
 
 
@@ -160,12 +166,12 @@ def _controlled(mode: ControlMode) -> Iterator[str]:
                 yield from (f"{joint}.vel" for joint in joints)
 
 
-def _check_real_arm(file: TrajectoryFile, conditions: dict[str, Any], has_images: bool) -> None:
+def _check_real_arm(conditions: dict[str, Any], has_images: bool) -> None:
     if (robot := conditions.get("robot")) != "so100":
-        raise UsageError(f"--real_arm needs the robot so100 on one of our tasks, and {file.path} has {robot}.")
+        raise UsageError(f"--real_arm needs the robot so100 on one of our tasks, and the file has {robot}.")
     if conditions["control_mode"] != "pd_joint_pos" or not has_images:
         raise UsageError(
-            f"--real_arm needs pd_joint_pos and images, and {file.path} has {conditions['control_mode']} and "
+            f"--real_arm needs pd_joint_pos and images, and the file has {conditions['control_mode']} and "
             f"{conditions['obs_mode']}. Convert it with `manibench replay --control_mode pd_joint_pos --obs_mode rgb "
             "--output`."
         )

@@ -36,9 +36,8 @@ def export_lerobot(file: TrajectoryFile, record: DatasetRecord, folder: Path, vi
 
     datasets.disable_progress_bars()  # It would draw one for each episode.
     name, fps = f"manibench/{record.env_kwargs['env_id'].replace('/', '-')}", record.conditions["control_freq"]
-    robot = "so_follower" if record.real_arm else record.conditions.get("robot") or record.env_kwargs.get("robot_uids")
     with _whole_folder(folder) as root, _raising_image_errors():
-        dataset = LeRobotDataset.create(name, fps, features, root, robot and str(robot))
+        dataset = LeRobotDataset.create(name, fps, features, root, record.robot_type)
         for episode in tqdm(episodes, unit=" episodes", disable=None):
             table = episode_table(file, episode, record)
             for row in zip(*table.values(), strict=True):
@@ -58,8 +57,8 @@ def episode_table(file: TrajectoryFile, episode: int, record: DatasetRecord) -> 
     if found != (expected := record.shapes | {"action": [len(record.action_names)]}):
         path = next(path for path in expected | found if found.get(path) != expected.get(path))
         raise UsageError(
-            f"{file.path} has {path} of shape {found.get(path)}, where its task gives {expected.get(path)}. If a wrapper "
-            "changed the observations, record them again with `manibench replay --by states --output`."
+            f"{file.path} has {path} of shape {found.get(path)}, where its task gives {expected.get(path)}. If a "
+            "wrapper changed the observations, record them again with `manibench replay --by states --output`."
         )
     columns = {"action": record.action_for_lerobot(action)} | record.columns(tree_map(torch.from_numpy, observations))
     table = {key: rows.numpy() for key, rows in columns.items()}
@@ -87,7 +86,7 @@ def require_lerobot() -> None:
 def _uses_video(record: DatasetRecord, asked: bool | None) -> bool:
     sides = sorted({side for path in record.images.values() for side in record.shapes[path][:2]})
     if asked is not None and not sides:
-        raise UsageError("--video needs a file that has images.")
+        raise UsageError("--storage needs a file that has images.")
     can_encode = all(side >= _SMALLEST_VIDEO and side % 2 == 0 for side in sides)
     if asked and not can_encode:
         raise UsageError(f"A video's width and height must be even, and {_SMALLEST_VIDEO} or more, got {sides}.")

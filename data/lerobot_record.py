@@ -6,14 +6,14 @@ The export and both evaluations convert through one record, so a policy is given
 import dataclasses
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from manibench.envs import BatchedEnv, UsageError
+from manibench.envs.backends import backend_for_stored
 from manibench.envs.robots.so100 import real_arm_units
 from manibench.envs.scene.camera import configure_cameras
 from manibench.envs.tasks import TASKS
@@ -22,12 +22,13 @@ from manibench.envs.tasks.task import all_sensors
 from manibench.envs.utils.errors import DamagedFileError, check_int
 from manibench.envs.utils.files import write_json
 from manibench.envs.utils.plain import plain
-from manibench.envs.utils.tensors import flatten, merged
+from manibench.envs.utils.tensors import flatten
 
 FORMAT_VERSION = 1
 RECORD_FILE = Path("meta", "manibench.json")
 STATE, ENVIRONMENT_STATE = "observation.state", "observation.environment_state"
 
+_NAMED = ("env_id", "obs_mode", "control_mode")
 _CAMERA_SETTINGS = ("width", "height", "fov", "intrinsic", "pose", "mount")
 _DIGITS = 6
 
@@ -37,8 +38,6 @@ class DatasetRecord:
     """docs/formats.md describes its file."""
 
     env_kwargs: dict[str, Any]
-    sim_backend: str
-    task_version: int | None
     instruction: str
     conditions: dict[str, Any]
     """What an evaluation must share with the data, from `conditions_of`."""
@@ -51,8 +50,16 @@ class DatasetRecord:
     action_names: list[str]
     real_arm: bool
     """Whether the action and the state's first six columns are in the real SO-100's units."""
-    episodes: list[dict[str, Any]]
+    from_physx: bool = False
+    task_version: int | None = None
+    episodes: list[dict[str, Any]] = field(default_factory=list)
     """The seeds of each."""
+
+    @property
+    def robot_type(self) -> str | None:
+        """LeRobot merges only datasets that have the same one."""
+        robot = self.conditions.get("robot") or self.conditions["robot_uids"]
+        return "so_follower" if self.real_arm else robot and str(robot)
 
     def save(self, dataset: Path) -> None:
         write_json(dataset / RECORD_FILE, {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
@@ -69,15 +76,21 @@ class DatasetRecord:
             raise DamagedFileError(f"{path} is damaged: {error!r}. Export the trajectories again.") from error
         raise UsageError(f"{path} has format version {version}, and this manibench reads {FORMAT_VERSION}. Upgrade it.")
 
-    def evaluation_kwargs(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of `make`. The time limit is the task's own, however long the demonstrations could take."""
-        _check_same({name: changes[name] for name in changes.keys() & self.conditions.keys()}, self.conditions)
-        return merged({name: each for name, each in self.env_kwargs.items() if name != "max_episode_steps"}, changes)
+    def evaluation_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The data's arguments of `make`, whose task and modes any `given` ones must share.
+
+        The time limit is the task's own, however long the demonstrations could take.
+        """
+        check_same({name: given[name] for name in _NAMED if given.get(name) is not None}, self.conditions)
+        return {name: value for name, value in self.env_kwargs.items() if name != "max_episode_steps"}
+
+    def backend(self, asked: str = "auto") -> str:
+        return backend_for_stored(self.env_kwargs["env_id"], asked, self.from_physx)
 
     def check_env(self, env: BatchedEnv) -> None:
         conditions = conditions_of(env, self.images)
-        _check_same(dict.fromkeys(self.conditions) | conditions, self.conditions)
-        _check_same(shapes_of(env.get_obs()), self.shapes)
+        check_same(dict.fromkeys(self.conditions) | conditions, self.conditions)
+        check_same(shapes_of(env.get_obs()), self.shapes)
 
     def columns(self, observation: Any) -> dict[str, Tensor]:
         """A batch under LeRobot's keys. Images stay as the env gives them."""
@@ -105,7 +118,7 @@ class DatasetRecord:
 def conditions_of(env: BatchedEnv, images: Mapping[str, str]) -> dict[str, Any]:
     """The task, robot, modes and rate, and the settings of the cameras that draw `images`, as JSON holds them."""
     arguments = env.env_kwargs
-    found = {name: arguments.get(name) for name in ("env_id", "obs_mode", "control_mode")}
+    found = {name: arguments.get(name) for name in _NAMED}
     found["control_freq"] = env.control_freq
     if arguments["env_id"] not in TASKS:  # Only ManiSkill knows its defaults.
         return found | {name: arguments.get(name) for name in ("robot_uids", "sensor_configs")}
@@ -134,7 +147,8 @@ def shapes_of(observation: Any) -> dict[str, list[int]]:
     return {path: list(array.shape[1:]) for path, array in by_path(observation).items()}
 
 
-def _check_same(here: Mapping[str, Any], recorded: Mapping[str, Any]) -> None:
+def check_same(here: Mapping[str, Any], recorded: Mapping[str, Any]) -> None:
+    """Raise, with both values, if an entry of `here` is not the recorded one."""
     differences = [
         f"{name} is {recorded.get(name)!r} in the data and {value!r} here"
         for name, value in here.items()

@@ -1,13 +1,16 @@
-"""Registers `--env.type=manibench`. Every LeRobot command imports this, so it imports manibench only when it is used."""
+"""Registers `--env.type=manibench`. Every LeRobot command imports this, so manibench is imported only on use."""
 
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lerobot.configs import parser
 from lerobot.envs import EnvConfig
+
+_DATASET_FLAGS = ("repo_id", "root", "subfolder", "depth_output_unit")
 
 
 @EnvConfig.register_subclass("manibench")
@@ -26,19 +29,26 @@ class ManibenchEnv(EnvConfig):
     import_module: str | None = None
 
     def sim_settings(self) -> dict[str, Any]:
-        from manibench.baselines.evaluation.lerobot_data import find_data
         from manibench.baselines.evaluation.lerobot_env import sim_settings
 
-        # LeRobot tells an env's config of neither the policy nor the dataset.
-        data = find_data(
-            self.dataset,
-            dataset_flags={name: parser.parse_arg(f"dataset.{name}") for name in ("root", "repo_id", "subfolder")},
-            policy=parser.get_path_arg("policy") or parser.parse_arg("config_path"),
-            flag="--env.dataset",
-        )
         named = {"env_id": self.task, "control_mode": self.control_mode}
         changes = self.kwargs | {name: value for name, value in named.items() if value is not None}
-        return sim_settings(data, changes, self.fps, self.import_module)
+        return sim_settings(self._training_data(), changes, self.fps, self.import_module)
+
+    def _training_data(self) -> Any:
+        """LeRobot tells an env's config of neither the dataset nor the policy, so they come from the command line."""
+        from manibench.baselines.evaluation.lerobot_data import data_of_policy, dataset_folder, load_data, policy_folder
+
+        flags = {name: parser.parse_arg(f"dataset.{name}") for name in _DATASET_FLAGS}
+        if flags["repo_id"] is not None:  # A new training run.
+            return load_data(self.dataset or dataset_folder(flags), flags["depth_output_unit"])
+        source = parser.get_path_arg("policy") or parser.parse_arg("config_path")
+        folder = source and source.removesuffix("train_config.json")  # That of a run that is resumed.
+        if folder is not None and Path(folder).is_dir():
+            return data_of_policy(policy_folder(folder), self.dataset, "--env.dataset")
+        if source is not None and self.dataset is None:
+            raise ValueError(f"Cannot tell the task of {source}. Give --env.dataset the folder of its training data.")
+        return None if self.dataset is None else load_data(self.dataset)
 
     def get_env_processors(self) -> Any:
         self.sim_settings()  # Training asks for these as it starts, and for the env only at its first evaluation.

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from manibench.baselines.evaluation.episodes import Act
+from manibench.baselines.evaluation.lerobot_policy import LeRobotPolicy
 from manibench.baselines.policies.policy import Policy
-from manibench.envs import UsageError
+from manibench.envs import BatchedEnv, UsageError
+from manibench.envs.tasks.registry import instruction_of
 from manibench.envs.utils.tensors import leaves, tree_map
 
 
@@ -21,6 +23,8 @@ def policy_name(policy: Act) -> str:
     """Its checkpoint, or else the name of its function or class."""
     if isinstance(policy, Policy) and policy.source is not None:
         return policy.source
+    if isinstance(policy, LeRobotPolicy):
+        return str(policy.folder)
     return getattr(policy, "__qualname__", type(policy).__name__)
 
 
@@ -56,14 +60,27 @@ def _parts(policy: Any) -> list[Any]:
     return [owner, *getattr(owner, "__dict__", {}).values()]
 
 
+def _takes_instruction(policy: Act) -> bool:
+    """Whether it has a parameter of that name, without a text of its own."""
+    try:
+        parameters = inspect.signature(policy.forward if isinstance(policy, nn.Module) else policy).parameters
+    except ValueError:  # Compiled code may have no signature.
+        return False
+    return "instruction" in parameters and parameters["instruction"].default in (inspect.Parameter.empty, None, "")
+
+
 class OneActionAtATime:
     """A user's policy, for envs whose episodes all start together. It gives tensors [num_envs, action size].
 
     Of a chunk of actions [num_envs, steps, action size] it plays `chunk_steps`, by default all, before it asks again.
     """
 
-    def __init__(self, policy: Act, name: str, device: torch.device, chunk_steps: int | None) -> None:
-        self._policy, self._name, self._device, self._chunk_steps = policy, name, device, chunk_steps
+    def __init__(self, policy: Act, name: str, env: BatchedEnv, chunk_steps: int | None) -> None:
+        self._policy, self._name, self._device, self._chunk_steps = policy, name, env.device, chunk_steps
+        self._language = {}
+        if _takes_instruction(policy):
+            advice = f"The policy {name} takes one, so set `instruction` in the task's class."
+            self._language["instruction"] = instruction_of(env.env_kwargs["env_id"], advice)
         self._planned: collections.deque[Any] = collections.deque()
 
     def reset(self, env_idx: Tensor) -> None:
@@ -79,7 +96,7 @@ class OneActionAtATime:
 
     def __call__(self, observation: Any) -> Any:
         if not self._planned:
-            self._planned.extend(self._steps(tree_map(self._as_tensor, self._policy(observation))))
+            self._planned.extend(self._steps(tree_map(self._as_tensor, self._policy(observation, **self._language))))
         return self._planned.popleft()
 
     def _steps(self, actions: Any) -> list[Any]:

@@ -19,9 +19,11 @@ from manibench.baselines.evaluation.departures import (
     task_departures,
 )
 from manibench.baselines.evaluation.episodes import Act, Player
+from manibench.baselines.evaluation.lerobot_policy import LeRobotPolicy
 from manibench.baselines.evaluation.scores import Evaluation, Outcome
 from manibench.baselines.policies.loading import FilePath
 from manibench.baselines.policies.policy import Policy
+from manibench.data.lerobot_record import DatasetRecord
 from manibench.data.video import write_states
 from manibench.envs import BatchedEnv, UsageError, make
 from manibench.envs.backends import choose_backend
@@ -61,8 +63,9 @@ def evaluate(
 
     Args:
         policy: any callable from a batch of the env's observations to actions, as a tensor or an array. Its networks
-            act in eval mode. If it has `reset()` or `reset(env_idx)`, that is called as episodes start. One from
-            `load_policy` brings its task, its arguments and its wrappers.
+            act in eval mode. If it has `reset()` or `reset(env_idx)`, that is called as episodes start. If it has a
+            parameter `instruction`, that gets the task's. One from `load_policy` brings its task, its arguments and
+            its wrappers, and a `LeRobotPolicy` those of its data.
         env_id: the task.
         episodes: how many. Episode i is the same for any number.
         num_envs: episodes at once: by default 256, or 8 on `physx_cpu`.
@@ -129,15 +132,20 @@ def planned(
     return arguments, min(episodes, check_int("num_envs", num_envs))
 
 
-def protocol_arguments(policy: Act, env_id: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `make`: the given ones, then the policy's own, with the backend chosen."""
-    own = dict(policy.env_kwargs) if isinstance(policy, Policy) else {}
+def protocol_arguments(policy: Act | DatasetRecord, env_id: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `make`: the given ones, then those of the policy or its data, with the backend chosen."""
+    env_id = env_id and str(env_id).removeprefix("manibench/")
+    origin = policy.data.record if isinstance(policy, LeRobotPolicy) else policy
+    if isinstance(origin, DatasetRecord):
+        own = origin.evaluation_kwargs(given | {"env_id": env_id})
+    else:
+        own = dict(origin.env_kwargs) if isinstance(origin, Policy) else {}
     if env_id is None and "env_id" not in own:
         raise UsageError("This policy does not name its task, so give an env_id.")
-    env_id = str(env_id or own["env_id"]).removeprefix("manibench/")
+    env_id = env_id or own["env_id"]
     robots = given.get("robot_uids", own.get("robot_uids"))
     asked = given.get("sim_backend", "auto")
-    asked = policy.backend(asked) if isinstance(policy, Policy) else asked
+    asked = origin.backend(asked) if isinstance(origin, Policy | DatasetRecord) else asked
     backend = choose_backend(env_id, asked, given.get("device"), robots)
     own["env_id"] = env_id
     if backend.name.startswith("physx"):
@@ -156,6 +164,8 @@ def score(
     keep_failures: int = 0,
 ) -> Evaluation:
     """As `evaluate`, in an env that the caller has made. The `keep_first` episodes keep their states too."""
+    if isinstance(policy, LeRobotPolicy):
+        policy.data.record.check_env(env)
     scorer = _Scorer(env, name or policy_name(policy), keep_states=keep_first + keep_failures > 0)
     outcomes: list[Outcome] = []
     failures = 0
@@ -191,7 +201,7 @@ def _play(
     for first in range(0, count, env.num_envs):
         seeds = episode_seeds(seed, first, env.num_envs)
         act = _InFixedChunks(policy, first) if _is_ours(policy) else policy
-        player = Player(wrapped, OneActionAtATime(act, scorer.policy_name, env.device, chunk_steps))
+        player = Player(wrapped, OneActionAtATime(act, scorer.policy_name, env, chunk_steps))
         player.reset(seed=seeds)
         for _ in player.steps():
             if scorer.steps >= env.max_episode_steps:

@@ -16,6 +16,7 @@ from manibench.cli.parity.video import write_side_by_side
 from manibench.envs import make
 from manibench.envs.maniskill.arguments import for_maniskill
 from manibench.envs.native.env import TaskEnv
+from manibench.envs.robots.control_modes import ToolControl
 from manibench.envs.tasks import TASKS
 from manibench.envs.utils.tensors import tree_map
 
@@ -65,7 +66,9 @@ class Suite:
 
     def control_modes(self) -> list[Check]:
         results: list[Check] = []
-        for mode in self._task.robots()[0].control_modes:
+        for mode, parts in self._task.robots()[0].control_modes.items():
+            if any(isinstance(part, ToolControl) and part.nearest for part in parts):
+                continue  # ManiSkill has no such mode.
             with self._pair(1, control_mode=mode, obs_mode="state_dict") as pair:
                 results += dynamics.control_mode(*pair)
         return results

@@ -62,7 +62,8 @@ def test_the_task_and_its_robots_control_modes_are_maniskills(vulkan, request, t
     assert any(name.startswith("planner") for name in names) == with_planner
     robot = TASKS[env_id]().robots()[0]
     compared = {name.partition(":")[0] for name in names} & robot.control_modes.keys()
-    assert compared == (robot.control_modes.keys() if with_modes else set())
+    only_ours = {"pd_ee_delta_pos", "pd_ee_delta_pose"} if robot.uid == "so100" else set()
+    assert compared == (robot.control_modes.keys() - only_ours if with_modes else set())
     if with_modes and robot.uid == "panda":
         assert len(compared) == 11
 

@@ -260,7 +260,7 @@ def test_a_researchers_network_and_loss(tmp_path):
 def test_the_wheel_installs_only_manibench_and_trains_outside_the_checkout(tmp_path):
     for name in ("envs", "data", "wrappers", "baselines", "cli"):
         shutil.copytree(ROOT / name, tmp_path / "source" / name)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
     site = tmp_path / "site"
     options = ["--no-deps", "--no-index", "--no-build-isolation", f"--target={site}"]

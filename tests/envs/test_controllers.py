@@ -73,6 +73,19 @@ def test_the_tool_moves_with_its_action_and_turns_against_it(make_env, axis):
     torch.testing.assert_close(turn[0], -0.1 * action[3:6], rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("control_mode", ["pd_ee_delta_pos", "pd_ee_delta_pose"])
+def test_the_so100s_five_joints_move_its_tool_along_each_axis(make_env, control_mode):
+    env = make_env("PickCubeSO100-v1", num_envs=6, control_mode=control_mode)
+    robot, directions = env.world.robot, torch.cat([torch.eye(3), -torch.eye(3)])
+    before, action = robot.in_root_frame(robot.tool.pose), torch.zeros(env.action_space.shape)
+    action[:, :3] = 0.5 * directions
+    for _ in range(5):
+        env.step(action)
+    moved = (robot.in_root_frame(robot.tool.pose) - before)[:, :3]
+    assert (moved.norm(dim=1) > 0.01).all()
+    assert (torch.cosine_similarity(moved, directions) > 0.97).all()
+
+
 @pytest.mark.parametrize("control_mode", EE_MODES)
 def test_it_stays_finite_at_singularities_and_out_of_reach(make_env, control_mode):
     env = make_env(num_envs=32, control_mode=control_mode)
