@@ -19,7 +19,7 @@ _COMMANDS = {
     "check-gpu": ("manibench.cli.check_gpu", "check and time everything on an NVIDIA GPU, into a folder to send us"),
     "check-mjcf": ("manibench.cli.check_mjcf", "compare robots' MJCF files, or Menagerie's, with MuJoCo itself"),
     "parity": ("manibench.cli.parity", "compare a task with ManiSkill's own"),
-    "evaluate": ("manibench.cli.evaluate", "measure a checkpoint by the benchmark's protocol"),
+    "evaluate": ("manibench.cli.evaluate", "measure a checkpoint or a LeRobot policy by the benchmark's protocol"),
     "demos": ("manibench.cli.demos", "record successful episodes of a scripted expert or a checkpoint"),
     "replay": ("manibench.cli.replay", "replay trajectories, to other observations or actions, or to video"),
     "export": ("manibench.cli.export", "convert a checkpoint or a trajectory file for another program"),

@@ -27,8 +27,10 @@ def plan_dataset(file: TrajectoryFile, **flags: Any) -> DatasetRecord:
         seen["sensor_configs"] = file.env_kwargs.get("sensor_configs")
     record = plan_record(file.physical_env_kwargs | seen | {"device": "cpu", "num_threads": 1}, **flags)
     episodes = [each for each in file.episodes if each["elapsed_steps"]]
+    shadows = {"enable_shadow": bool(file.env_kwargs.get("enable_shadow"))} if record.images else {}
     return replace(
         record,
+        conditions=record.conditions | shadows,
         env_kwargs=record.env_kwargs | file.env_kwargs,
         from_physx=file.by_maniskill,
         task_version=file.task_version,
@@ -105,7 +107,8 @@ def _image_keys(paths: list[str], new_names: Mapping[str, str]) -> dict[str, str
 
 def _columns(env: BatchedEnv, shapes: dict[str, list[int]]) -> dict[str, dict[str, int]]:
     """For each path, its columns' names, and their places when all the paths lie side by side."""
-    columns, start = {}, 0
+    columns: dict[str, dict[str, int]] = {}
+    start = 0
     for path, shape in shapes.items():
         stem, size = ".".join(path.split("/")[1:]), math.prod(shape)
         names = [f"{stem}.{part}" for part in _components(env, path, size)] if shape else [stem]

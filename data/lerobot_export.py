@@ -3,13 +3,11 @@
 import contextlib
 import importlib
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import torch
 from tqdm import tqdm
@@ -17,15 +15,18 @@ from tqdm import tqdm
 from manibench.data.lerobot_record import DatasetRecord, shapes_of
 from manibench.data.trajectories.reader import TrajectoryFile
 from manibench.envs import UsageError
+from manibench.envs.utils.files import Scratch, remove_abandoned_scratch
 from manibench.envs.utils.tensors import flatten, tree_map
 
-_SCRATCH_SUFFIX = ".unfinished-export"
 _SMALLEST_VIDEO, _SMALLEST_USUAL_VIDEO = 64, 128
 """Pixels on a side. LeRobot's encoder crashes below the first, and below the second it would blur small objects."""
 
 
 def export_lerobot(file: TrajectoryFile, record: DatasetRecord, folder: Path, video: bool | None = None) -> None:
     """The folder appears whole or not at all."""
+    remove_abandoned_scratch(folder)
+    if folder.exists():
+        raise UsageError(f"{folder} already exists. Choose another --output.")
     episodes = [index for index, episode in enumerate(file.episodes) if episode["elapsed_steps"]]
     if not episodes:
         raise UsageError(f"{file.path} has no steps.")
@@ -96,7 +97,7 @@ def _uses_video(record: DatasetRecord, asked: bool | None) -> bool:
 
 def _features(table: dict[str, np.ndarray], record: DatasetRecord, video: bool) -> dict[str, dict[str, Any]]:
     names = {"action": record.action_names} | {key: list(columns) for key, columns in record.vectors.items()}
-    features = {
+    features: dict[str, dict[str, Any]] = {
         key: {"dtype": rows.dtype.name, "shape": rows.shape[1:], "names": names.get(key)} for key, rows in table.items()
     }
     for key, path in record.images.items():
@@ -110,29 +111,19 @@ def _features(table: dict[str, np.ndarray], record: DatasetRecord, video: bool) 
 
 @contextlib.contextmanager
 def _whole_folder(folder: Path) -> Iterator[Path]:
-    """Yield a path that becomes `folder` if the block succeeds. What killed exports left beside it is removed.
+    """Yield a path that becomes `folder` if the block succeeds.
 
     LeRobot's temporary files go in the same scratch folder, so a kill leaves none elsewhere.
     """
-    for left in folder.parent.glob(f".*{_SCRATCH_SUFFIX}"):
-        with contextlib.suppress(OSError), filelock.FileLock(left / "lock", blocking=False):
-            shutil.rmtree(left, ignore_errors=True)
-    if folder.exists():
-        raise UsageError(f"{folder} already exists. Choose another --output.")
-    scratch = folder.absolute().with_name(f".{folder.name}{_SCRATCH_SUFFIX}")
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(scratch / "lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UsageError(f"Another export is writing {folder}. Choose another --output.") from None
-    usual, tempfile.tempdir = tempfile.tempdir, str(scratch)
-    try:
-        with lock:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with Scratch(folder.absolute()) as scratch:
+        scratch.mkdir()
+        usual, tempfile.tempdir = tempfile.tempdir, str(scratch)
+        try:
             yield scratch / "dataset"
-            (scratch / "dataset").rename(folder)
-    finally:
-        tempfile.tempdir = usual
-        shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            tempfile.tempdir = usual
+        (scratch / "dataset").rename(folder)
 
 
 @contextlib.contextmanager

@@ -120,6 +120,8 @@ def conditions_of(env: BatchedEnv, images: Mapping[str, str]) -> dict[str, Any]:
     arguments = env.env_kwargs
     found = {name: arguments.get(name) for name in _NAMED}
     found["control_freq"] = env.control_freq
+    if images:
+        found["enable_shadow"] = bool(arguments.get("enable_shadow"))
     if arguments["env_id"] not in TASKS:  # Only ManiSkill knows its defaults.
         return found | {name: arguments.get(name) for name in ("robot_uids", "sensor_configs")}
     task = build_task(TASKS[arguments["env_id"]], arguments)

@@ -72,7 +72,8 @@ class LeRobotVectorEnv(gymnasium.vector.VectorEnv):
         self._needs_video = not any(path.endswith("/rgb") for path in data.record.images.values())
         if self._needs_video:
             arguments = merged({"human_render_camera_configs": _VIDEO_SIZE}, arguments)
-        self._env = env = make(**arguments, num_envs=num_envs)
+        env = make(**arguments, num_envs=num_envs)
+        self._env: Any = env
         env.recovers = True
         self._diverged = torch.zeros(num_envs, dtype=torch.bool, device=env.device)
         self.num_envs, self._max_episode_steps = num_envs, env.max_episode_steps

@@ -14,10 +14,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from helpers import decode
 from manibench import cli
+from manibench.baselines.evaluation.lerobot_data import load_data
+from manibench.data.trajectories.reader import TrajectoryFile
+from manibench.envs.utils.tensors import tree_map
 
 pytestmark = [
     pytest.mark.slow,
@@ -173,6 +177,11 @@ def test_lerobot_loads_what_was_recorded(tmp_path, storage, most_error, most_mil
         depth = camera["depth"][10, :, :, 0]
         depth_errors = np.abs(item["observation.images.base_camera_depth"][0].numpy() - depth)
         assert depth_errors[(depth > 0) & (depth < 2000)].max() <= most_millimetres
+    with TrajectoryFile(path) as file:
+        seen = tree_map(torch.from_numpy, file.read(1, "obs", slice(10, 11)))
+    in_evaluation = load_data(dataset.root).inputs(seen)["observation.images.base_camera_depth"]
+    np.testing.assert_array_equal(in_evaluation, depth[None, None])
+    assert in_evaluation.shape[1:] == item["observation.images.base_camera_depth"].shape
 
 
 def test_simulated_episodes_merge_with_a_real_arms_and_replay_in_its_units(tmp_path):
