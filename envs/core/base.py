@@ -69,6 +69,7 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         self.elapsed_steps = torch.zeros(num_envs, dtype=torch.int32, device=device)
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device=device)
         """`Fault` flags of the steps since they were last read."""
+        self.has_unread_faults = False
         self.recovers = False
         """If set, an env that diverges or overflows its own buffers is no error: `check_faults` lists it in `diverged`,
         for the caller to reset."""
@@ -127,6 +128,7 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         """
         faults, chosen = torch.stack([self.faults, self.faults if mask is None else mask]).cpu().numpy()
         self.faults.zero_()
+        self.has_unread_faults = False
         if self.recovers:
             faults = self._recover_from(faults)
         raise_faults(faults)
@@ -142,6 +144,11 @@ class BatchedEnv(gymnasium.Env, AbsentAttributes, ABC):
         hashed = EpisodeRandom(self._seeds, self._episodes).integers(2**31)
         short = torch.where((self._episodes == 0) & (self._seeds < 2**32), self._seeds, hashed)
         return torch.stack([self._seeds, self._episodes, short], dim=1)
+
+    def set_episode_seeds(self, seeds: Tensor, episodes: Tensor) -> None:
+        """Set the first two columns of `episode_seeds`, which decide the draws of later steps and resets."""
+        self._seeds.copy_(seeds)
+        self._episodes.copy_(episodes)
 
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs to carry on from here. On `mujoco_cpu` it carries on bit for bit."""

@@ -15,7 +15,7 @@ from manibench.envs.rendering import parts
 
 vec3ub = wp.types.vector(3, wp.uint8)
 
-SLANTING_LIGHT = wp.constant(wp.vec3(-0.57735, -0.57735, 0.57735))
+SLANTING_LIGHT = wp.constant(wp.vec3(parts.SLANTING_LIGHT))
 TOP_LIGHT = wp.constant(wp.vec3(0.0, 0.0, 1.0))
 AMBIENT_LIGHT = wp.constant(parts.AMBIENT_LIGHT)
 
@@ -63,13 +63,17 @@ class Lens:
     height: int
     inverse_near: float
     inverse_far: float
+    inverse_middle: float  # depths are interpolated relative to this, or a distant camera's would be lost in rounding
+    depth_origin: float  # the millimetres that are taken off each depth
     smooth_textures: bool
+    shaded: bool  # whether the slanting light is off
+    relief_dimming: float  # the share of all other light that a part with relief then loses too
     table: int  # its body, or -1
 
 
 @wp.struct
 class Lighting:
-    """ManiSkill's ambient light and its two distant ones, as one part gets them. There are no shadows."""
+    """ManiSkill's ambient light and its two distant ones, as one part gets them."""
 
     top: wp.vec3  # towards the light, in the part's frame
     slanting: wp.vec3
@@ -124,6 +128,10 @@ def part_view(geometry: Geometry, lens: Lens, frame: Frame, env: int, part: int)
         change = frame.lights[env]
         slanting = wp.normalize(SLANTING_LIGHT + wp.vec3(change[0], change[1], change[2]))
         ambient, strength = ambient * (1.0 + change[3]), 1.0 + change[4]
+    if lens.shaded:
+        slanting = wp.vec3()
+        if geometry.part_relief[part] >= 0:
+            ambient, strength = ambient * (1.0 - lens.relief_dimming), strength * (1.0 - lens.relief_dimming)
     position, rotation = position_and_rotation(frame.poses[env, geometry.part_body[part]])
     matrix, offset = projection * rotation, projection * (position - eye)
     if geometry.part_box[part] >= 0:
@@ -193,7 +201,7 @@ def sample_bounds(lens: Lens, a: wp.vec4, b: wp.vec4, c: wp.vec4) -> wp.vec4i:
 
 
 @wp.func
-def triangle_planes(a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
+def triangle_planes(lens: Lens, a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
     """Each corner's weight, and the inverse depth, at sample (x, y); then their changes for a step in x and in y.
 
     All four are linear on the screen, and no weight is negative inside the triangle.
@@ -204,9 +212,10 @@ def triangle_planes(a: wp.vec4, b: wp.vec4, c: wp.vec4, x: int, y: int):
     at = wp.vec3(by * cx - bx * cy, cy * ax - cx * ay, ay * bx - ax * by)
     right = wp.vec3(sb * cy - sc * by, sc * ay - sa * cy, sa * by - sb * ay)
     down = wp.vec3(sc * bx - sb * cx, sa * cx - sc * ax, sb * ax - sa * bx)
-    depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2])) * (1.0 / wp.dot(at, wp.vec3(sa, sb, sc)))
+    depths = wp.vec3(wp.abs(a[2]), wp.abs(b[2]), wp.abs(c[2])) - wp.vec3(lens.inverse_middle)
+    depths = depths * (1.0 / wp.dot(at, wp.vec3(sa, sb, sc)))
     return (
-        wp.vec4(at[0], at[1], at[2], wp.dot(at, depths)),
+        wp.vec4(at[0], at[1], at[2], wp.dot(at, depths) + lens.inverse_middle),
         wp.vec4(right[0], right[1], right[2], wp.dot(right, depths)),
         wp.vec4(down[0], down[1], down[2], wp.dot(down, depths)),
     )
@@ -262,9 +271,9 @@ def key_inverse_depth(key: wp.int64) -> float:
 
 
 @wp.func
-def key_depth(key: wp.int64) -> wp.int16:
+def key_depth(lens: Lens, key: wp.int64) -> wp.int16:
     """In whole millimetres along the camera's axis."""
-    return wp.int16(lesser(1000.0 / key_inverse_depth(key), 32767.0))
+    return wp.int16(lesser(1000.0 / key_inverse_depth(key) - lens.depth_origin, 32767.0))
 
 
 @wp.func
