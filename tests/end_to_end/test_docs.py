@@ -59,7 +59,8 @@ baselines.train = train
 
 def test_the_manuals_commands_have_only_flags_that_exist(capsys):
     helps, count = {}, 0
-    for line in (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()):
+    scripts = (block.replace("\\\n", "") for page in PAGES for block in blocks(page, "sh"))
+    for line in (line for script in scripts for line in script.splitlines()):
         line = re.sub(r"\S+ baselines/(\w+)\.py", lambda found: f"manibench {found[1].replace('_', '-')}", line)
         words = shlex.split(line.removeprefix("./run "), comments=True)
         if words[:1] != ["manibench"] or "--script" in words:
