@@ -9,13 +9,15 @@ from manibench.baselines.evaluation.robustness import Robustness, evaluate_robus
 from manibench.baselines.evaluation.scores import Evaluation, Outcome
 from manibench.baselines.learning.imitation import Cloner, clone_actor, imitation_loss
 from manibench.baselines.learning.minibatches import Minibatch, Minibatches
+from manibench.baselines.learning.replay import ReplayBuffer, Transitions
 from manibench.baselines.learning.rollout import Collector, Rollout, check_rollout_fits
 from manibench.baselines.learning.step import GradientStep
 from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import Agent, AgentSpec, Gaussian, Prediction
+from manibench.baselines.networks.squashed import SquashedAgent
 from manibench.baselines.networks.tuned import GruAgent
 from manibench.baselines.policies.loading import load_policy
-from manibench.baselines.policies.method import ActionChunks, Method
+from manibench.baselines.policies.method import ActionChunks, Method, SoftActor
 from manibench.baselines.policies.policy import Policy
 from manibench.baselines.policies.pretrained import pretrained_policies
 from manibench.baselines.presets import ppo_preset
@@ -53,13 +55,17 @@ __all__ = [
     "Policy",
     "Positive",
     "Prediction",
+    "ReplayBuffer",
     "Result",
     "Robustness",
     "Rollout",
     "Run",
     "RunConfig",
     "Share",
+    "SoftActor",
+    "SquashedAgent",
     "TrainingEnv",
+    "Transitions",
     "Weight",
     "check_rollout_fits",
     "clone_actor",

@@ -113,6 +113,14 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "evaluations": 2,
     },
     ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
+    ("PokeCube-v1", "rgb"): {
+        **_GRASPING,
+        "total_timesteps": 4_000_000,
+        "learning_rate": 1.6e-3,
+        "gamma": 0.85,
+        "eval_at_train_success": 0.6,
+        "evaluations": 4,
+    },
     ("PlaceSphere-v1", "state"): _GRASPING,
     ("PlaceSphere-v1", "rgb"): {
         **_GRASPING,

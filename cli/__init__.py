@@ -12,6 +12,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "ppo": ("manibench.baselines.ppo", "train PPO from state observations"),
     "ppo-rgb": ("manibench.baselines.ppo_rgb", "train PPO from camera images"),
+    "sac": ("manibench.baselines.sac", "train SAC, from state or images"),
     "bc": ("manibench.baselines.bc", "clone demonstrations, from state or images"),
     "list": ("manibench.cli.listing", "list the tasks, or describe one"),
     "view": ("manibench.cli.view", "watch an expert, a policy, a run or a trajectory in a browser, or drive the robot"),

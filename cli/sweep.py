@@ -14,7 +14,7 @@ from typing import Literal
 
 import tyro
 
-from manibench.baselines import parse_args
+from manibench.baselines import SoftActor, parse_args, parse_config, sac
 from manibench.baselines.runs.interrupts import interruptible
 from manibench.baselines.runs.run_files import damage, is_finished
 from manibench.envs import SimulationError, UsageError, import_tasks
@@ -33,6 +33,8 @@ class Options:
     """By default, ManiSkill's benchmark seeds."""
     obs_mode: Literal["state", "rgb"] | None = None
     """What the policies see. By default, state."""
+    algorithm: Literal["ppo", "sac"] | None = None
+    """By default, PPO."""
     script: Path | None = None
     """Your own training script, to run in place of `manibench ppo`. It must take its flags from `parse_args`."""
     run_dir: Path = Path("runs/sweep")
@@ -64,7 +66,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         name = f"{task.replace('/', '-')}__{kind}__{seed}{tag}"
         jobs[name] = [f"--env_id={task}", f"--seed={seed}", *extra]
         if options.script is None:  # A mistake stops the sweep before its first run. Only a script knows its flags.
-            parse_args(kind, jobs[name], f"{prog} --")
+            _check_flags(options, [*program[2:], *jobs[name]], f"{prog} --")
 
     failed = []
     for name in list(jobs)[int(shard[1]) :: int(shard[2])]:
@@ -79,13 +81,25 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 def _program(options: Options) -> tuple[list[str], str]:
     """The start of each command, and a word for the runs' names."""
+    obs_mode = options.obs_mode or "state"
+    if options.script is None and options.algorithm == "sac":
+        return ["manibench", "sac", f"--obs_mode={obs_mode}"], f"sac_{obs_mode}"
     if options.script is None:
-        return ["manibench", "ppo-rgb" if options.obs_mode == "rgb" else "ppo"], options.obs_mode or "state"
+        return ["manibench", "ppo-rgb" if obs_mode == "rgb" else "ppo"], obs_mode
     if options.obs_mode is not None:
         raise UsageError("A --script chooses its own observations, so leave out --obs_mode.")
+    if options.algorithm is not None:
+        raise UsageError("A --script has its own algorithm, so leave out --algorithm.")
     if not options.script.is_file():
         raise UsageError(f"The script {options.script} does not exist.")
     return ["python", str(options.script.resolve())], options.script.stem
+
+
+def _check_flags(options: Options, flags: list[str], prog: str) -> None:
+    if options.algorithm == "sac":
+        parse_config(sac.Config, flags, prog, method=SoftActor)
+    else:
+        parse_args(options.obs_mode or "state", flags, prog)
 
 
 def _run(words: list[str]) -> int:

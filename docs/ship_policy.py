@@ -21,7 +21,7 @@ def ship(run: tyro.conf.Positional[Path], demos_command: str | None = None) -> N
         raise SystemExit("Give --demos_command for a run with --demos, and only then.")
     checkpoint = read_checkpoint(run / "final_ckpt.pt")
     provenance = checkpoint.provenance | {
-        "commands": [*filter(None, [demos_command]), _training_command(described)],
+        "commands": [*filter(None, [demos_command]), training_command(described)],
         "success_once": score["success_once"]["mean"],
     }
     path = pretrained.FOLDER / f"{described['config']['env_id']}.{described['config']['obs_mode']}.pt"
@@ -29,7 +29,7 @@ def ship(run: tyro.conf.Positional[Path], demos_command: str | None = None) -> N
     print(f"Wrote {path}", *provenance["commands"], sep="\n  ")
 
 
-def _training_command(described: dict[str, Any]) -> str:
+def training_command(described: dict[str, Any]) -> str:
     """From the flags that the run was given."""
     config, record = described["config"], described["method_record"]
     names = [name for name in described["given_flags"] if name not in _NOT_OF_THE_RECIPE]

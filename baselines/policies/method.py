@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import Agent, AgentSpec, Gaussian, Inputs, Prediction
 from manibench.baselines.networks.chunks import ChunkAgent
+from manibench.baselines.networks.squashed import SquashedAgent
 from manibench.baselines.networks.tuned import EncoderAgent
 from manibench.envs.utils.errors import UsageError, check_int
 
@@ -112,6 +113,20 @@ class ActionChunks(Method):
             raise UsageError("A network that predicts chunks of actions has no distribution to replace.")
         encoder = self.make_encoder(spec) if self.replacement("make_encoder") else None
         return ChunkAgent(spec, self.chunk_size, check_int("--play", self.play, 1, self.chunk_size), encoder)
+
+
+@dataclass(frozen=True)
+class SoftActor(Method):
+    """SAC's method, whose network is a `SquashedAgent`. A subclass may add an encoder."""
+
+    width: int = 128
+    """Units in each of the two hidden layers of the actor and of the critics."""
+
+    def make_agent(self, spec: AgentSpec) -> Agent:
+        if self.replacement("distribution"):
+            raise UsageError("SAC's actor has its own distribution. To change it, override SquashedAgent.sample.")
+        encoder = self.make_encoder(spec) if self.replacement("make_encoder") else None
+        return SquashedAgent(spec, check_int("--width", self.width, 1, 8192), encoder)
 
 
 def unwrapped(env: gymnasium.Env) -> gymnasium.Env:

@@ -17,7 +17,14 @@ import torch
 from manibench.baselines.networks import default_agent
 from manibench.baselines.networks.agent import Agent
 from manibench.baselines.networks.tuned import GruAgent
-from manibench.baselines.policies.method import ActionChunks, Method, build_method, flag_values, with_functions
+from manibench.baselines.policies.method import (
+    ActionChunks,
+    Method,
+    SoftActor,
+    build_method,
+    flag_values,
+    with_functions,
+)
 from manibench.envs.utils.errors import UsageError
 from manibench.envs.utils.user_modules import imported_modules
 from manibench.wrappers import ActionRepeatWrapper, FrameStack
@@ -26,6 +33,8 @@ from manibench.wrappers.task_meter import TaskMeter
 
 _REBUILT_WRAPPERS = {"FrameStack": (FrameStack, "num_stack"), "ActionRepeatWrapper": (ActionRepeatWrapper, "repeat")}
 """Ours, with the argument that is recorded. They need no code of the user's."""
+
+_OUR_METHODS: dict[str | None, type[Method]] = {each.__name__: each for each in (ActionChunks, SoftActor)}
 
 HOW_TO_SUPPLY = "Name the file that defines it with --import_module; or in Python, pass the make_agent or the method."
 
@@ -54,7 +63,7 @@ class MethodRecord:
     def summary(self) -> str:
         """In a few words. It is empty for an algorithm as it comes."""
         words = [self.script] if self.script else []
-        if self.method_class == ActionChunks.__name__:
+        if self.method_class in _OUR_METHODS:
             return "".join(words)
         words += [self.method_class] if self.method_class else []
         if self.network is not None and self.agent is not None:
@@ -119,8 +128,7 @@ def check_wrappers(record: MethodRecord, present: list[dict[str, Any]], source: 
 
 def find_method(record: MethodRecord) -> Method:
     """As much of the recorded method as we have or the user has imported. The rest is left at its default."""
-    built_in = ActionChunks if record.method_class == ActionChunks.__name__ else None
-    if (kind := _find(record.method_class, Method) or built_in) is not None:
+    if (kind := _find(record.method_class, Method) or _OUR_METHODS.get(record.method_class)) is not None:
         method = build_method(kind, record.flags)
     elif record.wrappers and all("argument" in wrapper for wrapper in record.wrappers):
         method = with_functions(Method(), wrap=functools.partial(_rebuild_wrappers, record.wrappers))

@@ -11,6 +11,7 @@ import tyro
 from manibench.cli.report.figures import figure_files
 from manibench.cli.report.formats import Rows, as_csv, as_latex
 from manibench.cli.report.groups import Group, group_runs, group_scores
+from manibench.cli.report.reference import reference_groups
 from manibench.cli.report.runs import FinishedRun, read_runs
 from manibench.cli.report.scores import Score, score_files
 from manibench.cli.report.tables import SPEED_COLUMNS, by_condition, by_task, over_tasks
@@ -29,8 +30,10 @@ _TABLES = {
 class Options:
     """Compare methods by the protocol's score, in tables and figures for a paper."""
 
-    runs: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="PATH ...")] = (Path("runs/sweep"),)
-    """Runs' folders, JSON files of `evaluate`, or folders that hold either."""
+    runs: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="PATH ...")] = ()
+    """Runs' folders, JSON files of `evaluate`, or folders that hold either. By default, runs/sweep."""
+    reference: bool = False
+    """Add our baselines' results on the same tasks, which come with the package. With no PATH, show all of those."""
     output: Path = Path("report")
     """A folder for the tables (Markdown, CSV and LaTeX), the figures (PDF and PNG) and results.json."""
     import_module: str | None = None
@@ -44,7 +47,9 @@ def main(argv: Sequence[str], prog: str) -> None:
     if options.import_module is not None:
         import_tasks(options.import_module)
     check_writable(options.output / "table.md")
-    groups = _read_groups(options)
+    groups = _read_groups(options) if options.runs or not options.reference else []
+    groups += reference_groups(beside=groups) if options.reference else []
+    groups.sort(key=lambda group: (group.task, group.label))
     results = {"format_version": 1, "groups": [group.as_json() for group in groups]}
     texts = _table_files(groups) | {"results.json": json.dumps(results, indent=1) + "\n"}
     files = {name: text.encode(errors="replace") for name, text in texts.items()} | figure_files(groups)
@@ -58,7 +63,8 @@ def main(argv: Sequence[str], prog: str) -> None:
 def _read_groups(options: Options) -> list[Group]:
     runs: dict[Path, FinishedRun] = {}
     scores: dict[Path, Score] = {}
-    for path in options.runs:
+    paths = options.runs or (Path("runs/sweep"),)
+    for path in paths:
         if not path.exists():
             raise UsageError(f"There is no finished run in {path}, which does not exist.")
         own_runs, own_scores = read_runs(path), dict(score_files(path))
@@ -68,8 +74,8 @@ def _read_groups(options: Options) -> list[Group]:
         scores |= own_scores
     groups = [*group_runs([runs[folder] for folder in sorted(runs)], options.ignore_code), *group_scores(scores)]
     if not groups:
-        raise UsageError(f"There is no finished run in {', '.join(map(str, options.runs))}.")
-    return sorted(groups, key=lambda group: (group.task, group.label))
+        raise UsageError(f"There is no finished run in {', '.join(map(str, paths))}.")
+    return groups
 
 
 def _table_files(groups: Sequence[Group]) -> dict[str, str]:

@@ -42,11 +42,12 @@ def figure_files(groups: Sequence[Group]) -> dict[str, bytes]:
     """Each figure that these groups have data for, as PDF and PNG, with its numbers as CSV. By file name."""
     styles = {label: _style(index) for index, label in enumerate(sorted({group.label for group in groups}))}
     trained, scored = [each for each in groups if each.curves], [each for each in groups if each.scores]
+    timed = [group for group in trained if group.is_timed]
     changed = [group for group in groups if group.by_condition()]
     condition_height = 0.1 + 0.06 * len({group.label for group in changed})
     figures: dict[str, tuple[list[Group], DrawPanel, str, float]] = {
         "by_steps": (trained, functools.partial(_draw_curves, axis="step"), "env steps", 1.5),
-        "by_time": (trained, functools.partial(_draw_curves, axis="wall_time"), "seconds since the start", 1.5),
+        "by_time": (timed, functools.partial(_draw_curves, axis="wall_time"), "seconds since the start", 1.5),
         "scores": (scored, _draw_scores, "success once", 0.5 + 0.15 * len(styles)),
         "by_condition": (changed, _draw_conditions, "success once", 0.5 + condition_height * len(CONDITIONS)),
     }

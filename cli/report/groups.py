@@ -32,12 +32,16 @@ class Group:
     """The same for the same method on another task."""
     scores: dict[Seed, Score]
     """Each seed's; or none at all, if one is missing."""
+    episodes: int
+    """The fewest in any of those scores."""
     departures: list[str]
     """Those of any of its scores."""
     failed_parity: str | None
     curves: dict[Seed, Curve] = field(default_factory=dict)
     """There are none for a policy that was trained elsewhere."""
     starts: dict[Seed, Curve] = field(default_factory=dict)
+    is_timed: bool = True
+    """Whether the curves have times."""
 
     @property
     def task(self) -> str:
@@ -71,7 +75,7 @@ class Group:
 
 def estimate(groups: Sequence[Group], name: str) -> Estimate:
     """One method's mean rate over these tasks."""
-    episodes = sum(min(len(score["episodes"]) for score in group.scores.values()) for group in groups)
+    episodes = sum(group.episodes for group in groups)
     return over_seeds([list(group.rates(name).values()) for group in groups], episodes)
 
 
@@ -101,8 +105,12 @@ def group_scores(scores: Mapping[Path, Score]) -> list[Group]:
         has_own_stems = len({path.stem for path in pool}) == len(pool)
         own: dict[Seed, Score] = {path.stem if has_own_stems else str(path): score for path, score in pool.items()}
         first = next(iter(pool.values()))
-        groups.append(Group(settings, label, own, first["departures"], first["failed_parity"]))
+        groups.append(Group(settings, label, own, _episodes(own), first["departures"], first["failed_parity"]))
     return groups
+
+
+def _episodes(scores: Mapping[Seed, Score]) -> int:
+    return min((len(score["episodes"]) for score in scores.values()), default=0)
 
 
 def _score_settings(path: Path, score: Score) -> dict[str, Any]:
@@ -114,6 +122,7 @@ def _score_settings(path: Path, score: Score) -> dict[str, Any]:
     )
     return {
         "name": f"{given}, {seen}{aids}, {score['sim_backend']}",
+        "obs_mode": seen,
         **{name: score["env_kwargs"][name] for name in ("env_id", *MODES)},
         **{name: score.get(name) for name in ("task_version", "chunk_steps", "suite")},
         "departures": "; ".join(score["departures"]) or None,
@@ -154,7 +163,8 @@ def _group(pool: list[FinishedRun], label: str) -> Group:
         scores, departures = {}, own_departures(pool[0].env_kwargs)
         failed = failed_parity_checks(settings["env_id"], settings["sim_backend"])
     curves: dict[Seed, Curve] = {run.seed: run.curve for run in pool}
-    return Group(settings, label, scores, departures, failed, curves, {run.seed: run.start for run in pool})
+    starts: dict[Seed, Curve] = {run.seed: run.start for run in pool}
+    return Group(settings, label, scores, _episodes(scores), departures, failed, curves, starts)
 
 
 def _labels(pools: list[list[FinishedRun]]) -> list[str]:

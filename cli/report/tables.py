@@ -31,7 +31,7 @@ def by_task(groups: Sequence[Group]) -> list[dict[str, Any]]:
                 "task": group.task,
                 "run": group.label,
                 "seeds": len(group.scores or group.curves),
-                **_speed(list(group.curves.values())),
+                **_speed(group),
                 **rates,
                 "each_seed": _each_seed(group),
                 "control_mode": group.settings["control_mode"],
@@ -96,12 +96,14 @@ def _notes(groups: Sequence[Group]) -> str:
     return " ".join(notes)
 
 
-def _speed(curves: Sequence[Curve]) -> dict[str, str]:
+def _speed(group: Group) -> dict[str, str]:
     """Empty for a policy that was trained elsewhere."""
+    curves = list(group.curves.values())
+    timed = curves if group.is_timed else []
     columns = (
-        [_first_solved(curve, "wall_time") for curve in curves],
+        [_first_solved(curve, "wall_time") for curve in timed],
         [_first_solved(curve, "step") for curve in curves],
-        [curve["wall_time"][-1] for curve in curves],
+        [curve["wall_time"][-1] for curve in timed],
     )
     return {name: _spread(each, ",.0f") if each else "" for name, each in zip(SPEED_COLUMNS, columns, strict=True)}
 

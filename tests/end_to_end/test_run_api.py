@@ -57,7 +57,7 @@ def copy(tmp_path):
     return shutil.copy(SCRIPTS["state"], tmp_path / "my_ppo.py")
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_rgb", "bc"])
+@pytest.mark.parametrize("name", ["ppo", "ppo_rgb", "bc", "sac"])
 def test_the_scripts_import_only_exported_names(name):
     nodes = list(ast.walk(ast.parse((ROOT / f"baselines/{name}.py").read_text())))
     ours = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("manibench")]
