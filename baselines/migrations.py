@@ -61,6 +61,7 @@ _PPO_FLAGS_WHERE_ABSENT = {
     "optimizer": "adam",
     "action_coef": 0.0,
     "final_action_coef": None,
+    "final_gamma": None,
     "bootstrap_failures": True,
 }
 
@@ -69,7 +70,7 @@ def upgrade_checkpoint(content: Content) -> Content:
     """From any version to the present one. `format_version` stays, to say what was read."""
     for upgrade in _CHECKPOINT_UPGRADES[content["format_version"] - 1 :]:
         content = upgrade(content)
-    return content
+    return content | {"spec": _SPEC_WHERE_ABSENT | content["spec"]}
 
 
 def _checkpoint_1_to_2(content: Content) -> Content:
@@ -87,7 +88,6 @@ def _checkpoint_3_to_4(content: Content) -> Content:
         env_kwargs["control_mode"] = next(leaves(env_kwargs["control_mode"]))
     return content | {
         "env_kwargs": env_kwargs,
-        "spec": _SPEC_WHERE_ABSENT | content["spec"],
         "provenance": {"lighting_version": 1, "demos": None, "code": None} | content["provenance"],
         "wrapper_states": {},
         "training": content["training"] and _training_3_to_4(content["training"]),

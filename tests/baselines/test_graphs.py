@@ -51,7 +51,7 @@ PRESETS = {
 
 @pytest.fixture(autouse=True)
 def keypoints_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(keypoints, "_weighted_sums_on_cpu", lambda *arguments: keypoints.weighted_sums(*arguments[:3]))
+    monkeypatch.setattr(keypoints, "_weighted_sums_on_cpu", lambda *arguments: keypoints.weighted_sums(*arguments[:4]))
 
 
 @pytest.fixture
