@@ -61,7 +61,6 @@ _PPO_FLAGS_WHERE_ABSENT = {
     "optimizer": "adam",
     "action_coef": 0.0,
     "final_action_coef": None,
-    "final_gamma": None,
     "bootstrap_failures": True,
 }
 

@@ -7,7 +7,7 @@ The copy films, logs, resumes and is reported as this does. docs/methods.md expl
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -60,8 +60,6 @@ class Config(EpisodeSettings, RunConfig):
     """Multiplies the rewards that PPO learns from."""
     gamma: Share = 0.8
     """The discount."""
-    final_gamma: Share | None = None
-    """Move the discount linearly to this value over the run. A low one learns sooner, but pays a policy to rush."""
     gae_lambda: Share = 0.9
     """The lambda of generalised advantage estimation."""
     finite_horizon_gae: bool = False
@@ -269,8 +267,6 @@ class Learner:
         self.step.learning_rate = config.learning_rate * (1 - progress if config.anneal_lr else 1)
         if config.final_action_coef is not None:
             self.action_coef.fill_(config.action_coef + progress * (config.final_action_coef - config.action_coef))
-        if config.final_gamma is not None:
-            config = replace(config, gamma=config.gamma + progress * (config.final_gamma - config.gamma))
 
         advantages = self.estimate_advantages(rollout, config)
         self.agent.train()
