@@ -141,9 +141,13 @@ def test_a_replayed_graph_is_the_plain_update(tmp_path, capsys):
     torch.testing.assert_close(weights(graphed), weights(plain), rtol=0, atol=1e-4)
 
 
-def test_a_stored_run_resumes(tmp_path):
+def test_a_stored_run_with_the_cnn_acts_as_it_did_and_resumes(tmp_path):
     folder = shutil.copytree(ROOT / "tests/data/run_sac", tmp_path / "run")
-    assert read_checkpoint(train(resume=folder, total_timesteps=36) / "final_ckpt.pt").step == 36
+    image = (torch.arange(768) * 37 % 256).to(torch.uint8).view(1, 16, 16, 3)
+    action = load_policy(folder / "ckpt_3.pt")({"state": torch.linspace(-1, 1, 25)[None], "rgb": image})
+    assert action[0].tolist() == pytest.approx(json.loads((folder / "actions.json").read_text()), abs=1e-5)
+    sac.main([f"--resume={folder}", "--total_timesteps=36"])
+    assert read_checkpoint(folder / "final_ckpt.pt").step == 36
 
 
 @pytest.mark.parametrize(
@@ -164,8 +168,31 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made(tmp_path, flags, me
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_sweep_checks_and_names_its_runs(tmp_path, capsys):
+    sweep = [
+        "sweep",
+        "--algorithm=sac",
+        "--obs_mode=rgb",
+        "--tasks",
+        "PushCube-v1",
+        "--dry_run",
+        f"--run_dir={tmp_path}",
+    ]
+    cli.main([*sweep, "--", "--utd=1"])
+    assert capsys.readouterr().out.count("manibench sac --obs_mode=rgb") == 3
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*sweep, "--", "--clip_coef=0.1"])
+
+
 @pytest.mark.slow
 def test_it_learns_to_push(tmp_path):
-    flags = {"seed": 11, "num_eval_envs": 64, "capture_video": False, "protocol_episodes": 0, "stop_at_success": 0.8}
+    flags = {
+        "seed": 11,
+        "eval_freq": 10,
+        "num_eval_envs": 64,
+        "capture_video": False,
+        "protocol_episodes": 0,
+        "stop_at_success": 0.8,
+    }
     config = make_config(sac.Config, env_id="PushCube-v1", run_dir=str(tmp_path), **flags)
     assert sac.train(config).metrics["success_once"] >= 0.8

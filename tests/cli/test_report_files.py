@@ -12,7 +12,9 @@ from helpers import ROOT, run_ppo
 from manibench import cli
 from manibench.baselines import configure, evaluate
 from manibench.baselines.runs.ending import training_points
+from manibench.cli.report import reference
 from manibench.cli.report.formats import as_latex
+from manibench.envs.tasks import TASKS
 
 SCORES = [ROOT / "tests/data/run_v4/protocol.json", ROOT / "tests/data/score_v2.json"]
 
@@ -103,3 +105,27 @@ def test_a_runs_curve_leaves_out_what_shows_only_how_episodes_ended():
     rows = [{"step": s, "train/success_once": float(not 100 < s <= 300), "train/return": 1 / s} for s in steps]
     assert {rate for _, rate in training_points(config, rows, "success_once", 50)} == {1.0}
     assert [step for step, _ in training_points(config, rows, "return", 50)] == [340, 360, 380, 400]
+
+
+def test_reference_results_stand_beside_a_users_on_the_same_task_and_without_our_times(tmp_path, capsys):
+    rows = report(tmp_path, SCORES[0], "--reference")
+    ours = [row for row in rows if row["run"].startswith("reference")]
+    stored = [json.loads(file.read_text()) for file in sorted(reference.FOLDER.glob("PushCube-v1.*.rgb.*"))]
+    assert len(rows) - 1 == len(ours) == len(stored) > 0
+    for row in ours:
+        (seeds,) = (each["seeds"] for each in stored if row["run"] == f"reference {each['label']}")
+        rates = [seeds[seed]["score"]["success_once"]["mean"] for seed in ("1788", "4796", "9351")]
+        assert row["each_seed"] == ", ".join(f"{rate:.0%}" for rate in rates)
+        assert (row["seconds_in_all"], row["steps_to_90%"][0].isdigit()) == ("", True)
+    assert {row["run"] for row in read_csv(tmp_path / "by_steps.csv")} == {row["run"] for row in ours}
+    assert not (tmp_path / "by_time.csv").exists()
+
+
+def test_every_reference_result_is_of_todays_task_and_one_that_is_not_says_so(monkeypatch):
+    def outdated():
+        groups = reference.reference_groups(beside=[])
+        return {group.task for group in groups if any("of the task" in each for each in group.departures)}
+
+    assert outdated() == set()
+    monkeypatch.setattr(TASKS["PushCube-v1"], "version", 99)
+    assert outdated() == {"PushCube-v1"}
