@@ -1,4 +1,4 @@
-"""SAC, from state or pixels: `python baselines/sac.py --env_id PickCube-v1`. `--help` lists the flags.
+"""SAC, from state or pixels: `python baselines/sac.py --env_id PushCube-v1`. `--help` lists the flags.
 
 This file is the whole algorithm (Haarnoja and others, 2018): its flags, its preset, the losses and the loop. Copy it
 anywhere and edit any line. The copy films, logs, resumes and is reported as this does.
@@ -48,7 +48,6 @@ PRESET: dict[str, Any] = {
     "wandb_group": "SAC",
 }
 PRESET_FOR_PIXELS: dict[str, Any] = {"image_size": 64, "encoder": "keypoints", "buffer_size": 100_000}
-PRESET_FOR_TASKS: dict[str, dict[str, Any]] = {}
 EVALUATIONS = 8
 
 
@@ -96,13 +95,12 @@ class Config(EpisodeSettings, RunConfig):
     size_flags = ("num_envs", "num_steps", *RunConfig.size_flags)
     most_used = ("env_id", "obs_mode", "num_envs", "utd", *RunConfig.most_used[1:], "evaluate", "checkpoint")
     shown = ("num_envs", "num_steps", "utd", "minibatch_size", "buffer_size", "gamma", *RunConfig.shown)
-    examples: ClassVar = ("--env_id PickCube-v1", "--env_id PushCube-v1 --obs_mode rgb", "--resume runs/NAME")
+    examples: ClassVar = ("--env_id PushCube-v1", "--env_id PushCube-v1 --obs_mode rgb", "--resume runs/NAME")
 
     @classmethod
     def with_preset(cls, flags: dict[str, Any], sim_backend: str, device: torch.device) -> dict[str, Any]:
         for_pixels = PRESET_FOR_PIXELS if flags.get("obs_mode") == "rgb" else {}
-        for_task = PRESET_FOR_TASKS.get(flags["env_id"], {})
-        values = PRESET | for_pixels | for_task | {"cudagraphs": device.type == "cuda"} | flags
+        values = PRESET | for_pixels | {"cudagraphs": device.type == "cuda"} | flags
         iterations = values["total_timesteps"] // (values["num_envs"] * values.get("num_steps", cls.num_steps))
         return {"eval_freq": max(1, -(-iterations // EVALUATIONS))} | values
 
