@@ -94,7 +94,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "evaluations": 2,
         "eval_untrained": False,
     },
-    ("PickCube-v1", "rgb"): _GRASPING_FROM_PIXELS | {"total_timesteps": 1_400_000},
+    ("PickCube-v1", "rgb"): _GRASPING_FROM_PIXELS | {"total_timesteps": 1_000_000},
     ("PickCube-v1", "privileged"): _GRASPING | _MUON | {"total_timesteps": 2_000_000, "num_envs": 512},
     ("PullCube-v1", "state"): {"total_timesteps": 500_000, "partial_reset": False},
     ("PullCube-v1", "rgb"): {
