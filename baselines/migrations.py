@@ -61,6 +61,7 @@ _PPO_FLAGS_WHERE_ABSENT = {
     "optimizer": "adam",
     "action_coef": 0.0,
     "final_action_coef": None,
+    "min_logstd": None,
     "bootstrap_failures": True,
 }
 

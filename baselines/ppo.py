@@ -81,6 +81,8 @@ class Config(EpisodeSettings, RunConfig):
     """Weight of the value loss."""
     ent_coef: Weight = 0.0
     """Weight of the entropy bonus."""
+    min_logstd: Annotated[float, Between(-10, 2)] | None = None
+    """After each update, raise the log of each action's standard deviation to at least this."""
     action_coef: Weight = 0.0
     """Weight of a loss on the squared mean action. It frees a policy that has settled on pressing against the table."""
     final_action_coef: Weight | None = None
@@ -274,6 +276,8 @@ class Learner:
             self.step(selection)
             if self.step.has_stopped:
                 break
+        if config.min_logstd is not None:
+            self.agent.actor_logstd.detach().clamp_(min=config.min_logstd)
 
         unexplained = advantages.var(correction=0) / (advantages + rollout.values).var(correction=0)
         return self.step.finish_update() | {"explained_variance": 1 - unexplained}

@@ -50,7 +50,8 @@ _GRASPING_FROM_PIXELS: dict[str, Any] = {
     "control_mode": "pd_ee_delta_pos",
     "image_size": 128,
     "gamma": 0.8,
-    "ent_coef": 0.02,  # With less, the actions' deviation falls to 0.03, and success swings.
+    "ent_coef": 0.02,
+    "min_logstd": -1.6,  # Without noise to allow for, the policy hurries its grasp, and misses up to one cube in five.
     "action_coef": 0.025,
     "learning_rate": 2e-3,
     "rollout_samples": 1024,
@@ -241,8 +242,8 @@ def ppo_preset(flags: dict[str, Any], sim_backend: str, device: torch.device) ->
         values["torch_threads"] = flags.get("torch_threads")
     if "partial_reset" in flags and "partial_reset_until" not in flags:
         values["partial_reset_until"] = None
-    if values.get("control_mode") in _ABSOLUTE_MODES and "action_coef" not in flags:
-        values["action_coef"] = 0.0
+    if values.get("control_mode") in _ABSOLUTE_MODES:
+        values |= {"action_coef": flags.get("action_coef", 0.0), "min_logstd": flags.get("min_logstd")}
     if (values.get("control_mode") in _ABSOLUTE_MODES or "action_coef" in flags) and "final_action_coef" not in flags:
         values["final_action_coef"] = None
     if sim_backend == "physx_cuda" and values.get("reconfiguration_freq") and "stagger_episodes" not in flags:

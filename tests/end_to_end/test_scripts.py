@@ -310,6 +310,22 @@ def test_every_task_has_a_valid_preset_and_flags_win(obs_mode):
         assert (config.partial_reset, config.partial_reset_until, config.gamma) == (True, None, 0.5)
 
 
+def test_exploration_stays_above_its_floor(tmp_path):
+    def quieten(agent, *_):
+        return 1e3 * agent.actor_logstd[0, :4].sum() - 1e3 * agent.actor_logstd[0, 4:].sum()
+
+    def final_logstd(*flags):
+        flags = [*TINY, "--total_timesteps=64", "--no_capture_video", f"--run_dir={tmp_path}", *flags]
+        result = train(parse_args("state", flags), extra_loss=quieten)
+        return load_policy(result.folder / "final_ckpt.pt").agent.actor_logstd[0]
+
+    start = -0.5
+    assert final_logstd("--exp_name=free")[:4].max() < start
+    held = final_logstd("--exp_name=held", f"--min_logstd={start}")
+    assert held[:4].tolist() == [start] * 4
+    assert held[4:].min() > start
+
+
 def test_the_action_loss_moves_to_its_final_weight(tmp_path):
     class Leaning(TunedStateAgent):
         def action_mean(self, inputs):
