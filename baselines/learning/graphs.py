@@ -23,7 +23,7 @@ _TOLERANCE = 1e-2
 
 
 def capture_on_cuda(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
-    """The only part of this module that needs a GPU. It has never run on one."""
+    """The only part of this module that needs a GPU."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     try:
@@ -113,8 +113,9 @@ class Graphed:
                 replayed_changes = _changes(state, before)
         except RuntimeError as error:
             self._give_up(f"it cannot be captured ({str(error).strip().splitlines()[0]})")
-            return self._function(inputs)
-        result = self._function(inputs)
+        result = self._function(inputs)  # Not while the error lives: it holds autograd's nodes for another stream.
+        if self._capture is None:
+            return result
         expected = [*leaves(result), *_changes(state, before)]
         if not _agree([*leaves(replayed), *replayed_changes], expected):
             self._give_up("its graph gives other results, as it would if Python decided or counted something in it")

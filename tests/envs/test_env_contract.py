@@ -34,6 +34,11 @@ def cases():
 pytestmark = pytest.mark.parametrize(("env_id", "backend"), list(cases()))
 
 
+def repeatable(backend):
+    """A GPU finds contacts and makes sums in any order, unless it is asked not to."""
+    return backend | ({"sim_config": {"deterministic": True}} if backend.get("device") == "cuda" else {})
+
+
 def play(env, actions):
     return [env.step(action) for action in actions]
 
@@ -74,6 +79,7 @@ def test_an_episode_is_the_same_alone_and_in_a_batch_on_any_threads(make_env, en
 
 
 def test_a_partial_reset_leaves_the_other_envs_bit_identical(env_id, backend):
+    backend = repeatable(backend)
     with make(env_id, num_envs=5, **backend) as env, make(env_id, num_envs=5, **backend) as undisturbed:
         actions = random_actions(env, 8)
 
@@ -94,8 +100,8 @@ def test_a_partial_reset_leaves_the_other_envs_bit_identical(env_id, backend):
         check()
 
 
-def test_a_reset_forgets_the_previous_episode(make_env, env_id):
-    used, fresh = make_env(env_id, num_envs=4), make_env(env_id, num_envs=4)
+def test_a_reset_forgets_the_previous_episode(make_env, env_id, backend):
+    used, fresh = (make_env(env_id, num_envs=4, **repeatable(backend)) for _ in range(2))
     play(used, random_actions(used, 30, seed=1).cumsum(0))
     for env in (used, fresh):
         env.reset(seed=3)

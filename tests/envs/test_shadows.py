@@ -12,6 +12,7 @@ from helpers import assert_identical, assert_image, edit_state
 from manibench.baselines.evaluation.departures import task_departures
 from manibench.cli.parity.episodes import play_expert
 from manibench.cli.parity.reference import Reference
+from manibench.envs.backends import parse_device
 from manibench.envs.physics.model import build_spec
 from manibench.envs.rendering import shadows
 from manibench.envs.rendering.rig import CameraRig
@@ -40,7 +41,7 @@ def test_a_floor_is_dark_where_mujocos_rays_do_not_reach_the_light(device, num_t
     scene = Scene((), (Actor("floor", (Box((1.5, 1.5, 0.1), color=white),), "fixed", Pose((0, 0, -0.1))), *boxes))
     camera, zoom = Camera("c", look_at((1.2, 0.9, 1.5), (0, 0, 0)), 64, 50, 1.0), 1.2 if tilt else 1.0
     looks = {"lights": [[*tilt, 0, 0]], "zooms": [[zoom]]} if tilt else {}
-    rig = CameraRig(scene, [camera], torch.device(device), antialias=antialias, num_threads=num_threads, shadows=True)
+    rig = CameraRig(scene, [camera], parse_device(device), antialias=antialias, num_threads=num_threads, shadows=True)
     rows = [[(0, 0, 0, 1, 0, 0, 0), *((*actor.pose.p, *actor.pose.q) for actor in scene.actors)]]
     looks = {name: torch.tensor(values, device=device) for name, values in looks.items()}
     image = rig.draw(torch.tensor(rows, dtype=torch.float32, device=device), looks, ["rgb"])["c"]["rgb"][0].cpu()
@@ -74,7 +75,7 @@ def test_envs_get_their_own_shadows_in_any_batch_and_keep_them_if_unchanged(make
     monkeypatch.setattr(shadows, "_MOST_BYTES", 800_000)  # Two envs' maps.
     env = make_env("StackCube-v1", num_envs=5, randomization="robustness-v1", sensor_configs=SMALL)
     scene, cameras = env._sensors._scene, env._sensors.cameras.values()
-    rig = CameraRig(scene, cameras, torch.device(device), antialias=False, num_threads=num_threads, shadows=True)
+    rig = CameraRig(scene, cameras, parse_device(device), antialias=False, num_threads=num_threads, shadows=True)
 
     def draw(envs, **reuse):
         looks = {name: rows[envs].to(device) for name, rows in env.simulation.looks.items()}

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from helpers import WARP_DEVICES, assert_identical, edit_state, random_actions, rows, run_ppo
+from manibench.envs.backends import parse_device
 from manibench.envs.rendering.distractors import with_distractors
 from manibench.envs.rendering.rig import CameraRig
 from manibench.envs.world.randomization import ALL_DEFAULTS, DEFAULT_AMOUNTS
@@ -193,7 +194,7 @@ def test_true_draws_what_it_always_has(make_env):
 def test_the_gpus_rasterizer_draws_patterns_and_distractors_as_the_cpus(make_env, device):
     env = make_env(PEG, num_envs=3, obs_mode="rgb", randomization="robustness-v1", sensor_configs={"width": 64})
     scene = with_distractors(env.world.scene, 3)
-    rig = CameraRig(scene, env._sensors.cameras.values(), torch.device(device), antialias=False, num_threads=None)
+    rig = CameraRig(scene, env._sensors.cameras.values(), parse_device(device), antialias=False, num_threads=None)
     looks = {name: each.to(device) for name, each in env.simulation.looks.items()}
     got = rig.draw(env.world.physics.body_poses.to(device), looks, ["rgb"])
     for camera, expected in env.get_obs()["sensor_data"].items():

@@ -304,6 +304,7 @@ def test_the_default_command_learns_on_the_gpu(tmp_path, obs_mode, flags, capsys
 
 
 @pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_a_step_never_waits_for_the_gpu(make_env):
     env = make_env(num_envs=8, obs_mode="rgb", sim_backend="mujoco_warp")
     action = torch.zeros(8, 8, device=env.device)
