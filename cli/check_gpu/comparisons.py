@@ -15,10 +15,12 @@ from manibench.envs.utils.tensors import tree_map
 _ENVS, _STEPS, _DRAWN_ENVS = 5, 20, [0, 1]
 _LEAST_MOTION_MM, _MOST_DRIFT_MM, _MOST_WRONG_PIXELS = 20.0, 1.0, 0.002
 KNOWN_DRIFT = dict.fromkeys(
-    (f"TriFingerRotateCubeLevel{level}-v1" for level in range(5)),
+    (f"TriFingerRotateCubeLevel{level}-v1" for level in (0, 1, 3)),
     "the two libraries find different numbers of contacts between the rounded fingertips and the cube",
 )
 """The tasks that may drift by more than the limit, and why."""
+KNOWN_STILL = {"TriFingerRotateCubeLevel2-v1": "the policy that stands in for an expert never reaches the cube"}
+"""The tasks whose objects move too little for the check to mean much, and why."""
 _SMALL_VIEWS = {"human_render_camera_configs": {"width": 256, "height": 256}}
 
 
@@ -42,14 +44,19 @@ def compare_with_cpu(env_id: str, device: str) -> dict[str, Any]:
     )
     motion = (end - start).norm(dim=2).amax(dim=1).median().item()
     drift = (replayed - end).norm(dim=2).amax(dim=1).median().item()
-    is_sound, drifts = motion > _LEAST_MOTION_MM and wrong_pixels < _MOST_WRONG_PIXELS, not drift < _MOST_DRIFT_MM
+    checks = [
+        (wrong_pixels < _MOST_WRONG_PIXELS, None),
+        (motion > _LEAST_MOTION_MM, KNOWN_STILL.get(env_id)),
+        (drift < _MOST_DRIFT_MM, KNOWN_DRIFT.get(env_id)),
+    ]
+    causes = [known_cause for passed, known_cause in checks if not passed]
     return {
         "task": env_id,
         "objects_moved_mm": motion,
         "median_drift_mm": drift,
         "share_of_pixels_that_differ": wrong_pixels,
-        "passed": is_sound and not drifts,
-        "known_cause": KNOWN_DRIFT.get(env_id) if is_sound and drifts else None,
+        "passed": not causes,
+        "known_cause": causes[0] if len(causes) == 1 else None,
     }
 
 

@@ -140,7 +140,7 @@ def resolve_four_samples(
         column, row = 2 * x + (i & 1), 2 * y + (i >> 1)
         key, behind = take_key(lens, scratch, slot, column, row), sample_index(lens, 0, column, row)
         if key > backdrop.keys[behind]:
-            total += shade(geometry, lens, frame, env, scratch, slot, key, column, row)
+            total += wp.min(shade(geometry, lens, frame, env, scratch, slot, key, column, row), wp.vec3(255.0))
             if i == 0:
                 write_depth_and_id(geometry, lens, key, images, env, x, y)
         else:
