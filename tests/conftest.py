@@ -1,10 +1,13 @@
 import contextlib
 import os
+import signal
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
+from manibench.baselines import Run
 from manibench.cli.doctor import run_probe
 from manibench.envs import make
 from manibench.envs.tasks import TASKS
@@ -14,6 +17,9 @@ settings.register_profile("quick", max_examples=30, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+# A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = torch.cuda.is_available()  # Asking starts the driver, before any test hides the GPU from its subprocesses.
 
@@ -64,6 +70,19 @@ def make_env(backend):
     """`make`, for PushCube on `backend` unless told otherwise, with every env closed after the test."""
     with contextlib.ExitStack() as stack:
         yield lambda env_id="PushCube-v1", **kwargs: stack.enter_context(make(env_id, **backend | kwargs))
+
+
+@pytest.fixture
+def graphs_as_on_a_gpu(monkeypatch):
+    """A run decides on CUDA graphs as if it had a GPU, and as if our scripts had no uncommitted edits."""
+    allows_graphs = Run.allows_graphs
+
+    def as_on_a_gpu(run, wanted):
+        with mock.patch.object(run, "device", torch.device("cuda")):
+            return allows_graphs(run, wanted)
+
+    monkeypatch.setattr("manibench.baselines.runs.code_record._git_state", lambda paths: None)
+    monkeypatch.setattr(Run, "allows_graphs", as_on_a_gpu)
 
 
 @pytest.fixture(scope="session")

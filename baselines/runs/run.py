@@ -163,7 +163,8 @@ class Run:
         if wanted and self.device.type != "cuda":
             raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
         is_asked_for = "cudagraphs" in self.config.given_flags
-        has_users_parts = any(map(self.method.replacement, _PARTS_IN_GRAPHS))
+        parts = filter(None, map(self.method.replacement, _PARTS_IN_GRAPHS))
+        has_users_parts = any(getattr(part, "__module__", None) != Method.__module__ for part in parts)
         if wanted and not is_asked_for and (has_users_parts or is_edited_script(self._script)):
             self._notes.append(
                 "This runs without CUDA graphs, which would not run your own Python again. If your network and your "

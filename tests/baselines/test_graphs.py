@@ -14,7 +14,6 @@ from manibench.baselines import (
     Collector,
     GruAgent,
     Method,
-    Run,
     TrainingEnv,
     configure,
     default_agent,
@@ -169,6 +168,7 @@ def test_a_number_that_python_changes_is_noticed(capsys):
     assert capsys.readouterr().err.count("The update goes on without CUDA graphs, and slower, because its graph") == 1
 
 
+@pytest.mark.usefixtures("graphs_as_on_a_gpu")
 @pytest.mark.parametrize(
     ("flags", "parts", "captured", "reason"),
     [
@@ -182,14 +182,6 @@ def test_a_number_that_python_changes_is_noticed(capsys):
 def test_a_run_says_when_its_update_is_no_graph(tmp_path, monkeypatch, capsys, flags, parts, captured, reason):
     captures = []
     monkeypatch.setattr(graphs, "capture_on_cuda", lambda work: captures.append(work) or capture_on_tape(work))
-    allows_graphs = Run.allows_graphs
-
-    def as_on_a_gpu(run, wanted):
-        with mock.patch.object(run, "device", torch.device("cuda")):
-            return allows_graphs(run, wanted)
-
-    monkeypatch.setattr("manibench.baselines.runs.code_record._git_state", lambda paths: None)
-    monkeypatch.setattr(Run, "allows_graphs", as_on_a_gpu)
     config = parse_args("state", [*TINY, "--no_capture_video", "--num_eval_steps=1", f"--run_dir={tmp_path}", *flags])
     train(dataclasses.replace(config, cudagraphs=True), **parts)
     printed = "".join(capsys.readouterr())

@@ -1,6 +1,7 @@
 """SAC: its losses against torch's distributions, its replay buffer against a list, and whole runs."""
 
 import copy
+import dataclasses
 import json
 import shutil
 from types import SimpleNamespace
@@ -16,7 +17,6 @@ from manibench.baselines import (
     AgentSpec,
     EpisodeSettings,
     ReplayBuffer,
-    Run,
     SquashedAgent,
     TrainingEnv,
     Transitions,
@@ -129,13 +129,11 @@ def test_its_policy_keeps_to_absolute_bounds_is_filmed_and_reported_and_ppo_can_
     assert not torch.equal(weights(further)["actor.0.weight"], weights(folder)["actor.0.weight"])
 
 
-def test_a_replayed_graph_is_the_plain_update(tmp_path, capsys):
+def test_a_replayed_graph_is_the_plain_update(tmp_path, capsys, graphs_as_on_a_gpu):
     plain = train(**TINY, run_dir=str(tmp_path), exp_name="plain")
-    with (
-        mock.patch.object(graphs, "capture_on_cuda", side_effect=capture_on_tape) as capture,
-        mock.patch.object(Run, "allows_graphs", return_value=True),
-    ):
-        graphed = train(**TINY, run_dir=str(tmp_path), exp_name="graphed")
+    config = make_config(sac.Config, **TINY, run_dir=str(tmp_path), exp_name="graphed")
+    with mock.patch.object(graphs, "capture_on_cuda", side_effect=capture_on_tape) as capture:
+        graphed = sac.train(dataclasses.replace(config, cudagraphs=True)).folder
     assert capture.call_count == 1
     assert "without CUDA graphs" not in capsys.readouterr().err
     torch.testing.assert_close(weights(graphed), weights(plain), rtol=0, atol=1e-4)

@@ -20,11 +20,11 @@ SMALL = {"width": 32, "height": 24}
 def cases():
     """MuJoCo Warp compiles for each shape of model, so on its CPU device only two tasks run all of this.
 
-    test_warp.py runs the others there.
+    test_warp.py runs the others there. It also runs a GPU's usual solver, whose sums come in any order.
     """
     for env_id in TASKS:
         yield pytest.param(env_id, {"sim_backend": "mujoco_cpu"}, id=env_id, marks=tier(env_id))
-        cuda = {"sim_backend": "mujoco_warp", "device": "cuda"}
+        cuda = {"sim_backend": "mujoco_warp", "device": "cuda", "sim_config": {"deterministic": True}}
         yield pytest.param(env_id, cuda, id=f"{env_id}-warp-cuda", marks=pytest.mark.cuda)
     for env_id in ("PushCube-v1", "PegInsertionSide-v1"):
         warp = {"sim_backend": "mujoco_warp", "device": "cpu"}
@@ -32,11 +32,6 @@ def cases():
 
 
 pytestmark = pytest.mark.parametrize(("env_id", "backend"), list(cases()))
-
-
-def repeatable(backend):
-    """A GPU finds contacts and makes sums in any order, unless it is asked not to."""
-    return backend | ({"sim_config": {"deterministic": True}} if backend.get("device") == "cuda" else {})
 
 
 def play(env, actions):
@@ -79,7 +74,6 @@ def test_an_episode_is_the_same_alone_and_in_a_batch_on_any_threads(make_env, en
 
 
 def test_a_partial_reset_leaves_the_other_envs_bit_identical(env_id, backend):
-    backend = repeatable(backend)
     with make(env_id, num_envs=5, **backend) as env, make(env_id, num_envs=5, **backend) as undisturbed:
         actions = random_actions(env, 8)
 
@@ -100,8 +94,8 @@ def test_a_partial_reset_leaves_the_other_envs_bit_identical(env_id, backend):
         check()
 
 
-def test_a_reset_forgets_the_previous_episode(make_env, env_id, backend):
-    used, fresh = (make_env(env_id, num_envs=4, **repeatable(backend)) for _ in range(2))
+def test_a_reset_forgets_the_previous_episode(make_env, env_id):
+    used, fresh = make_env(env_id, num_envs=4), make_env(env_id, num_envs=4)
     play(used, random_actions(used, 30, seed=1).cumsum(0))
     for env in (used, fresh):
         env.reset(seed=3)

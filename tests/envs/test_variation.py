@@ -192,7 +192,8 @@ def test_true_draws_what_it_always_has(make_env):
 
 @pytest.mark.parametrize("device", WARP_DEVICES)
 def test_the_gpus_rasterizer_draws_patterns_and_distractors_as_the_cpus(make_env, device):
-    env = make_env(PEG, num_envs=3, obs_mode="rgb", randomization="robustness-v1", sensor_configs={"width": 64})
+    arguments = {"obs_mode": "rgb", "randomization": "robustness-v1", "sensor_configs": {"width": 64}}
+    env = make_env(PEG, num_envs=3, device="cpu", **arguments)
     scene = with_distractors(env.world.scene, 3)
     rig = CameraRig(scene, env._sensors.cameras.values(), parse_device(device), antialias=False, num_threads=None)
     looks = {name: each.to(device) for name, each in env.simulation.looks.items()}
