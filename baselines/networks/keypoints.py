@@ -161,7 +161,7 @@ def has_gpu_kernel(device: torch.device) -> bool:
 
 
 def _weighted_sums_on_gpu(images: Tensor, filters: Tensor, faintest: int, by_colour: bool) -> Tensor:
-    """The kernel adds up each column, and torch adds the columns. This has never run on a GPU.
+    """The kernel adds up each column, and torch adds the columns.
 
     It runs on torch's current stream and in torch's memory, and never waits. So a CUDA graph can capture it, once a
     first call has loaded the kernel.

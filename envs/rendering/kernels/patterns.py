@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # Warp compiles these functions to C++ and reads their annotations at run time; they are not Python types.
-"""Paints a pattern on the table, by where each sample lies in the world. It has never run on a GPU.
+"""Paints a pattern on the table, by where each sample lies in the world.
 
 An env's row of `Frame.patterns` has two triangle waves, each as waves in a metre along x and y and then a phase; two
 sRGB colours; how much the second wave crosses the first, from 0 (stripes) to 1 (checks); the sharpness of the edges;

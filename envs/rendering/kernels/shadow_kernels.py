@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # Warp compiles these functions to C++ and reads their annotations at run time; they are not Python types.
-"""Looks each pixel up in a shadow map, on either device. It has never run on a GPU."""
+"""Looks each pixel up in a shadow map, on either device."""
 
 import warp as wp
 
