@@ -159,9 +159,6 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("TriFingerRotateCubeLevel0-v1", "state"): _HANDS | {"total_timesteps": 3_000_000},
     ("SO100GraspCube-v1", "state"): {"partial_reset": False, "control_mode": "pd_joint_target_delta_pos"},
 }
-_TUNED_ENCODERS: dict[tuple[str, str | None], dict[str, Any]] = {
-    ("PickCube-v1", "cnn"): {"total_timesteps": 2_000_000},  # It must first learn where the cube is.
-}
 _TUNED_RANDOMISED: dict[tuple[str, str], dict[str, Any]] = {
     # A camera that shifts leaves the cube's place uncertain. Then episodes that go on past success cost success_once.
     ("PushCube-v1", "rgb"): {
@@ -260,7 +257,6 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     task = task_with_preset(env_id)
     kinds = ("privileged", "rgb", "state") if flags.get("privileged") else (obs_mode, "state")
     from_scratch = next((_TUNED_TASKS[task, kind] for kind in kinds if (task, kind) in _TUNED_TASKS), {})
-    from_scratch = from_scratch | _TUNED_ENCODERS.get((task, flags.get("encoder")), {})
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         from_scratch = from_scratch | _TUNED_RANDOMISED.get((task, obs_mode), {})
     rows = (_FROM_DEMOS_TASKS[name] for name in (env_id, *ancestors(env_id)) if name in _FROM_DEMOS_TASKS)
