@@ -164,6 +164,7 @@ class Run:
             raise UsageError("--cudagraphs needs the networks on a GPU, and this run has them on the CPU.")
         is_asked_for = "cudagraphs" in self.config.given_flags
         parts = filter(None, map(self.method.replacement, _PARTS_IN_GRAPHS))
+        # Our own methods, such as SAC's, replace parts too.
         has_users_parts = any(getattr(part, "__module__", None) != Method.__module__ for part in parts)
         if wanted and not is_asked_for and (has_users_parts or is_edited_script(self._script)):
             self._notes.append(

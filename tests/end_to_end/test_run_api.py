@@ -64,8 +64,8 @@ def test_the_scripts_import_only_exported_names(name):
     exported = {"manibench.baselines": manibench.baselines.__all__, "manibench.envs": manibench.envs.__all__}
     assert ours
     assert [each.name for node in ours for each in node.names if each.name not in exported[node.module]] == []
-    attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
-    assert [name for name in attributes if name.startswith("_") and not name.endswith("__")] == []
+    underscored = {node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr[0] == "_"}
+    assert underscored <= {"__post_init__", "__name__"}
 
 
 def test_a_copy_of_ppo_trains_films_resumes_and_is_reported_as_ours_is(copy, tmp_path, capsys):
