@@ -13,7 +13,8 @@ from manibench.baselines.learning.replay import ReplayBuffer, Transitions
 from manibench.baselines.learning.rollout import Collector, Rollout, check_rollout_fits
 from manibench.baselines.learning.step import GradientStep
 from manibench.baselines.networks import default_agent
-from manibench.baselines.networks.agent import Agent, AgentSpec, Gaussian, Prediction
+from manibench.baselines.networks.agent import Agent, AgentSpec, Prediction
+from manibench.baselines.networks.distributions import Gaussian
 from manibench.baselines.networks.squashed import SquashedAgent
 from manibench.baselines.networks.tuned import GruAgent
 from manibench.baselines.policies.loading import load_policy

@@ -25,6 +25,7 @@ _SPEC_WHERE_ABSENT = {
     "gated_actor": False,
     "pose_columns": (),
     "point_columns": (),
+    "two_way_actions": (),
 }
 _DESCRIPTION_WHERE_ABSENT: Content = {
     "given_flags": [],
@@ -39,6 +40,7 @@ _FLAGS_WHERE_ABSENT = {
     "include_depth": False,
     "encoder": None,
     "relative_poses": False,
+    "two_way_gripper": False,
     "randomize": False,
     "demos": None,
     "num_demos": None,
@@ -63,6 +65,7 @@ _PPO_FLAGS_WHERE_ABSENT = {
     "final_action_coef": None,
     "min_logstd": None,
     "bootstrap_failures": True,
+    "lasting_success": False,
 }
 
 

@@ -66,6 +66,8 @@ class Config(EpisodeSettings, RunConfig):
     """Average the n-step estimates that exist, and do not give the longest one the weight of those that do not."""
     bootstrap_failures: bool = True
     """Value the state in which an episode failed as if it could go on, as after a success or a time-out."""
+    lasting_success: bool = False
+    """Value a success that ends an episode as if its reward went on for ever, and not by the critic."""
 
     update_epochs: Count = 4
     """Passes over each rollout."""
@@ -118,7 +120,7 @@ class Config(EpisodeSettings, RunConfig):
     """Replay acting, and each minibatch's step, as CUDA graphs. On a GPU it is on, but for your own network or loss."""
 
     algorithm = "ppo"
-    preset_versions: ClassVar = {"tuned": 7, "maniskill": 1}
+    preset_versions: ClassVar = {"tuned": 8, "maniskill": 1}
     takes_ranks = True
     method_parts = ("estimate_advantages", "minibatch_loss", "extra_loss", "metrics")
     derived = (*RunConfig.derived, "minibatch_size")
@@ -155,6 +157,8 @@ class Config(EpisodeSettings, RunConfig):
         super().__post_init__()
         if self.sized_for is not None and self.preset != "tuned":
             raise UsageError("--sized_for applies only to --preset tuned.")
+        if self.lasting_success and self.gamma == 1:
+            raise UsageError("With --gamma 1 a lasting success has no finite value. Add --no_lasting_success.")
         for name in ("clone_steps", "cloned_logstd", "imitation_coef", "demo_starts"):
             if name in self.given_flags and self.demos is None:
                 raise UsageError(f"--{name} needs --demos.")
@@ -331,6 +335,7 @@ def set_up(config: Config, run: Run) -> tuple[Collector, Learner]:
         run.generator,
         update_normalizers=config.update_normalizers,
         bootstrap_failures=config.bootstrap_failures,
+        success_worth=config.reward_scale / (1 - config.gamma) if config.lasting_success else None,
         # Two of our encoders learn without the images. Make this True if your loss reads batch.inputs["rgb"].
         keep_images=agent.learns_from_images or any(map(run.method.replacement, config.method_parts)),
         graphs=graphs,

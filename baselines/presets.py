@@ -59,6 +59,16 @@ _GRASPING_FROM_PIXELS: dict[str, Any] = {
     "eval_at_train_success": 0.15,  # Success needs an arm at rest, which sampled actions seldom give.
     "evaluations": 2,
 }
+# Their rewards pay nearly as much for stopping just short of success, so a policy needs a reason to risk the last move.
+_HARD: dict[str, Any] = {
+    "lasting_success": True,
+    "two_way_gripper": True,
+    "relative_poses": True,
+    "learning_rate": 1.6e-3,
+    "ent_coef": 0.01,
+    "action_coef": 0.005,
+}
+_HARD_BY_TOOL: dict[str, Any] = _HARD | {"control_mode": "pd_ee_delta_pos"}
 _HANDS: dict[str, Any] = {
     "partial_reset": False,
     "gamma": 0.95,
@@ -113,7 +123,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "eval_at_train_success": 0.65,
         "evaluations": 2,
     },
-    ("PokeCube-v1", "state"): {"total_timesteps": 1_200_000, "partial_reset": False},
+    ("PokeCube-v1", "state"): _HARD | {"total_timesteps": 1_000_000},
     ("PokeCube-v1", "rgb"): {
         **_GRASPING,
         "total_timesteps": 4_000_000,
@@ -131,13 +141,8 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "eval_at_train_success": 0.6,
         "evaluations": 2,
     },
-    ("StackCube-v1", "state"): {
-        **_GRASPING,
-        "total_timesteps": 4_500_000,
-        "gamma": 0.85,
-        "learning_rate": 1.6e-3,
-        "final_action_coef": 0.04,
-    },
+    ("StackCube-v1", "state"): _HARD_BY_TOOL | {"total_timesteps": 3_000_000, "gamma": 0.85},
+    ("PullCubeTool-v1", "state"): _HARD_BY_TOOL | {"total_timesteps": 2_000_000},
     # Small actions find the grasp, but this slow arm needs large ones to reach a far cube in time.
     ("PickCubeSO100-v1", "state"): {
         "total_timesteps": 3_000_000,
@@ -147,11 +152,20 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "final_action_coef": 0.0,
     },
     ("RollBall-v1", "state"): {
-        "total_timesteps": 4_200_000,
-        "partial_reset": False,
-        "gamma": 0.97,
-        "ent_coef": 0.0,
+        **_HARD,
+        "total_timesteps": 2_500_000,
         "rollout_samples": 4096,
+        "gamma": 0.97,
+        "gae_lambda": 0.95,
+        "ent_coef": 0.003,
+    },
+    ("PushT-v1", "state"): {
+        **_HARD_BY_TOOL,
+        "total_timesteps": 9_000_000,
+        "rollout_samples": 4096,
+        "gamma": 0.96,
+        "ent_coef": 0.005,
+        "learning_rate": 7e-4,
     },
     # Each level is a subclass of an earlier one, and so has its values unless it is listed.
     ("RotateValveLevel0-v1", "state"): _VALVES | {"total_timesteps": 1_200_000},
@@ -196,7 +210,6 @@ _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
     "StackPyramid-v1": _PRECISE_TASKS,
 }
 _FINE_TUNING: dict[str, Any] = {
-    "partial_reset": False,
     "partial_reset_until": None,
     "update_normalizers": False,
     "eval_untrained": True,
@@ -257,6 +270,8 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     task = task_with_preset(env_id)
     kinds = ("privileged", "rgb", "state") if flags.get("privileged") else (obs_mode, "state")
     from_scratch = next((_TUNED_TASKS[task, kind] for kind in kinds if (task, kind) in _TUNED_TASKS), {})
+    if obs_mode == "rgb":
+        from_scratch = from_scratch | {"relative_poses": False}
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         from_scratch = from_scratch | _TUNED_RANDOMISED.get((task, obs_mode), {})
     rows = (_FROM_DEMOS_TASKS[name] for name in (env_id, *ancestors(env_id)) if name in _FROM_DEMOS_TASKS)
@@ -271,9 +286,11 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     ended_with = dict(from_demos if is_clone else from_scratch)
     if (final := ended_with.pop("final_action_coef", None)) is not None:
         ended_with["action_coef"] = final
-    deviation = checkpoint.weights["actor_logstd"].mean().exp().item()
+    logstds = checkpoint.weights["actor_logstd"][0]
+    deviation = logstds[[i not in checkpoint.spec.two_way_actions for i in range(len(logstds))]].mean().exp().item()
     rate = deviation * (_FINE_TUNING_RATE_OF_A_CLONE if is_clone else _FINE_TUNING_RATE)
-    return ended_with | _FINE_TUNING | {"learning_rate": float(f"{rate:.2g}")}
+    episodes = {"partial_reset": ended_with.get("lasting_success", False)}
+    return ended_with | _FINE_TUNING | episodes | {"learning_rate": float(f"{rate:.2g}")}
 
 
 def _with_sizes(values: dict[str, Any], given: Collection[str], for_gpu: bool) -> dict[str, Any]:

@@ -51,6 +51,7 @@ class Collector:
     Args:
         update_normalizers: let the agent's running statistics follow the observations.
         bootstrap_failures: value the last state of an episode that terminates without success, as any other is.
+        success_worth: value the last state of an episode that terminates in success at this many times its reward.
         keep_images: without it, rollouts leave out `rgb`, for an update that reads only what `prepare` made of it.
         graphs: replay the agent's part of each step as a CUDA graph.
     """
@@ -63,6 +64,7 @@ class Collector:
         *,
         update_normalizers: bool = True,
         bootstrap_failures: bool = False,
+        success_worth: float | None = None,
         keep_images: bool = True,
         graphs: bool = False,
     ) -> None:
@@ -71,6 +73,7 @@ class Collector:
         self._generator = generator
         self._update_normalizers = update_normalizers
         self._bootstrap_failures = bootstrap_failures
+        self._success_worth = success_worth
         self._keep_images = keep_images
         self._device = agent.actor_logstd.device
         self._low, self._high = env.action_bounds.to(self._device)
@@ -104,8 +107,9 @@ class Collector:
             if "final_info" in info:
                 if len(env.base_env.diverged):
                     divergences.append((t, env.base_env.diverged))
-                failed = terminated & ~info["final_info"].get("success", torch.zeros_like(terminated))
-                endings.append(self._ending(info["final_observation"], failed, t))
+                success = info["final_info"].get("success", torch.zeros_like(terminated))
+                outcome = {"failed": terminated & ~success, "succeeded": terminated & success, "reward": reward}
+                endings.append(self._ending(info["final_observation"], outcome, t))
                 if agent.memory_size:
                     self.memory = self.memory.masked_fill(done[:, None], 0)
             if endings and (t == num_steps - 1 or not self.values_endings_together):
@@ -140,17 +144,20 @@ class Collector:
     def _policy_inputs(self, observation: Inputs, memory: Tensor) -> Tensors:
         return {"observation": {key: value.to(self._device) for key, value in observation.items()}, "memory": memory}
 
-    def _ending(self, observation: Inputs, failed: Tensor, t: int) -> Tensors:
+    def _ending(self, observation: Inputs, outcome: dict[str, Tensor], t: int) -> Tensors:
         """The last inputs of the episodes that have just ended, and their `places` among all the rollout's steps."""
         envs = self.env.base_env.indices(self.env.valid_endings)
         rows = envs.to(self._device)
         inputs = self._policy_inputs({key: value[envs] for key, value in observation.items()}, self.memory[rows])
-        return inputs | {"places": t * self.env.num_envs + rows, "failed": failed[envs].to(self._device)}
+        outcome = {key: value[envs].to(self._device) for key, value in outcome.items()}
+        return inputs | outcome | {"places": t * self.env.num_envs + rows}
 
     def _value_endings(self, endings: list[Tensors]) -> tuple[Tensor, Tensor]:
         """Their places and their values."""
         joined = tree_map(lambda *parts: torch.cat(parts), *endings)
         values = self._estimate_value(joined)["value"]
+        if self._success_worth is not None:
+            values = torch.where(joined["succeeded"], self._success_worth * joined["reward"], values)
         return joined["places"], values if self._bootstrap_failures else values.masked_fill(joined["failed"], 0)
 
     def _sample_actions(self, given: Tensors) -> Tensors:

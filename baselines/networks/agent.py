@@ -1,11 +1,12 @@
 """What an algorithm needs from a network."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+
+from manibench.baselines.networks.distributions import Gaussian, TwoWayGrippers
 
 Inputs = dict[str, Tensor]
 """`state` is float32 [n, state_size] and `rgb` uint8 [n, H, W, C]. Training may add `privileged`, like `state`.
@@ -50,6 +51,8 @@ class AgentSpec:
     """With `--relative_poses`, the first column of each pose in `state`."""
     point_columns: tuple[int, ...] = ()
     """Likewise of each point, such as a goal."""
+    two_way_actions: tuple[int, ...] = ()
+    """With `--two_way_gripper`, the action's column of each gripper."""
 
     @property
     def reads_simulator_state(self) -> bool:
@@ -69,35 +72,6 @@ class Prediction:
     """Scalars that are added to PPO's loss, and logged under `losses/`."""
 
 
-class Gaussian:
-    """The distribution of n actions. Your own needs the same four methods.
-
-    `mean` is [n, action_size], and `logstd` has that shape or [1, action_size].
-    """
-
-    def __init__(self, mean: Tensor, logstd: Tensor) -> None:
-        self.mean = mean
-        self.logstd = logstd
-
-    def sample(self, noise: Tensor) -> Tensor:
-        """Actions, from standard normal noise of their shape. The run draws that, so that it resumes exactly."""
-        return self.mean + noise * self.logstd.exp()
-
-    def log_probability(self, actions: Tensor) -> Tensor:
-        """[n]"""
-        standardised = (actions - self.mean) * torch.exp(-self.logstd)
-        return (-0.5 * standardised.square() - self.logstd - 0.5 * math.log(2 * math.pi)).sum(dim=1)
-
-    def entropy(self) -> Tensor:
-        """A scalar: the mean over n."""
-        total = (self.logstd + 0.5 * math.log(2 * math.pi * math.e)).sum()
-        return total if len(self.logstd) == 1 else total / len(self.logstd)
-
-    def mode(self) -> Tensor:
-        """The actions that evaluation takes."""
-        return self.mean
-
-
 class Agent(nn.Module):
     """A policy and a critic. A subclass defines `action_mean` and `value`.
 
@@ -107,11 +81,15 @@ class Agent(nn.Module):
     memory_size = 0
     learns_from_images = True
     """Whether the agent reads `rgb` again after `prepare`, so that a rollout must store the images."""
+    _is_gripper: Tensor
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__()
         self.spec = spec
         self.actor_logstd = nn.Parameter(torch.full((1, spec.action_size), -0.5))
+        if spec.two_way_actions:
+            is_gripper = torch.tensor([column in spec.two_way_actions for column in range(spec.action_size)])
+            self.register_buffer("_is_gripper", is_gripper, persistent=False)
 
     def prepare(self, inputs: Inputs, update_statistics: bool = False) -> Inputs:
         """Preprocessing that PPO's gradients do not pass through. The rollout stores the result."""
@@ -141,6 +119,8 @@ class Agent(nn.Module):
 
     def distribution(self, mean: Tensor, inputs: Inputs) -> Gaussian:
         """Of the actions, from the `action_mean` of these inputs."""
+        if self.spec.two_way_actions:
+            return TwoWayGrippers(mean, self.actor_logstd, self._is_gripper)
         return Gaussian(mean, self.actor_logstd)
 
     def best_action(self, inputs: Inputs) -> Tensor:

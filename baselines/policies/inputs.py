@@ -123,6 +123,17 @@ class AgentInputs(BatchedObservationWrapper):
                 poses.append(span.start)
         return replace(spec, pose_columns=tuple(poses), point_columns=tuple(points)) if poses else spec
 
+    def with_two_way_grippers(self, spec: AgentSpec) -> AgentSpec:
+        """There may be none, as behind a wrapper that changes the action space."""
+        task = self.base_env
+        if not isinstance(task, TaskEnv) or not torch.equal(action_bounds(self), action_bounds(task)):
+            return spec
+        columns, start = [], 0
+        for controller in task.simulation.controllers.values():
+            columns += [start + column for column in controller.gripper_columns]
+            start += controller.size
+        return replace(spec, two_way_actions=tuple(columns))
+
 
 def action_bounds(env: Any) -> Tensor:
     """[2, action size]: the lowest and the highest action that the outermost wrapper takes.

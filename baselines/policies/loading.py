@@ -131,7 +131,7 @@ def as_trained(spec: AgentSpec, checkpoint: Checkpoint) -> AgentSpec:
     """`spec`, with the choices of the release that wrote the checkpoint."""
     names = (
         "gripper_velocities", "variance_floor", "encoder", "depth_channels", "faintest_contrast", "keypoints_by_colour",
-        "gated_actor", "pose_columns", "point_columns",
+        "gated_actor", "pose_columns", "point_columns", "two_way_actions",
     )  # fmt: skip
     return replace(spec, **{name: getattr(checkpoint.spec, name) for name in names})
 

@@ -14,8 +14,9 @@ import gymnasium
 from torch import Tensor, nn
 
 from manibench.baselines.networks import default_agent
-from manibench.baselines.networks.agent import Agent, AgentSpec, Gaussian, Inputs, Prediction
+from manibench.baselines.networks.agent import Agent, AgentSpec, Inputs, Prediction
 from manibench.baselines.networks.chunks import ChunkAgent
+from manibench.baselines.networks.distributions import Gaussian
 from manibench.baselines.networks.squashed import SquashedAgent
 from manibench.baselines.networks.tuned import EncoderAgent
 from manibench.envs.utils.errors import UsageError, check_int

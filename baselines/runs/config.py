@@ -49,6 +49,8 @@ class TaskSettings:
     actor never does."""
     relative_poses: bool = False
     """Tuned state only: the networks also read the observation's poses as seen from each other."""
+    two_way_gripper: bool = False
+    """Tuned PPO only: the policy opens or closes a gripper fully, and learns the odds of each."""
     randomize: bool = False
     """Vary masses, friction, colours, lighting and camera poses. --env_kwargs randomization.mass=0.5 sets one."""
 
@@ -216,6 +218,8 @@ class RunConfig(TrackingSettings, FileSettings, MachineSettings, EvaluationSetti
             raise UsageError("--privileged has an encoder of its own, so leave out one of it and --encoder.")
         if self.relative_poses and (self.preset, self.obs_mode) != ("tuned", "state"):
             raise UsageError("--relative_poses applies only to state policies under --preset tuned.")
+        if self.two_way_gripper and (self.preset, self.algorithm) != ("tuned", "ppo"):
+            raise UsageError("--two_way_gripper applies only to PPO under --preset tuned.")
         for name in self.env_kwargs.keys() & _SET_BY_FLAGS:
             source = "the script" if name == "obs_mode" else f"--{name}"
             raise UsageError(f"--env_kwargs cannot set {name}, which comes from {source}.")

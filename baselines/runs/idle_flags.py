@@ -24,7 +24,11 @@ def idle_flag_warnings(config: RunConfig, device: torch.device) -> list[str]:
         (not config.capture_video, {*_VIDEO_FLAGS, "save_train_video_freq"}, "with --no_capture_video"),
         (not config.track, field_types(TrackingSettings).keys() - {"track"}, "without --track"),
         (not config.save_model, {"checkpoint_minutes", "keep_checkpoints"}, "with --no_save_model"),
-        (not getattr(config, "partial_reset", True), {"partial_reset_until"}, "with --no_partial_reset"),
+        (
+            not getattr(config, "partial_reset", True),
+            {"partial_reset_until", "lasting_success"},
+            "with --no_partial_reset",
+        ),
         (device.type != "cuda", {"tf32", "torch_deterministic"}, "with the networks on a CPU"),
     ]
     reasons = {name: why for applies, names, why in reversed(rules) if applies for name in given if name in names}

@@ -126,6 +126,7 @@ def _with_checkpoint(flags: dict[str, Any]) -> dict[str, Any]:
         defaults = plain(field_defaults(TASKS[fixed.pop("env_id")]))
         env_kwargs = {name: value for name, value in env_kwargs.items() if (name, value) not in defaults.items()}
     fixed |= {"preset": checkpoint.spec.preset, "relative_poses": bool(checkpoint.spec.pose_columns)}
+    fixed["two_way_gripper"] = bool(checkpoint.spec.two_way_actions)
     if fixed["obs_mode"] == "rgb+depth":
         fixed |= {"obs_mode": "rgb", "include_depth": True}
     elif fixed["obs_mode"] == "rgb" and checkpoint.describes_env:

@@ -118,6 +118,8 @@ def set_up(config: RunConfig, given: Method, script: Namespace, stack: contextli
     policy = _initial_policy(config, env, method, device, spec if start is None else as_trained(spec, start))
     if "encoder" in config.given_flags and config.encoder not in (None, encoder_name(policy.agent)):
         raise UsageError("The method has its own network or encoder, so leave out --encoder.")
+    if "two_way_gripper" in config.given_flags and config.two_way_gripper and method.replacement("distribution"):
+        raise UsageError("The method has its own distribution, so leave out --two_way_gripper.")
     record = record_of(config.algorithm, config.method, script_name(script), method, policy.agent, env.env)
     resuming.check_same_method(config, record)
     if start is not None:
@@ -156,10 +158,16 @@ def _check_evaluation(config: RunConfig, env: AgentInputs) -> None:
 def new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
     spec = replace(env.agent_spec(config.preset, config.include_state), gated_actor=config.demos is not None)
     spec = replace(spec, encoder=config.encoder or spec.encoder)
-    if not config.relative_poses:
-        return spec
-    spec = env.with_relative_poses(spec)
-    if not spec.pose_columns and "relative_poses" in config.given_flags:
+    if config.relative_poses:
+        spec = env.with_relative_poses(spec)
+    if config.two_way_gripper:
+        spec = env.with_two_way_grippers(spec)
+    if config.two_way_gripper and not spec.two_way_actions and "two_way_gripper" in config.given_flags:
+        raise UsageError(
+            "--two_way_gripper needs a MuJoCo backend, no wrapper that changes the action space, and a gripper whose "
+            "opening one number sets."
+        )
+    if config.relative_poses and not spec.pose_columns and "relative_poses" in config.given_flags:
         raise UsageError(
             "--relative_poses needs a MuJoCo backend, no wrapper that changes the observations, and an observation "
             "of 7 numbers whose name ends in _pose."

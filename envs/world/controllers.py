@@ -55,6 +55,13 @@ class Controller:
             if isinstance(control, ToolControl) and control.rotates and not control.delta
         ]
         """The first of the three columns of each absolute orientation in an action."""
+        gripper = robot.description.gripper
+        self.gripper_columns = [
+            sum(self._sizes[:index])
+            for index, control in enumerate(mode)
+            if gripper and _sets_opening(control, gripper.joints) and self._sizes[index] == 1
+        ]
+        """The column of an action, if there is one, in which -1 closes the gripper and 1 opens it."""
         low, high = np.array([bound for part in self._parts for bound in part.bounds], np.float32).T
         self.action_space = spaces.Box(low, high, dtype=np.float32)
         robot.can_turn = all(part.rotates for part in mode if isinstance(part, ToolControl))
@@ -250,6 +257,12 @@ class _ActuatorPart(_Part):
 
     def position_targets(self) -> Tensor:
         raise UsageError("Actions under an `ActuatorControl` cannot be converted to another control mode.")
+
+
+def _sets_opening(control: JointControl | ToolControl | ActuatorControl, gripper_joints: tuple[str, ...]) -> bool:
+    if not isinstance(control, JointControl) or control.delta or control.sets != "position":
+        return False
+    return control.action_range is not None and set(control.joints) <= set(gripper_joints)
 
 
 def _part(

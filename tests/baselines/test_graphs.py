@@ -38,7 +38,7 @@ SIZES = {
     "env_kwargs": {"max_episode_steps": 3},
 }
 PRESETS = {
-    "state": {"final_action_coef": 1.0, "relative_poses": True},
+    "state": {"final_action_coef": 1.0, "relative_poses": True, "two_way_gripper": True},
     "stopped by the KL limit": {"target_kl": 1e-3, "learning_rate": 0.02},
     "keypoints": {"obs_mode": "rgb", "image_size": 24, "include_depth": True},
     "cnn": {"obs_mode": "rgb", "image_size": 32, "encoder": "cnn"},
@@ -74,6 +74,7 @@ def iterate(flags, capture, make_agent=default_agent, device="cpu", **parts):
     with make_env(config, Backend("mujoco_cpu", torch.device("cpu")), 5, None) as env, torch.random.fork_rng():
         torch.manual_seed(0)
         spec = env.agent_spec(config.preset)
+        spec = env.with_two_way_grippers(spec) if config.two_way_gripper else spec
         agent = make_agent(env.with_relative_poses(spec) if config.relative_poses else spec).to(device)
         generator, enabled = torch.Generator(device).manual_seed(0), capture is not None
         with mock.patch.object(graphs, "capture_on_cuda", capture):

@@ -37,6 +37,8 @@ from manibench import cli
         ("ppo --checkpoint .", ["is a folder"]),
         ("ppo --privileged", ["--privileged"]),
         ("ppo-rgb --relative_poses", ["--relative_poses"]),
+        ("sac --two_way_gripper", ["--two_way_gripper"]),
+        ("ppo --env_id StackCube-v1 --gamma 1", ["--no_lasting_success"]),
         ("ppo --env_kwargs \"{'a': 1}\"", ["--env_kwargs", "double quotes"]),
         ("ppo --env_kwargs max_episode_steps", ["--env_kwargs"]),
         ("ppo --env_kwargs num_envs=3", ["--env_kwargs", "--num_envs"]),

@@ -181,8 +181,15 @@ def test_a_run_names_a_wrapper_whose_tensors_it_cannot_save(run, capsys):
     assert "the tensors of Forgetful, add state_dict()" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("preset", "target"), [("tuned", 0), ("maniskill", 9)])
-def test_only_maniskills_preset_bootstraps_after_a_failure(run, preset, target):
+@pytest.mark.parametrize(
+    ("flags", "of_success", "of_failure"),
+    [
+        ({"preset": "tuned"}, 10, 0),
+        ({"preset": "maniskill"}, 10, 10),
+        ({"lasting_success": True, "gamma": 0.75, "reward_scale": 2}, 2 * (1 + 0.75 / 0.25), 0),  # Its reward is 1.
+    ],
+)
+def test_the_value_of_the_state_in_which_an_episode_ends(run, flags, of_success, of_failure):
     @register_task("Fails-v0")
     class Fails(TASKS["PushCube-v1"]):
         def evaluate(self, world):
@@ -203,11 +210,11 @@ def test_only_maniskills_preset_bootstraps_after_a_failure(run, preset, target):
             return ValuesAtTen(spec)
 
         def metrics(self, agent, rollout):
-            targets.append(0.9 * rollout.next_values)
+            targets.append(rollout.next_values)
             return {}
 
-    run(Watching, env_id="Fails-v0", preset=preset, partial_reset=True)
-    assert torch.cat(targets).unique(dim=0).tolist() == [[9, target, target, target]]  # A success is bootstrapped.
+    run(Watching, env_id="Fails-v0", partial_reset=True, **flags)
+    assert torch.cat(targets).unique(dim=0).tolist() == [[of_success, *3 * [of_failure]]]
 
 
 @pytest.mark.slow
