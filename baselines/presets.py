@@ -123,7 +123,13 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "eval_at_train_success": 0.65,
         "evaluations": 2,
     },
-    ("PokeCube-v1", "state"): _HARD | {"total_timesteps": 1_000_000},
+    # In joint control some seeds hold the peg above the cube for ever, which the reward takes for touching it.
+    ("PokeCube-v1", "state"): {
+        **_HARD,
+        "total_timesteps": 1_000_000,
+        "control_mode": "pd_ee_delta_pose",
+        "ent_coef": 0.005,
+    },
     ("PokeCube-v1", "rgb"): {
         **_GRASPING,
         "total_timesteps": 4_000_000,

@@ -5,6 +5,7 @@ anywhere and edit any line. The copy films, logs, resumes and is reported as thi
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
@@ -27,6 +28,7 @@ from manibench.baselines import (
     SquashedAgent,
     TrainingEnv,
     Transitions,
+    Weight,
     parse_config,
     plain_errors,
     started,
@@ -47,6 +49,7 @@ PRESET: dict[str, Any] = {
     "tf32": True,
     "wandb_group": "SAC",
 }
+PRESET_FOR_STATE: dict[str, Any] = {"relative_poses": True}
 PRESET_FOR_PIXELS: dict[str, Any] = {"image_size": 64, "encoder": "keypoints", "buffer_size": 100_000}
 EVALUATIONS = 8
 
@@ -79,10 +82,14 @@ class Config(EpisodeSettings, RunConfig):
     """Adjust the temperature, to hold the entropy at --target_entropy."""
     target_entropy: Annotated[float, Between(-10, 0.69)] = -1.0
     """For each of the action's dimensions, in nats. Uniform actions have 0.69."""
+    huber_delta: Positive | None = 0.02
+    """A critic's error counts by its square up to this, and linearly beyond. With another reward_mode it is None."""
+    action_coef: Weight = 0.003
+    """Weight of a loss on the squared action. It stills the joints that the reward does not care about."""
 
     optimizer: Literal["adam", "muon"] = "muon"
     """`muon` trains the hidden layers with Muon, and the rest with Adam."""
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 6e-4
     """The optimiser's step size."""
     anneal_lr: bool = True
     """Lower the learning rate linearly towards zero."""
@@ -90,6 +97,7 @@ class Config(EpisodeSettings, RunConfig):
     """Replay each update as a CUDA graph. On a GPU it is on, but for your own network or a copy that you edited."""
 
     algorithm = "sac"
+    preset_versions: ClassVar = {"tuned": 2}
     takes_ranks = True
     derived = (*RunConfig.derived, "updates")
     size_flags = ("num_envs", "num_steps", *RunConfig.size_flags)
@@ -99,8 +107,10 @@ class Config(EpisodeSettings, RunConfig):
 
     @classmethod
     def with_preset(cls, flags: dict[str, Any], sim_backend: str, device: torch.device) -> dict[str, Any]:
-        for_pixels = PRESET_FOR_PIXELS if flags.get("obs_mode") == "rgb" else {}
-        values = PRESET | for_pixels | {"cudagraphs": device.type == "cuda"} | flags
+        for_inputs = PRESET_FOR_PIXELS if flags.get("obs_mode") == "rgb" else PRESET_FOR_STATE
+        values = PRESET | for_inputs | {"cudagraphs": device.type == "cuda"} | flags
+        if flags.get("env_kwargs", {}).get("reward_mode") not in (None, "normalized_dense"):
+            values.setdefault("huber_delta", None)
         iterations = values["total_timesteps"] // (values["num_envs"] * values.get("num_steps", cls.num_steps))
         return {"eval_freq": max(1, -(-iterations // EVALUATIONS))} | values
 
@@ -148,12 +158,16 @@ def sac_loss(
         returns = batch.rewards + config.gamma * ~batch.failed * next_values
     features = agent.features(agent.prepare(batch.observations))
     values = agent.critics(features, batch.actions)
-    critic_loss = (values - returns).square().mean(dim=1).sum()
+    errors = (values - returns).abs()
+    # Squared, the large errors of whether a grasp holds would drown the small ones that say where to carry the object.
+    bounded = errors.clamp(max=config.huber_delta or math.inf)
+    critic_loss = (bounded * (2 * errors - bounded)).mean(dim=1).sum()
 
     actions, log_probabilities = agent.sample(features.detach(), noise[1])
     agent.critics.requires_grad_(False)
-    actor_loss = (temperature * log_probabilities - agent.critics(features.detach(), actions).amin(dim=0)).mean()
+    actor_loss = (temperature * log_probabilities - agent.critics(features.detach(), actions).mean(dim=0)).mean()
     agent.critics.requires_grad_(True)
+    actor_loss = actor_loss + config.action_coef * actions.square().sum(dim=1).mean()
 
     entropy = -log_probabilities.detach().mean()
     loss = critic_loss + actor_loss

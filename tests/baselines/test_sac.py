@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
+from torch.nn.functional import huber_loss, mse_loss
 
 from helpers import ROOT, assert_identical, decode, read_metrics, run_ppo
 from manibench import cli
@@ -45,9 +46,13 @@ def weights(folder):
     return read_checkpoint(folder / "final_ckpt.pt").weights
 
 
-def test_each_weight_gets_the_gradient_of_its_own_loss_in_the_paper():
+@pytest.mark.parametrize(
+    ("huber_delta", "distance"), [(None, mse_loss), (0.4, lambda q, goal: 2 * huber_loss(q, goal, delta=0.4))]
+)
+def test_each_weight_gets_the_gradient_of_its_own_loss(huber_delta, distance):
     torch.manual_seed(0)
-    agent, config = SquashedAgent(AgentSpec("tuned", 3, 5), width=16), make_config(sac.Config, gamma=0.9, alpha=0.2)
+    agent = SquashedAgent(AgentSpec("tuned", 3, 5), width=16)
+    config = make_config(sac.Config, gamma=0.9, alpha=0.2, huber_delta=huber_delta, action_coef=0.1)
     targets = copy.deepcopy(agent.critics)
     for parameter in (*agent.parameters(), *targets.parameters()):
         torch.nn.init.normal_(parameter, std=0.15)
@@ -71,13 +76,21 @@ def test_each_weight_gets_the_gradient_of_its_own_loss_in_the_paper():
     goal = torch.where(batch.failed, batch.rewards, batch.rewards + 0.9 * soft_value).detach()
     action, log_p = policy(now, noise[1])
     losses = [
-        (agent.critics.parameters(), sum(((q - goal) ** 2).mean() for q in agent.critics(now, batch.actions))),
-        (agent.actor.parameters(), (alpha * log_p - torch.minimum(*agent.critics(now, action))).mean()),
+        (agent.critics.parameters(), sum(distance(q, goal) for q in agent.critics(now, batch.actions))),
+        (
+            agent.actor.parameters(),
+            (alpha * log_p - sum(agent.critics(now, action)) / 2 + 0.1 * action.norm(dim=1) ** 2).mean(),
+        ),
         ([agent.log_temperature], (-agent.log_temperature * (log_p.detach() - 3)).mean()),
     ]
     for parameters, loss in losses:
         own = list(parameters)
         torch.testing.assert_close([each.grad for each in own], torch.autograd.grad(loss, own, retain_graph=True))
+
+
+def test_a_rare_reward_is_not_treated_as_an_outlier():
+    assert make_config(sac.Config).huber_delta == 0.02
+    assert make_config(sac.Config, env_kwargs={"reward_mode": "sparse"}).huber_delta is None
 
 
 @pytest.mark.parametrize("capacity", [24, 1000])
