@@ -157,13 +157,14 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "action_coef": 0.08,
         "final_action_coef": 0.0,
     },
+    # With a lasting success, the policy hurries the ball by a stroke that works only in MuJoCo.
     ("RollBall-v1", "state"): {
-        **_HARD,
+        "relative_poses": True,
         "total_timesteps": 2_500_000,
         "rollout_samples": 4096,
         "gamma": 0.97,
         "gae_lambda": 0.95,
-        "ent_coef": 0.003,
+        "ent_coef": 0.0,
     },
     ("PushT-v1", "state"): {
         **_HARD_BY_TOOL,

@@ -289,3 +289,15 @@ def abuse(env, seed):
                 if "table-workspace" in pair and any("/" in name for name in pair):
                     deepest = max(deepest, depth)
     return fastest, deepest
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="MuJoCo shoots it out at over twice the speed.")
+def test_a_ball_that_the_hand_wedges_against_the_table_leaves_as_fast_as_in_physx(engines):
+    """PPO finds this stroke with `--lasting_success`."""
+    envs = engines("RollBall-v1", num_envs=5, control_mode="pd_joint_delta_pos")
+    edit_state(envs[0], "ball", [0, 1], [[-0.189 + 0.002 * shift, 0.635] for shift in range(-2, 3)])
+    start = envs[0].get_state_dict()
+    start["articulations"]["panda"][:, 13:22] = torch.tensor([-0.08, 0.37, -0.28, -2.53, -0.06, 2.21, 0.42, 0.03, 0.03])
+    stroke = [[0.6, 1, 1, 1, 0.3, 1, 0.9, -1]] * 4 + [[0.0] * 8] * 8
+    ours, theirs = (end[:, 7:9].norm(dim=1).median().item() for end in same_in_both(envs, start, stroke, "ball"))
+    assert ours == pytest.approx(theirs, rel=0.25)
