@@ -61,6 +61,7 @@ _GRASPING_FROM_PIXELS: dict[str, Any] = {
 }
 # Their rewards pay nearly as much for stopping just short of success, so a policy needs a reason to risk the last move.
 _HARD: dict[str, Any] = {
+    "control_mode": "pd_ee_delta_pos",
     "lasting_success": True,
     "two_way_gripper": True,
     "relative_poses": True,
@@ -68,7 +69,6 @@ _HARD: dict[str, Any] = {
     "ent_coef": 0.01,
     "action_coef": 0.005,
 }
-_HARD_BY_TOOL: dict[str, Any] = _HARD | {"control_mode": "pd_ee_delta_pos"}
 _HANDS: dict[str, Any] = {
     "partial_reset": False,
     "gamma": 0.95,
@@ -147,8 +147,8 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "eval_at_train_success": 0.6,
         "evaluations": 2,
     },
-    ("StackCube-v1", "state"): _HARD_BY_TOOL | {"total_timesteps": 3_000_000, "gamma": 0.85},
-    ("PullCubeTool-v1", "state"): _HARD_BY_TOOL | {"total_timesteps": 2_000_000},
+    ("StackCube-v1", "state"): _HARD | {"total_timesteps": 3_000_000, "gamma": 0.85},
+    ("PullCubeTool-v1", "state"): _HARD | {"total_timesteps": 2_000_000},
     # Small actions find the grasp, but this slow arm needs large ones to reach a far cube in time.
     ("PickCubeSO100-v1", "state"): {
         "total_timesteps": 3_000_000,
@@ -167,7 +167,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.0,
     },
     ("PushT-v1", "state"): {
-        **_HARD_BY_TOOL,
+        **_HARD,
         "total_timesteps": 9_000_000,
         "rollout_samples": 4096,
         "gamma": 0.96,
@@ -258,6 +258,8 @@ def ppo_preset(flags: dict[str, Any], sim_backend: str, device: torch.device) ->
     for_pixels = _TUNED_RGB if visual else {}
     for_privileged = _PRIVILEGED if flags.get("privileged") else {}
     values = _TUNED | for_pixels | for_privileged | _for_task(flags) | for_backend | on_this_machine | flags
+    if visual and "relative_poses" not in flags:
+        values["relative_poses"] = False
     if values.get("privileged") or values.get("encoder") == "nature":  # Only these gain from several threads.
         values["torch_threads"] = flags.get("torch_threads")
     if "partial_reset" in flags and "partial_reset_until" not in flags:
@@ -277,14 +279,12 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
     task = task_with_preset(env_id)
     kinds = ("privileged", "rgb", "state") if flags.get("privileged") else (obs_mode, "state")
     from_scratch = next((_TUNED_TASKS[task, kind] for kind in kinds if (task, kind) in _TUNED_TASKS), {})
-    if obs_mode == "rgb":
-        from_scratch = from_scratch | {"relative_poses": False}
     if flags.get("randomize") or flags.get("env_kwargs", {}).get("randomization"):
         from_scratch = from_scratch | _TUNED_RANDOMISED.get((task, obs_mode), {})
     rows = (_FROM_DEMOS_TASKS[name] for name in (env_id, *ancestors(env_id)) if name in _FROM_DEMOS_TASKS)
     from_demos = _FROM_DEMOS | next(rows, {})
     if flags.get("demos") is not None:
-        return from_demos | ({"relative_poses": False} if obs_mode == "rgb" else {})
+        return from_demos
     if flags.get("checkpoint") is None or flags.get("evaluate") or flags.get("resume") not in (None, "auto"):
         return from_scratch
     # The critic's values are right only for the discount and the losses with which its training ended.

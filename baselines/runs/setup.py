@@ -160,18 +160,18 @@ def new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
     spec = replace(spec, encoder=config.encoder or spec.encoder)
     if config.relative_poses:
         spec = env.with_relative_poses(spec)
+        if not spec.pose_columns and "relative_poses" in config.given_flags:
+            raise UsageError(
+                "--relative_poses needs a MuJoCo backend, no wrapper that changes the observations, and an observation "
+                "of 7 numbers whose name ends in _pose."
+            )
     if config.two_way_gripper:
         spec = env.with_two_way_grippers(spec)
-    if config.two_way_gripper and not spec.two_way_actions and "two_way_gripper" in config.given_flags:
-        raise UsageError(
-            "--two_way_gripper needs a MuJoCo backend, no wrapper that changes the action space, and a gripper whose "
-            "opening one number sets."
-        )
-    if config.relative_poses and not spec.pose_columns and "relative_poses" in config.given_flags:
-        raise UsageError(
-            "--relative_poses needs a MuJoCo backend, no wrapper that changes the observations, and an observation "
-            "of 7 numbers whose name ends in _pose."
-        )
+        if not spec.two_way_actions and "two_way_gripper" in config.given_flags:
+            raise UsageError(
+                "--two_way_gripper needs a MuJoCo backend, no wrapper that changes the action space, and a gripper "
+                "whose opening one number sets."
+            )
     return spec
 
 
