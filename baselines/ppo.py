@@ -120,7 +120,7 @@ class Config(EpisodeSettings, RunConfig):
     """Replay acting, and each minibatch's step, as CUDA graphs. On a GPU it is on, but for your own network or loss."""
 
     algorithm = "ppo"
-    preset_versions: ClassVar = {"tuned": 8, "maniskill": 1}
+    preset_versions: ClassVar = {"tuned": 9, "maniskill": 1}
     takes_ranks = True
     method_parts = ("estimate_advantages", "minibatch_loss", "extra_loss", "metrics")
     derived = (*RunConfig.derived, "minibatch_size")

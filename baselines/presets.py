@@ -69,6 +69,7 @@ _HARD: dict[str, Any] = {
     "ent_coef": 0.01,
     "action_coef": 0.005,
 }
+_LONG: dict[str, Any] = {"total_timesteps": 9_000_000, "rollout_samples": 4096, "ent_coef": 0.005}
 _HANDS: dict[str, Any] = {
     "partial_reset": False,
     "gamma": 0.95,
@@ -166,14 +167,10 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "gae_lambda": 0.95,
         "ent_coef": 0.0,
     },
-    ("PushT-v1", "state"): {
-        **_HARD,
-        "total_timesteps": 9_000_000,
-        "rollout_samples": 4096,
-        "gamma": 0.96,
-        "ent_coef": 0.005,
-        "learning_rate": 7e-4,
-    },
+    ("PushT-v1", "state"): _HARD | _LONG | {"gamma": 0.96, "learning_rate": 7e-4},
+    ("TwoRobotPickCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85},
+    ("TwoRobotStackCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85},
+    ("PegInsertionSide-v1", "state"): _HARD | _LONG | {"control_mode": "pd_ee_delta_pose", "learning_rate": 1.3e-3},
     # Each level is a subclass of an earlier one, and so has its values unless it is listed.
     ("RotateValveLevel0-v1", "state"): _VALVES | {"total_timesteps": 1_200_000},
     ("RotateValveLevel1-v1", "state"): _VALVES | {"total_timesteps": 2_000_000},
@@ -216,12 +213,7 @@ _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
     "StackCube-v1": {"clone_steps": 8000},
     "StackPyramid-v1": _PRECISE_TASKS,
 }
-_FINE_TUNING: dict[str, Any] = {
-    "partial_reset_until": None,
-    "update_normalizers": False,
-    "eval_untrained": True,
-    "eval_at_train_success": None,
-}
+_FINE_TUNING: dict[str, Any] = {"update_normalizers": False, "eval_untrained": True, "eval_at_train_success": None}
 _FINE_TUNING_RATE, _FINE_TUNING_RATE_OF_A_CLONE = 2.5e-3, 3e-4
 """Times the policy's standard deviation: the less it explores, the less a step may change its actions."""
 # Each PhysX scene on a CPU takes a fifth of a second to build.
@@ -287,17 +279,18 @@ def _for_task(flags: dict[str, Any]) -> dict[str, Any]:
         return from_demos
     if flags.get("checkpoint") is None or flags.get("evaluate") or flags.get("resume") not in (None, "auto"):
         return from_scratch
-    # The critic's values are right only for the discount and the losses with which its training ended.
+    # The critic's values are right only for the discount, the episodes and the losses with which its training ended.
     checkpoint = with_critic(read_checkpoint(flags["checkpoint"]))
     is_clone = bool(checkpoint.provenance.get("demos"))
     ended_with = dict(from_demos if is_clone else from_scratch)
     if (final := ended_with.pop("final_action_coef", None)) is not None:
         ended_with["action_coef"] = final
+    if ended_with.pop("partial_reset_until", None) is not None:
+        ended_with["partial_reset"] = False
     logstds = checkpoint.weights["actor_logstd"][0]
     deviation = logstds[[i not in checkpoint.spec.two_way_actions for i in range(len(logstds))]].mean().exp().item()
     rate = deviation * (_FINE_TUNING_RATE_OF_A_CLONE if is_clone else _FINE_TUNING_RATE)
-    episodes = {"partial_reset": ended_with.get("lasting_success", False)}
-    return ended_with | _FINE_TUNING | episodes | {"learning_rate": float(f"{rate:.2g}")}
+    return ended_with | _FINE_TUNING | {"learning_rate": float(f"{rate:.2g}")}
 
 
 def _with_sizes(values: dict[str, Any], given: Collection[str], for_gpu: bool) -> dict[str, Any]:

@@ -81,3 +81,11 @@ def test_it_is_refused_where_it_would_not_apply(tmp_path, method):
     with pytest.raises(UsageError, match="--two_way_gripper"):
         train(configure(two_way_gripper=True, run_dir=str(tmp_path), num_eval_envs=1), method=method)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("method", "goes_without"), [(Method, False), (Rescaled, True), (OwnDistribution, True)])
+def test_a_preset_that_goes_without_it_says_so(tmp_path, capsys, method, goes_without):
+    sizes = {"num_envs": 2, "num_steps": 2, "total_timesteps": 4, "num_eval_envs": 1, "num_eval_steps": 1}
+    config = configure(env_id="StackCube-v1", run_dir=str(tmp_path), capture_video=False, protocol_episodes=0, **sizes)
+    train(config, method=method)
+    assert ("goes without the preset's --two_way_gripper" in capsys.readouterr().out) == goes_without

@@ -60,12 +60,13 @@ def test_it_evaluates_in_maniskill_too(vulkan, tmp_path):
     ("obs_mode", "flags"),
     [
         ("state", ["--control_mode=pd_joint_pos", "--relative_poses"]),
+        ("state", ["--two_way_gripper"]),
         ("rgb", ["--env_id=StackCube-v1", "--include_depth", "--image_size=16", "--privileged"]),
         ("rgb", ["--encoder=cnn", "--include_depth", "--image_size=32"]),
         ("rgb", ["--env_kwargs=robot_uids=panda_wristcam", "--include_depth", "--image_size=32"]),
         ("rgb", ["--preset=maniskill", "--no_include_state", "--image_size=36"]),
     ],
-    ids=["state", "privileged", "cnn", "keypoints", "maniskill"],
+    ids=["state", "two-way gripper", "privileged", "cnn", "keypoints", "maniskill"],
 )
 @pytest.mark.slow
 def test_onnx_acts_as_the_policy_on_real_observations(tmp_path, make_env, obs_mode, flags):

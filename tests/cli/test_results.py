@@ -64,7 +64,7 @@ def write_run(folder, seed, successes, config=(), **changes):
 def test_a_report_pools_only_seeds(tmp_path, capsys):
     for seed, successes in ((10, [0, 0.95, 1]), (20, [0, 0.5, 0.9]), (30, [0, 0.1, 0.2]), (40, [0, 1])):
         write_run(tmp_path / str(seed), seed, successes)
-    others = [{"sim_backend": "physx_cpu"}, {"task_version": 9}, {"preset_version": 9}, {"config": {"gamma": 0.5}}]
+    others = [{"sim_backend": "physx_cpu"}, {"task_version": 9}, {"preset_version": 99}, {"config": {"gamma": 0.5}}]
     for number, changes in enumerate(others):
         write_run(tmp_path / f"other {number}", 50, [0, 0, 0], **changes)
     cli.main(["report", str(tmp_path), f"--output={tmp_path / 'out'}"])
