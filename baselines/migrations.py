@@ -66,6 +66,7 @@ _PPO_FLAGS_WHERE_ABSENT = {
     "min_logstd": None,
     "bootstrap_failures": True,
     "lasting_success": False,
+    "noise_correlation": 0.0,
 }
 
 

@@ -85,6 +85,8 @@ class Config(EpisodeSettings, RunConfig):
     """Weight of the entropy bonus."""
     min_logstd: Annotated[float, Between(-10, 2)] | None = None
     """After each update, raise the log of each action's standard deviation to at least this."""
+    noise_correlation: Annotated[float, Between(0, 0.99)] = 0.0
+    """Between the noise in one action and the next, so that exploration goes further. It falls to 0 by mid-run."""
     action_coef: Weight = 0.0
     """Weight of a loss on the squared mean action. It frees a policy that has settled on pressing against the table."""
     final_action_coef: Weight | None = None
@@ -309,7 +311,7 @@ def train(
 
         for progress in run.iterations():  # Between two, it evaluates, saves, and stops on a signal.
             began = time.perf_counter()
-            rollout = collector.collect(config.num_steps)
+            rollout = collector.collect(config.num_steps, config.noise_correlation * max(0.0, 1 - 2 * progress))
             collected = time.perf_counter()
             run.log(learner.update(rollout, progress), group="losses")
             run.log({"learning_rate": learner.step.learning_rate}, group="charts")

@@ -149,7 +149,14 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "evaluations": 2,
     },
     ("StackCube-v1", "state"): _HARD | {"total_timesteps": 3_000_000, "gamma": 0.85},
-    ("PullCubeTool-v1", "state"): _HARD | {"total_timesteps": 2_000_000},
+    # The reward is highest with the tool held beside the cube, and from there the hook is a long way from pulling it.
+    ("PullCubeTool-v1", "state"): {
+        **_HARD,
+        "total_timesteps": 2_500_000,
+        "gamma": 0.96,
+        "ent_coef": 0.02,
+        "noise_correlation": 0.6,
+    },
     # Small actions find the grasp, but this slow arm needs large ones to reach a far cube in time.
     ("PickCubeSO100-v1", "state"): {
         "total_timesteps": 3_000_000,
@@ -169,8 +176,8 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("PushT-v1", "state"): _HARD | _LONG | {"gamma": 0.96, "learning_rate": 7e-4},
     ("TwoRobotPickCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85},
-    ("TwoRobotStackCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85},
-    ("PegInsertionSide-v1", "state"): _HARD | _LONG | {"control_mode": "pd_ee_delta_pose", "learning_rate": 1.3e-3},
+    ("TwoRobotStackCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85, "learning_rate": 1e-3, "noise_correlation": 0.6},
+    ("PegInsertionSide-v1", "state"): _HARD | _LONG | {"control_mode": "pd_ee_delta_pose", "learning_rate": 1e-3},
     # Each level is a subclass of an earlier one, and so has its values unless it is listed.
     ("RotateValveLevel0-v1", "state"): _VALVES | {"total_timesteps": 1_200_000},
     ("RotateValveLevel1-v1", "state"): _VALVES | {"total_timesteps": 2_000_000},
@@ -213,7 +220,12 @@ _FROM_DEMOS_TASKS: dict[str, dict[str, Any]] = {
     "StackCube-v1": {"clone_steps": 8000},
     "StackPyramid-v1": _PRECISE_TASKS,
 }
-_FINE_TUNING: dict[str, Any] = {"update_normalizers": False, "eval_untrained": True, "eval_at_train_success": None}
+_FINE_TUNING: dict[str, Any] = {
+    "noise_correlation": 0.0,
+    "update_normalizers": False,
+    "eval_untrained": True,
+    "eval_at_train_success": None,
+}
 _FINE_TUNING_RATE, _FINE_TUNING_RATE_OF_A_CLONE = 2.5e-3, 3e-4
 """Times the policy's standard deviation: the less it explores, the less a step may change its actions."""
 # Each PhysX scene on a CPU takes a fifth of a second to build.

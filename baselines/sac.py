@@ -39,7 +39,7 @@ Metrics = dict[str, Tensor]
 
 PRESET: dict[str, Any] = {
     "num_envs": 64,
-    "total_timesteps": 200_000,
+    "total_timesteps": 240_000,
     "partial_reset": False,
     "stagger_episodes": True,
     "num_eval_envs": 128,
@@ -80,8 +80,8 @@ class Config(EpisodeSettings, RunConfig):
     """The temperature: the weight of the entropy beside the reward. With --autotune, its first value."""
     autotune: bool = True
     """Adjust the temperature, to hold the entropy at --target_entropy."""
-    target_entropy: Annotated[float, Between(-10, 0.69)] = -1.0
-    """For each of the action's dimensions, in nats. Uniform actions have 0.69."""
+    target_entropy: Annotated[float, Between(-10, 0.69)] = -0.4
+    """For each of the action's dimensions, in nats. Uniform actions have 0.69. At -1 a policy hurries its grasp."""
     huber_delta: Positive | None = 0.02
     """A critic's error counts by its square up to this, and linearly beyond. With another reward_mode it is None."""
     action_coef: Weight = 0.003
@@ -97,7 +97,7 @@ class Config(EpisodeSettings, RunConfig):
     """Replay each update as a CUDA graph. On a GPU it is on, but for your own network or a copy that you edited."""
 
     algorithm = "sac"
-    preset_versions: ClassVar = {"tuned": 2}
+    preset_versions: ClassVar = {"tuned": 3}
     takes_ranks = True
     derived = (*RunConfig.derived, "updates")
     size_flags = ("num_envs", "num_steps", *RunConfig.size_flags)

@@ -78,6 +78,7 @@ class Collector:
         self._device = agent.actor_logstd.device
         self._low, self._high = env.action_bounds.to(self._device)
         self.memory = agent.actor_logstd.new_zeros(env.num_envs, agent.memory_size)
+        self._noise: Tensor | None = None
         self._inputs: Inputs = {}
         graphs = graphs and ranks.count() == 1  # Ranks share their normalisers' statistics in the middle of acting.
         self._act, self._value = (
@@ -89,15 +90,15 @@ class Collector:
         GPU a pass through the network at every step. The normalisers are then a few steps newer."""
 
     @torch.no_grad()
-    def collect(self, num_steps: int) -> Rollout:
-        """That many steps of every env."""
+    def collect(self, num_steps: int, noise_correlation: float = 0.0) -> Rollout:
+        """That many steps of every env. The noise in a step's action has that correlation with the step before's."""
         env, agent, first_memory = self.env, self._agent.eval(), self.memory
         steps = []
         divergences: list[tuple[int, Tensor]] = []
         endings: list[Tensors] = []
         final_values = torch.zeros(num_steps, env.num_envs, dtype=torch.float32, device=self._device)
         for t in range(num_steps):
-            noise = torch.randn(env.num_envs, len(self._low), generator=self._generator, device=self._device)
+            noise = self._next_noise(noise_correlation)
             acted = self._act(self._policy_inputs(env.observation, self.memory) | {"noise": noise})
             self._store(acted["inputs"], t, num_steps)
             self.memory = acted["memory"]
@@ -135,11 +136,21 @@ class Collector:
         return _without(rollout, divergences) if divergences else rollout
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The agent's memory of the episodes under way, for `Run.keep`."""
-        return {"memory": self.memory} if self._agent.memory_size else {}
+        """The agent's memory of the episodes under way, and any correlated noise, for `Run.keep`."""
+        state = {"memory": self.memory} if self._agent.memory_size else {}
+        return state if self._noise is None else state | {"noise": self._noise}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.memory = state.get("memory", self.memory).to(self._device)
+        self._noise = state["noise"].to(self._device) if "noise" in state else None
+
+    def _next_noise(self, correlation: float) -> Tensor:
+        """Standard normal, whatever the correlation."""
+        noise = torch.randn(self.env.num_envs, len(self._low), generator=self._generator, device=self._device)
+        if correlation and self._noise is not None:
+            noise = correlation * self._noise + math.sqrt(1 - correlation**2) * noise
+        self._noise = noise if correlation else None
+        return noise
 
     def _policy_inputs(self, observation: Inputs, memory: Tensor) -> Tensors:
         return {"observation": {key: value.to(self._device) for key, value in observation.items()}, "memory": memory}

@@ -256,3 +256,14 @@ def test_muons_step_is_near_the_nearest_orthogonal_matrix(shape):
     core = left.T @ orthogonalised(matrix) @ right.T
     torch.testing.assert_close(core, core.diag().diag(), rtol=0, atol=1e-4)
     assert ((core.diag() - 1).abs() < 0.35).all()
+
+
+def test_correlated_noise_stays_standard_normal_and_goes_on_across_rollouts():
+    config = configure(num_envs=128)
+    with environments.make_env(config, choose_backend(config.env_id, "auto"), config.num_envs, None) as env:
+        agent = default_agent(env.agent_spec(config.preset, config.include_state))
+        agent.actor_logstd.data.zero_()  # An untrained actor's means are about zero, so the actions are the noise.
+        collector = Collector(TrainingEnv(env, config, config.seed), agent, torch.Generator().manual_seed(0))
+        noise = torch.cat([collector.collect(2, correlation).actions for correlation in (0.6, 0.6, 0.0)]).flatten(1)
+    assert noise.std(dim=1).tolist() == pytest.approx([1] * 6, abs=0.08)
+    assert noise.corrcoef().diagonal(1).tolist() == pytest.approx([0.6, 0.6, 0.6, 0, 0], abs=0.1)

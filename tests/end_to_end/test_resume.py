@@ -21,7 +21,7 @@ from manibench.envs import SimulationError
 from manibench.envs.utils.user_modules import imported_modules
 
 FLAGS = [
-    *TINY, "--total_timesteps=192", "--eval_freq=3", "--render_mode=sensors",
+    *TINY, "--total_timesteps=192", "--eval_freq=3", "--render_mode=sensors", "--noise_correlation=0.6",
     "--env_kwargs", "max_episode_steps=7",
 ]  # fmt: skip
 ITERATIONS = 12
