@@ -52,7 +52,7 @@ def weights(folder):
 def test_each_weight_gets_the_gradient_of_its_own_loss(huber_delta, distance):
     torch.manual_seed(0)
     agent = SquashedAgent(AgentSpec("tuned", 3, 5), width=16)
-    config = make_config(sac.Config, gamma=0.9, alpha=0.2, huber_delta=huber_delta, action_coef=0.1)
+    config = make_config(sac.Config, gamma=0.9, alpha=0.2, target_entropy=-1, huber_delta=huber_delta, action_coef=0.1)
     targets = copy.deepcopy(agent.critics)
     for parameter in (*agent.parameters(), *targets.parameters()):
         torch.nn.init.normal_(parameter, std=0.15)

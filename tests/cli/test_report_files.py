@@ -114,7 +114,7 @@ def test_reference_results_stand_beside_a_users_on_the_same_task_and_without_our
     assert len(rows) - 1 == len(ours) == len(stored) > 0
     for row in ours:
         (seeds,) = (each["seeds"] for each in stored if row["run"] == f"reference {each['label']}")
-        rates = [seeds[seed]["score"]["success_once"]["mean"] for seed in ("1788", "4796", "9351")]
+        rates = [seeds[seed]["score"]["success_once"]["mean"] for seed in sorted(seeds, key=int)]
         assert row["each_seed"] == ", ".join(f"{rate:.0%}" for rate in rates)
         assert (row["seconds_in_all"], row["steps_to_90%"][0].isdigit()) == ("", True)
     assert {row["run"] for row in read_csv(tmp_path / "by_steps.csv")} == {row["run"] for row in ours}

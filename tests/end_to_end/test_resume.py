@@ -170,7 +170,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, capsy
 
 
 def test_a_finished_run_is_extended(tmp_path):
-    flags = [*FLAGS, "--no_anneal_lr", "--no_capture_video"]
+    flags = [*FLAGS, "--no_anneal_lr", "--noise_correlation=0", "--no_capture_video"]
     short = run_ppo("state", tmp_path, *flags, "--total_timesteps=96", name="short")
     resume(short, "--total_timesteps=192")
     assert_same_run(short, run_ppo("state", tmp_path, *flags))
