@@ -5,7 +5,7 @@ from pathlib import Path
 from manibench.baselines import ranks
 from manibench.baselines.networks.features import encoder_name
 from manibench.baselines.presets import task_with_preset
-from manibench.baselines.runs.setup import Setup
+from manibench.baselines.runs.setup import Setup, unmet_flags
 from manibench.envs.world.randomization import check_randomization
 
 
@@ -37,23 +37,13 @@ def introduction(setup: Setup, folder: Path, notes: list[str], differences: list
             "The wrappers change the state's values, so the network cannot mask the fingers' velocities, which PhysX "
             "reports differently. The policy may do worse in ManiSkill."
         )
-    if unmet := " and ".join(_unmet_flags(setup)):
-        lines.append(f"The run goes without the preset's {unmet}, which this backend, robot or method rules out.")
+    for name, needs in unmet_flags(config, setup.policy.agent.spec, setup.method).items():
+        lines.append(f"The run goes without the preset's --{name}, which needs {needs}.")
     if task.sim_backend.startswith("physx") and config.sim_backend == "auto":
         lines.append(f"manibench has not ported {config.env_id}, so ManiSkill simulates it.")
     lines += [*notes, "Differences from ManiSkill's baseline:"]
     lines += [f"  {difference}" for difference in [*_differences(setup), *differences] or ["none"]]
     return "\n".join(lines)
-
-
-def _unmet_flags(setup: Setup) -> list[str]:
-    """Had the user given one of these, it would have been refused."""
-    spec = setup.policy.agent.spec
-    applied = {
-        "relative_poses": spec.pose_columns,
-        "two_way_gripper": spec.two_way_actions and not setup.method.replacement("distribution"),
-    }
-    return [f"--{name}" for name, is_applied in applied.items() if getattr(setup.config, name) and not is_applied]
 
 
 def _differences(setup: Setup) -> list[str]:

@@ -114,12 +114,13 @@ def set_up(config: RunConfig, given: Method, script: Namespace, stack: contextli
         resuming.check_same_backend(resumed_from, start.provenance, env.base_env)
 
     spec = new_spec(config, env)
+    for name, needs in unmet_flags(config, spec, method).items():
+        if name in config.given_flags:
+            raise UsageError(f"--{name} needs {needs}.")
     _check_network_fits(config, spec, device)
     policy = _initial_policy(config, env, method, device, spec if start is None else as_trained(spec, start))
     if "encoder" in config.given_flags and config.encoder not in (None, encoder_name(policy.agent)):
         raise UsageError("The method has its own network or encoder, so leave out --encoder.")
-    if "two_way_gripper" in config.given_flags and config.two_way_gripper and method.replacement("distribution"):
-        raise UsageError("The method has its own distribution, so leave out --two_way_gripper.")
     record = record_of(config.algorithm, config.method, script_name(script), method, policy.agent, env.env)
     resuming.check_same_method(config, record)
     if start is not None:
@@ -160,19 +161,26 @@ def new_spec(config: RunConfig, env: AgentInputs) -> AgentSpec:
     spec = replace(spec, encoder=config.encoder or spec.encoder)
     if config.relative_poses:
         spec = env.with_relative_poses(spec)
-        if not spec.pose_columns and "relative_poses" in config.given_flags:
-            raise UsageError(
-                "--relative_poses needs a MuJoCo backend, no wrapper that changes the observations, and an observation "
-                "of 7 numbers whose name ends in _pose."
-            )
     if config.two_way_gripper:
         spec = env.with_two_way_grippers(spec)
-        if not spec.two_way_actions and "two_way_gripper" in config.given_flags:
-            raise UsageError(
-                "--two_way_gripper needs a MuJoCo backend, no wrapper that changes the action space, and a gripper "
-                "whose opening one number sets."
-            )
     return spec
+
+
+def unmet_flags(config: RunConfig, spec: AgentSpec, method: Method) -> dict[str, str]:
+    """The flags that are on and cannot apply, each with what it needs. A user's is refused, and a preset's left out."""
+    unmet = {}
+    if config.relative_poses and not spec.pose_columns:
+        unmet["relative_poses"] = (
+            "a MuJoCo backend, no wrapper that changes the observations, and an observation of 7 numbers whose name "
+            "ends in _pose"
+        )
+    if config.two_way_gripper and not spec.two_way_actions:
+        unmet["two_way_gripper"] = (
+            "a MuJoCo backend, no wrapper that changes the action space, and a gripper whose opening one number sets"
+        )
+    elif config.two_way_gripper and method.replacement("distribution"):
+        unmet["two_way_gripper"] = "a method without its own distribution"
+    return unmet
 
 
 def _check_network_fits(config: RunConfig, spec: AgentSpec, device: torch.device) -> None:

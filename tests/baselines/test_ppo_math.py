@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import math
 from types import SimpleNamespace
@@ -55,10 +56,15 @@ def advantages(rewards, values, next_values, dones, gamma, gae_lambda, finite_ho
     return gae(rollout, configure(gamma=gamma, gae_lambda=gae_lambda, finite_horizon_gae=finite_horizon))
 
 
-def collect(config, make_agent=default_agent, rollouts=1):
+@contextlib.contextmanager
+def collecting(config, make_agent=default_agent):
     with environments.make_env(config, choose_backend(config.env_id, "auto"), config.num_envs, None) as env:
         agent = make_agent(env.agent_spec(config.preset, config.include_state))
-        collector = Collector(TrainingEnv(env, config, config.seed), agent, torch.Generator().manual_seed(0))
+        yield agent, Collector(TrainingEnv(env, config, config.seed), agent, torch.Generator().manual_seed(0))
+
+
+def collect(config, make_agent=default_agent, rollouts=1):
+    with collecting(config, make_agent) as (agent, collector):
         return agent, [collector.collect(config.num_steps) for _ in range(rollouts)][-1]
 
 
@@ -259,11 +265,8 @@ def test_muons_step_is_near_the_nearest_orthogonal_matrix(shape):
 
 
 def test_correlated_noise_stays_standard_normal_and_goes_on_across_rollouts():
-    config = configure(num_envs=128)
-    with environments.make_env(config, choose_backend(config.env_id, "auto"), config.num_envs, None) as env:
-        agent = default_agent(env.agent_spec(config.preset, config.include_state))
+    with collecting(configure(num_envs=128)) as (agent, collector):
         agent.actor_logstd.data.zero_()  # An untrained actor's means are about zero, so the actions are the noise.
-        collector = Collector(TrainingEnv(env, config, config.seed), agent, torch.Generator().manual_seed(0))
         noise = torch.cat([collector.collect(2, correlation).actions for correlation in (0.6, 0.6, 0.0)]).flatten(1)
     assert noise.std(dim=1).tolist() == pytest.approx([1] * 6, abs=0.08)
     assert noise.corrcoef().diagonal(1).tolist() == pytest.approx([0.6, 0.6, 0.6, 0, 0], abs=0.1)
