@@ -175,7 +175,7 @@ _TUNED_TASKS: dict[tuple[str, str], dict[str, Any]] = {
         "ent_coef": 0.0,
     },
     ("PushT-v1", "state"): _HARD | _LONG | {"gamma": 0.96, "learning_rate": 7e-4, "two_way_gripper": False},
-    ("TwoRobotPickCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85},
+    ("TwoRobotPickCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85, "learning_rate": 7e-4},
     ("TwoRobotStackCube-v1", "state"): _HARD | _LONG | {"gamma": 0.85, "learning_rate": 1e-3, "noise_correlation": 0.6},
     ("PegInsertionSide-v1", "state"): _HARD | _LONG | {"control_mode": "pd_ee_delta_pose", "learning_rate": 1e-3},
     # Each level is a subclass of an earlier one, and so has its values unless it is listed.
