@@ -69,15 +69,15 @@ def test_a_goal_site_is_in_videos_but_not_in_sensors(make_env):
 @pytest.mark.slow
 def test_ppo_takes_several_cameras_and_depth(tmp_path, make_env, preset):
     flags = ["--env_id=TwoRobotPickCube-v1", "--include_depth", "--image_size=36", f"--preset={preset}"]
+    flags += ["--control_mode=pd_joint_delta_pos"]
     short = ["--no_capture_video", "--num_eval_steps=2"]
     checkpoint = run_ppo("rgb", tmp_path, *flags, *short) / "final_ckpt.pt"
     policy = load_policy(checkpoint)
     assert policy.agent.spec.image_shape == (36, 36, 12)
-    env = make_env(**policy.env_kwargs)
-    observation = env.get_obs()
+    observation = make_env(**policy.env_kwargs).get_obs()
     action = policy(observation)
     observation["sensor_data"]["panda_wristcam-1-hand_camera"]["depth"] += 500
-    assert action.shape == (1, sum(space.shape[-1] for space in env.action_space.values()))
+    assert action.shape == (1, 16)
     assert not torch.equal(policy(observation), action)
     run_ppo(
         "rgb", tmp_path, f"--checkpoint={checkpoint}", "--env_kwargs", "sensor_configs.fov=1.2", *short, name="again"
